@@ -1,0 +1,42 @@
+"""Reinforcement-learning environments as pure functions: `(state, action) -> (state, timestep)`.
+
+The public API is what the `__all__` of this package and of its listed submodules name.
+"""
+
+from . import bridge, envs, spaces, wrappers
+from .conformance import EnvCheckError, check_env
+from .env import Env, TimeStep
+from .evaluation import Evaluation, evaluate
+from .policy import Policy, as_policy
+from .registry import from_gymnasium, make, register, registered
+from .rollouts import Steps, continue_rollout, rollout, start_rollout
+from .struct import Struct, static
+from .video import record
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Env",
+    "EnvCheckError",
+    "Evaluation",
+    "Policy",
+    "Steps",
+    "Struct",
+    "TimeStep",
+    "as_policy",
+    "bridge",
+    "check_env",
+    "continue_rollout",
+    "envs",
+    "evaluate",
+    "from_gymnasium",
+    "make",
+    "record",
+    "register",
+    "registered",
+    "rollout",
+    "spaces",
+    "start_rollout",
+    "static",
+    "wrappers",
+]

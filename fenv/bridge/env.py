@@ -1,0 +1,176 @@
+"""A stateful simulator as an ordinary `Env`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import check_count, is_traced
+from ..env import Env, TimeStep
+from ..spaces import Space
+from ..struct import Struct, static
+from ..wrappers.episodes import as_names
+from . import handle, transports
+from .episodes import EpisodeOptions, Host, start_episodes
+from .pool import Pool
+from .primitive import call_simulator
+from .simulator import Simulator
+from .spec import Operation, Spec, scalar
+
+MAX_BRIDGED_ENVS = 2**17
+MAX_WORKERS = 512
+
+
+class BridgeState(Struct):
+    """`token` says which call this state came from. With `rewind=True`, `snapshot` is the state itself."""
+
+    token: jax.Array
+    snapshot: Any
+
+
+class BridgedEnv(Env):
+    """One env of a batched simulator. The vmaps around `reset` and `step` must cover the whole batch."""
+
+    handle_number: int
+    spec: Spec = static()
+    transport: str = static()
+
+    def reset(self, key: jax.Array) -> tuple[BridgeState, TimeStep]:
+        out = self._call("reset", 0, {"seed": seed_from_key(key)}, token=scalar(np.int32))
+        info = jax.tree.map(jnp.zeros_like, self.spec.outputs("step")["info"])
+        return BridgeState(out["token"], out["snapshot"]), TimeStep.of(out["obs"], info=info)
+
+    def step(self, state: BridgeState, action: Any) -> tuple[BridgeState, TimeStep]:
+        inputs = {"action": self.action_space.cast(action, "action"), "snapshot": self._snapshot_of(state)}
+        out = self._call("step", state.token, inputs, token=scalar(np.int32))
+        flags = out["terminated"], out["truncated"] & ~out["terminated"]
+        timestep = TimeStep(out["obs"], out["reward"], *flags, out["final_obs"], out["info"])
+        return BridgeState(out["token"], out["snapshot"]), timestep
+
+    def render(self, state: BridgeState) -> jax.Array:
+        if is_traced(self.handle_number):
+            raise ValueError(
+                "Only the simulator knows the size of its pictures, so the env cannot be an argument of a "
+                "jitted function that renders. Close over it instead: jax.jit(jax.vmap(env.render))."
+            )
+        transports.wait_for_calls()
+        frame = jax.ShapeDtypeStruct(handle.find(int(self.handle_number)).frame_shape(), np.uint8)
+        return self._call("render", state.token, {"snapshot": self._snapshot_of(state)}, frame=frame)["frame"]
+
+    def close(self) -> None:
+        try:
+            transports.wait_for_calls()
+        finally:
+            handle.close(int(self.handle_number))
+
+    def _call(self, operation: Operation, token: Any, inputs: dict[str, Any], /, **outputs: Any) -> Any:
+        if not is_traced(self.handle_number):
+            handle.find(int(self.handle_number))  # a closed env fails here, outside XLA's error
+        ticket = jnp.stack([jnp.asarray(self.handle_number, jnp.int32), jnp.asarray(token, jnp.int32)])
+        outputs |= self.spec.outputs(operation)
+        return call_simulator(self.spec, self.transport, operation, inputs | {"ticket": ticket}, outputs)
+
+    def _snapshot_of(self, state: BridgeState) -> Any:
+        if not isinstance(state, BridgeState):
+            raise TypeError(f"Expected the state that reset or step returned, got a {type(state).__name__}.")
+        if jnp.ndim(state.token) != 0:
+            raise ValueError("This state is a batch, but an env takes one. Map over it with jax.vmap.")
+        space = self.spec.snapshot_space
+        return {} if space is None else space.cast(state.snapshot, "state's snapshot")
+
+    @property
+    def observation_space(self) -> Space:
+        return self.spec.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.spec.action_space
+
+    @property
+    def render_fps(self) -> float:
+        return self.spec.render_fps
+
+    @property
+    def auto_resets(self) -> bool:
+        return True
+
+    @property
+    def is_pure(self) -> bool:
+        return self.spec.snapshot_space is not None
+
+    @property
+    def num_envs(self) -> int:
+        return self.spec.num_envs
+
+
+def seed_from_key(key: jax.Array) -> jax.Array:
+    """The integer, below 2**31, that a simulator's env is seeded with by `env.reset(key)`."""
+    return (jax.random.bits(key, (), jnp.uint32) >> 1).astype(jnp.int32)
+
+
+# The keywords of `from_simulator` that every bridge passes on.
+BRIDGE_OPTIONS = (
+    "num_envs",
+    "num_workers",
+    "max_episode_steps",
+    "frame_skip",
+    "last_info",
+    "rewind",
+    "transport",
+    "timeout",
+)
+
+
+def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Part the bridge's keywords from the simulator's. `sim_kwargs` carries those whose names clash."""
+    ours = {name: value for name, value in options.items() if name in BRIDGE_OPTIONS}
+    theirs = {name: value for name, value in options.items() if name not in (*BRIDGE_OPTIONS, "sim_kwargs")}
+    return ours, theirs | dict(options.get("sim_kwargs", {}))
+
+
+def from_simulator(
+    factory: Callable[[int], Simulator],
+    num_envs: int = 1,
+    num_workers: int = 0,
+    *,
+    max_episode_steps: int | None = None,
+    frame_skip: int = 1,
+    last_info: Sequence[str] = (),
+    rewind: bool = False,
+    transport: str = "auto",
+    timeout: float | None = 300.0,
+) -> Env:
+    """Bridge a batched simulator.
+
+    Args:
+        factory: Builds a `Simulator` of the given number of envs. Each worker calls it for its share.
+        num_envs: The batch. The vmaps around `reset` and `step` must multiply to it.
+        num_workers: How many processes host the batch; 0 is this one.
+        max_episode_steps: The time limit, in simulator steps.
+        frame_skip: Simulator steps per action. Rewards and `info` add up, as in `ActionRepeat`.
+        last_info: The `info` keys that keep their last value under `frame_skip`.
+        rewind: Keep a snapshot in the state, so that any state can be stepped, any number of times.
+        transport: "dlpack" shares buffers, "host" copies through NumPy, "auto" shares where it can.
+        timeout: Seconds after which a silent worker counts as hung; None waits for ever.
+    """
+    if not callable(factory):
+        raise TypeError(f"Expected a function from num_envs to a Simulator, got {factory!r}.")
+    num_envs = check_count("num_envs", num_envs, most=MAX_BRIDGED_ENVS)
+    num_workers = check_count("num_workers", num_workers, least=0, most=min(num_envs, MAX_WORKERS))
+    if max_episode_steps is not None:
+        max_episode_steps = check_count("max_episode_steps", max_episode_steps)
+    if transport not in transports.TRANSPORTS:
+        raise ValueError(f"transport is {transport!r}, but must be one of {transports.TRANSPORTS}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds, or None.")
+    frame_skip = check_count("frame_skip", frame_skip)
+    options = EpisodeOptions(max_episode_steps, frame_skip, as_names(last_info), bool(rewind))
+
+    host: Host
+    if num_workers:
+        host = Pool(factory, num_envs, num_workers, options, timeout)
+    else:
+        host = start_episodes(factory, num_envs, options)
+    return BridgedEnv(handle.Handle(host).number, host.spec, transport)

@@ -1,0 +1,108 @@
+"""The open simulators, and the checks that keep a stateful one honest.
+
+A compiled program holds no simulator. It passes a handle's number at run time, so closing frees
+everything whatever jit has cached, and the next env of the same shape compiles nothing.
+"""
+
+import atexit
+import contextlib
+import itertools
+import os
+import secrets
+import threading
+from typing import Any
+
+import numpy as np
+
+from .arrays import to_numpy, write
+from .episodes import Host
+from .spec import Operation
+
+CLOSED = "This env is closed. Make a new one; a `with` block closes its env on exit."
+STALE = (
+    "This state is stale: the simulator has been stepped or reset since, or its last step failed. Use "
+    "the newest state, whole and in order, or reset. To step old states, make the env with rewind=True."
+)
+
+_OPEN: dict[int, "Handle"] = {}
+# Random starts, so that a state or env from another process matches nothing here.
+_numbers = itertools.count(secrets.randbits(30))
+
+
+class Handle:
+    def __init__(self, host: Host):
+        self.number = next(_numbers)
+        self._host: Host | None = host
+        self._lock = threading.Lock()
+        self._pure = host.spec.snapshot_space is not None
+        # Every env of every call gets its own token, so swapped or repeated rows are stale too.
+        self._tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
+        self._is_current = False
+        self._frame_shape: tuple[int, ...] | None = None
+        _OPEN[self.number] = self
+
+    def run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
+        with self._lock:
+            host = self._open_host()
+            if operation != "reset" and not self._pure:  # noqa: SIM102
+                if not (self._is_current and (tokens == self._tokens).all()):
+                    raise RuntimeError(STALE)
+            if operation == "render":
+                write(outputs["frame"], host.run("render", inputs, {}), "frame")
+                return
+            self._is_current = False
+            host.run(operation, inputs, outputs)
+            self._tokens += len(self._tokens)
+            self._is_current = True
+            write(outputs["token"], np.zeros_like(tokens) if self._pure else self._tokens, "token")
+
+    def frame_shape(self) -> tuple[int, ...]:
+        """The size of one picture, found by drawing one."""
+        with self._lock:
+            if self._frame_shape is None:
+                self._frame_shape = self._open_host().run("render", {}, {}).shape[1:]
+            return self._frame_shape
+
+    def close(self) -> None:
+        with self._lock:
+            _OPEN.pop(self.number, None)
+            host, self._host = self._host, None
+            if host is not None:
+                host.close()
+
+    def _open_host(self) -> Host:
+        if self._host is None:
+            raise RuntimeError(CLOSED)
+        return self._host
+
+
+def find(number: int) -> Handle:
+    if (handle := _OPEN.get(number)) is None:
+        raise RuntimeError(CLOSED)
+    return handle
+
+
+def close(number: int) -> None:
+    if handle := _OPEN.get(number):
+        handle.close()
+
+
+def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+    """Answer one call from a compiled program. Each row's ticket is its handle's number and its token."""
+    numbers, tokens = to_numpy(inputs["ticket"]).T
+    if (numbers != numbers[0]).any():
+        raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
+    find(int(numbers[0])).run(operation, tokens, inputs, outputs)
+
+
+@atexit.register
+def _close_all() -> None:
+    for handle in list(_OPEN.values()):
+        # A call may be stuck on another thread. Exit must not wait for it: workers end with this process.
+        if not handle._lock.locked():
+            with contextlib.suppress(Exception):
+                handle.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_OPEN.clear)  # a forked child must not drive or close our simulators

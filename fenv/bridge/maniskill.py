@@ -1,0 +1,158 @@
+"""ManiSkill: one batched scene on CUDA, or one scene per env on the CPU."""
+
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from .. import spaces
+from ..checks import suggest
+from ..env import Env
+from . import gym_spaces, vulkan
+from .env import from_simulator, split_options
+from .instances import Instances
+from .simulator import Simulator
+from .spec import space_of_rows
+
+MAX_CPU_ENVS = 512
+
+
+class Scene(Simulator):
+    """One ManiSkill env with its own batch of torch tensors."""
+
+    def __init__(self, task: Any, kwargs: dict[str, Any], ignore_terminations: bool, rewind: bool, num_envs: int):
+        vulkan.require_device()
+        self.env = task.make(num_envs=num_envs, **kwargs)
+        self._ignore_terminations = ignore_terminations
+        # A seeded reset builds two generators per env, which is too slow for every episode of a large batch.
+        self.reseeds_every_episode = rewind or num_envs == 1
+        self.num_envs = num_envs
+        self.torch_device = str(self.env.device)
+        self.max_episode_steps = task.max_episode_steps
+        self.render_fps = float(self.env.control_freq)
+        obs, info = self.env.reset(seed=0)
+        self.observation_space = space_of_rows(obs)
+        self.action_space = gym_spaces.action_space(self.env.single_action_space)
+        info = {key: value for key, value in info.items() if _is_batched(value, num_envs)}
+        self.info_space = spaces.Dict({key: space_of_rows(value) for key, value in info.items()})
+        self.last_info = tuple(key for key, value in info.items() if value.dtype != torch.bool)
+
+    def reset(self, seeds: np.ndarray) -> Any:
+        return self.env.reset(seed=_seed_list(seeds, np.ones(self.num_envs, bool)))[0]
+
+    def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        options = {"env_idx": torch.as_tensor(np.flatnonzero(mask), device=self.env.device)}
+        seed_list = _seed_list(seeds, mask)
+        if self.reseeds_every_episode:
+            return self.env.reset(seed=seed_list, options=options)[0]
+        # Objects are placed with torch's global generator. The NumPy ones go on from the last full reset.
+        with torch.random.fork_rng():
+            torch.manual_seed(seed_list[0])
+            return self.env.reset(options=options)[0]
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self._ignore_terminations:
+            terminated = torch.zeros_like(terminated)
+        return obs, reward, terminated, truncated, info
+
+    def render(self) -> Any:
+        return self.env.render_rgb_array()
+
+    def snapshot(self) -> dict[str, Any]:
+        if self.env.reconfiguration_freq != 0:
+            raise NotImplementedError("this task rebuilds its scene between episodes, which no snapshot holds")
+        return {"scene": self.env.get_state_dict(), "elapsed_steps": self.env.elapsed_steps}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        self.env.set_state_dict(snapshot["scene"])
+        # `set_state_dict` leaves out the controller's targets and the step counter.
+        if "controller" in snapshot["scene"]:
+            self.env.agent.set_controller_state(snapshot["scene"]["controller"])
+        self.env.elapsed_steps[:] = snapshot["elapsed_steps"]
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _seed_list(seeds: np.ndarray, mask: np.ndarray) -> list[int]:
+    """ManiSkill places the objects of every env by the first seed, so that one comes from a row being reset."""
+    return [int(seeds[mask][0]), *seeds[1:].tolist()]
+
+
+def _is_batched(value: Any, num_envs: int) -> bool:
+    return torch.is_tensor(value) and value.shape[:1] == (num_envs,)
+
+
+class _SceneInstance:
+    """A scene of one env, as a member of a batch on the CPU."""
+
+    def __init__(self, scene: Scene):
+        self._scene = scene
+        self.observation_space, self.action_space = scene.observation_space, scene.action_space
+        self.info_space, self.last_info = scene.info_space, scene.last_info
+        self.max_episode_steps, self.render_fps = scene.max_episode_steps, scene.render_fps
+
+    def reset(self, seed: int, first: bool) -> Any:
+        return self._scene.reset(np.array([seed]))
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self._scene.step(_as_batch(action))
+        return obs, reward.item(), terminated, truncated, info
+
+    def render(self) -> np.ndarray:
+        return self._scene.render()[0].cpu().numpy()
+
+    def snapshot(self) -> Any:
+        return jax.tree.map(lambda leaf: leaf[0].numpy(), self._scene.snapshot())
+
+    def restore(self, snapshot: Any) -> None:
+        self._scene.restore(_as_batch(snapshot))
+
+    def close(self) -> None:
+        self._scene.close()
+
+
+def _as_batch(values: Any) -> Any:
+    return jax.tree.map(lambda leaf: torch.from_numpy(leaf[None]), values)
+
+
+def _cpu_batch(make_scene: Any, num_envs: int) -> Simulator:
+    return make_scene(1) if num_envs == 1 else Instances(lambda: _SceneInstance(make_scene(1)), num_envs)
+
+
+def _registered_tasks() -> dict[str, Any]:
+    vulkan.import_sapien()
+    import mani_skill.envs  # noqa: F401
+    from mani_skill.utils.registration import REGISTERED_ENVS
+
+    return REGISTERED_ENVS
+
+
+def make(name: str, /, ignore_terminations: bool = False, **options: Any) -> Env:
+    tasks = _registered_tasks()
+    if name not in tasks:
+        raise ValueError(f"ManiSkill has no task {name!r}.{suggest(name, tasks)}")
+    ours, theirs = split_options(options)
+    theirs.setdefault("obs_mode", "state")
+    if theirs.get("sim_backend", "auto") == "auto":
+        use_cuda = torch.cuda.is_available() and not ours.get("num_workers")
+        theirs["sim_backend"] = "physx_cuda" if use_cuda else "physx_cpu"
+    theirs.setdefault("render_backend", "gpu" if torch.cuda.is_available() else "cpu")
+    rewind = bool(ours.get("rewind"))
+    make_scene = functools.partial(Scene, tasks[name], theirs, ignore_terminations, rewind)
+    if "cpu" in theirs["sim_backend"]:
+        if isinstance(ours["num_envs"], int) and ours["num_envs"] > MAX_CPU_ENVS:
+            raise ValueError(
+                f"num_envs is {ours['num_envs']}, but on the CPU each env is a scene of its own, and the limit "
+                f"is {MAX_CPU_ENVS}. Use about 16 there, or a machine where torch sees a CUDA device."
+            )
+        return from_simulator(functools.partial(_cpu_batch, make_scene), **ours)
+    if ours.get("num_workers"):
+        raise ValueError("On CUDA, ManiSkill is one batched scene. Leave num_workers out, or use physx_cpu.")
+    # JAX would otherwise take 75% of the card when it starts. Once it has, this changes nothing.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return from_simulator(make_scene, **ours)

@@ -1,0 +1,68 @@
+"""What a stateful simulator implements to join fenv."""
+
+import abc
+from typing import Any
+
+import numpy as np
+
+from ..spaces import Dict, Space
+
+
+class Simulator(abc.ABC):
+    """A batch of `num_envs` envs that never reset on their own.
+
+    Every array has the batch as its first axis, and is nested as its space is. Results are copied
+    before the next call, so buffers may be reused. The action is the simulator's own to keep or change.
+
+    Attributes:
+        observation_space: Of one env. 64-bit values reach JAX as 32-bit ones.
+        action_space: Of one env.
+        info_space: The `info` keys that reach JAX.
+        last_info: The `info` keys that are readings: under `frame_skip`, they are not added up.
+        max_episode_steps: The task's time limit, if the bridge is to apply it.
+        torch_device: None to exchange NumPy arrays, or the device of the torch tensors to exchange.
+        render_fps: Steps per second of real time.
+    """
+
+    num_envs: int
+    observation_space: Space
+    action_space: Space
+    info_space: Dict = Dict()
+    last_info: tuple[str, ...] = ()
+    max_episode_steps: int | None = None
+    torch_device: str | None = None
+    render_fps: float = 30.0
+
+    @abc.abstractmethod
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Return `obs, reward, terminated, truncated, info`. An env that ended gives its last observation."""
+
+    @abc.abstractmethod
+    def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        """Start new episodes where `mask` is true. Return a full batch of `obs`; only those rows are read."""
+
+    def reset(self, seeds: np.ndarray) -> Any:
+        """Start over, so that all that follows depends on `seeds` alone."""
+        return self.reset_rows(np.ones(self.num_envs, bool), seeds)
+
+    def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        """Step during `frame_skip`, when the rows outside `mask` have ended. Their results are ignored.
+
+        Override this if those rows must not be stepped.
+        """
+        return self.step(action)
+
+    def render(self) -> Any:
+        """Return uint8 `[num_envs, height, width, 3]`."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be drawn: it has no render method.")
+
+    def snapshot(self) -> Any:
+        """Return a nested dict of batched arrays from which `restore` continues. Needed for `rewind=True`."""
+        raise NotImplementedError("this simulator cannot save and restore its state")
+
+    def restore(self, snapshot: Any) -> None:
+        """Put every env in the state of its row of `snapshot`, which may have come from another row."""
+        raise NotImplementedError("this simulator cannot save and restore its state")
+
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the simulator holds."""

@@ -1,0 +1,150 @@
+"""How a compiled program's arrays reach Python. All use of experimental or private JAX is in this file.
+
+`dlpack` lends the simulator XLA's own buffers, on the device they are on. `host` copies them to NumPy
+and back, and so works between any two devices.
+"""
+
+import contextlib
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import core as _core
+from jax._src import dispatch as _dispatch
+from jax._src import effects as _effects
+from jax.experimental.buffer_callback import buffer_callback
+from jax.interpreters import mlir
+
+TRANSPORTS = ("auto", "dlpack", "host")
+
+# Takes the input arrays, and the output arrays to fill.
+Callback = Callable[[Sequence[Any], Sequence[Any]], None]
+
+
+class _SimulatorEffect(_effects.Effect):
+    """Keeps simulator calls in program order, and from being dropped or repeated.
+
+    JAX's own ordered IO effect would do, but it is banned from vmapped while loops.
+    """
+
+    def __repr__(self) -> str:
+        # JAX prints this when it refuses a program that is sharded over several devices.
+        return "<fenv simulator call: keep its inputs on one device, and use one process per device>"
+
+
+EFFECT = _SimulatorEffect()
+for _allowed in (
+    _effects.ordered_effects,
+    _effects.lowerable_effects,
+    _effects.control_flow_allowed_effects,
+    _effects.remat_allowed_effects,
+    _effects.custom_derivatives_allowed_effects,
+):
+    _allowed.add_type(_SimulatorEffect)
+
+
+def choose(wanted: str, platform: str, torch_device: str | None) -> str:
+    """The transport for a program compiled for `platform`."""
+    simulator_platform = (torch_device or "cpu").partition(":")[0]
+    shared = platform == simulator_platform and platform in ("cpu", "cuda")
+    if wanted == "dlpack" and not shared:
+        raise ValueError(
+            f"transport='dlpack' needs a shared device, but JAX is on {platform} and the simulator on "
+            f"{simulator_platform}. Use transport='auto' or 'host'."
+        )
+    return "dlpack" if shared and wanted != "host" else "host"
+
+
+def lower(ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, torch_device: str | None) -> Any:
+    """Emit one call of `callback`, chained to the previous one by the effect's token."""
+    if len(ctx.module_context.platforms) != 1:
+        raise ValueError("A program that calls a simulator must be compiled for one platform at a time.")
+    _let_programs_follow_a_failure()
+    token = ctx.tokens_in.get(EFFECT)
+    if choose(wanted, ctx.module_context.platforms[0], torch_device) == "dlpack":
+        token, *results = _lower_dlpack(ctx, token, operands, callback, torch_device)
+    else:
+        token, *results = _lower_host(ctx, token, operands, callback)
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
+    return results
+
+
+def _lower_host(ctx: Any, token: Any, operands: Sequence[Any], callback: Callback) -> Sequence[Any]:
+    avals = ctx.avals_out
+
+    def on_host(*inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        outputs = tuple(np.empty(aval.shape, aval.dtype) for aval in avals)
+        callback(inputs, outputs)
+        return outputs
+
+    # What `io_callback` lowers to, without its detour through `device_put`.
+    results, token, _ = mlir.emit_python_callback(
+        ctx, on_host, token, list(operands), ctx.avals_in, avals, has_side_effect=True
+    )
+    return token, *results
+
+
+def _lower_dlpack(
+    ctx: Any, token: Any, operands: Sequence[Any], callback: Callback, torch_device: str | None
+) -> Sequence[Any]:
+    def on_buffers(_context: Any, outputs: Sequence[Any], _token: Any, *inputs: Any) -> None:
+        if torch_device is None:
+            callback([np.asarray(buffer) for buffer in inputs], [np.asarray(buffer) for buffer in outputs[1:]])
+        else:
+            _call_with_tensors(callback, inputs, outputs[1:])
+
+    avals_in, avals_out = [_core.abstract_token, *ctx.avals_in], (_core.abstract_token, *ctx.avals_out)
+
+    def call(*arguments: Any) -> Any:
+        # `buffer_callback` has no ordered form, so trace it and turn a spare result into the token.
+        spare = jax.ShapeDtypeStruct((0,), bool)
+        unordered = buffer_callback(on_buffers, (spare, *ctx.avals_out), has_side_effect=True)
+        equation = jax.make_jaxpr(unordered)(*arguments).eqns[-1]
+        return equation.primitive.bind(*arguments, **{**equation.params, "result_avals": avals_out})
+
+    inner = ctx.replace(avals_in=avals_in, avals_out=avals_out, tokens_in=mlir.TokenSet(), tokens_out=None)
+    return mlir.lower_fun(call, multiple_results=True)(inner, token, *operands)
+
+
+def _call_with_tensors(callback: Callback, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    torch = sys.modules["torch"]
+    inputs, outputs = ([torch.from_dlpack(buffer) for buffer in side] for side in (inputs, outputs))
+    # XLA and torch queue work on different streams, so each waits for the whole device.
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize(inputs[0].device)
+    callback(inputs, outputs)
+    if inputs[0].is_cuda:
+        torch.cuda.synchronize(inputs[0].device)
+
+
+@functools.cache
+def _let_programs_follow_a_failure() -> None:
+    """JAX hands each program the token of the one before. If that one failed, so would all later ones.
+
+    For our effect alone, wait for the earlier program instead, and start from a new token. The earlier
+    error still reaches whoever reads that program's results.
+    """
+    token_set = type(_dispatch.runtime_tokens)
+    get_token_input = token_set.get_token_input
+
+    def get_sound_token_input(tokens: Any, effect: Any, *args: Any, **kwargs: Any) -> Any:
+        if effect is EFFECT and EFFECT in tokens.current_tokens:
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                tokens.current_tokens[EFFECT].block_until_ready()
+            del tokens.current_tokens[EFFECT]
+        return get_token_input(tokens, effect, *args, **kwargs)
+
+    token_set.get_token_input = get_sound_token_input  # type: ignore[method-assign, assignment]
+
+
+def wait_for_calls() -> None:
+    """Block until the programs that this thread launched are done. A failure among them is a warning."""
+    try:
+        jax.effects_barrier()
+    except jax.errors.JaxRuntimeError as error:
+        _dispatch.runtime_tokens.clear()  # or JAX raises it again at every barrier, and at exit
+        warnings.warn(f"An earlier program failed: {error}", RuntimeWarning, stacklevel=3)

@@ -1,0 +1,84 @@
+"""The program that each worker process of a pool runs."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any
+
+import jax
+
+from .episodes import start_episodes
+from .instances import Instances, Notice
+from .shared_memory import map_arrays
+
+
+def main(channel: int, lifeline: int, memory: int, stack_log: int) -> None:
+    for descriptor in (channel, lifeline, memory, stack_log):
+        os.set_inheritable(descriptor, False)
+    _end_with_parent(lifeline)
+    # Stacks for the pool to report: after a crash, and on request when this process hangs.
+    faulthandler.enable(stack_log)
+    faulthandler.register(signal.SIGUSR1, stack_log)
+    try:
+        _serve(Connection(channel), memory)
+    except (EOFError, ConnectionError):
+        return  # the pool has closed
+
+
+def _end_with_parent(lifeline: int) -> None:
+    """Have the kernel signal this process group when the parent's end of the pipe closes.
+
+    A watching thread would not do: it never runs while an env is stuck in C with the GIL held.
+    """
+    import fcntl
+
+    # SIGIO is fatal by default on Linux, and ignored elsewhere.
+    on_sigio = signal.SIG_DFL if sys.platform == "linux" else lambda *_: os.killpg(0, signal.SIGKILL)
+    signal.signal(signal.SIGIO, on_sigio)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _serve(channel: Connection, memory: int) -> None:
+    def answer(work: Callable[[], Any]) -> bool:
+        """Reply with the result, or with the error's kind, message and traceback."""
+        try:
+            reply = "ok", work()
+        except Exception as error:
+            kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+            reply = "error", (kind, f"{type(error).__name__}: {error}", traceback.format_exc())
+        channel.send(reply)
+        return reply[0] == "ok"
+
+    job: dict[str, Any] = {}
+
+    def build() -> Any:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", Notice)
+            job["episodes"] = start_episodes(build_simulator, job["num_envs"], job["options"])
+        return job["episodes"].spec, [str(warning.message) for warning in caught]
+
+    def build_simulator(num_envs: int) -> Any:
+        job["simulator"] = job["factory"](num_envs)
+        return job["simulator"]
+
+    pickled_job = channel.recv_bytes()
+    if not (answer(lambda: job.update(pickle.loads(pickled_job))) and answer(build)):
+        return
+    try:
+        spec, rows = channel.recv()
+        shared = jax.tree.map(lambda array: array[rows], map_arrays(memory, spec))
+        if isinstance(job["simulator"], Instances):
+            job["simulator"].share_progress(rows.start, shared["busy"])
+        while True:
+            operation, names = channel.recv()
+            inputs = {name: shared["inputs"][name] for name in names}
+            answer(lambda: job["episodes"].run(operation, inputs, shared["outputs"]))  # noqa: B023
+    finally:
+        job["episodes"].close()

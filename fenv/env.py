@@ -1,0 +1,180 @@
+"""The environment interface and the record that it returns."""
+
+import abc
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+from .spaces import Space
+from .struct import Struct, field_names
+
+
+class TimeStep(Struct):
+    """What one reset or step reports. Episodes restart in the step that ends them.
+
+    Attributes:
+        obs: What the policy acts on next. After an episode's end, the new episode's first observation.
+        reward: The reward for the action just taken.
+        terminated: The task itself ended, so the future is worth nothing.
+        truncated: The episode was cut short, so the future is worth the value of `final_obs`.
+        final_obs: The true successor of the action. It equals `obs` unless the episode ended.
+        info: More about the transition just made, with the same keys on every step.
+    """
+
+    obs: Any
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    final_obs: Any
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+    @classmethod
+    def of(
+        cls,
+        obs: Any,
+        reward: Any = 0.0,
+        terminated: Any = False,
+        truncated: Any = False,
+        info: dict[str, Any] | None = None,
+    ) -> Self:
+        """The timestep of an env that leaves resetting to `AutoReset`, in the dtypes that a scan needs."""
+        obs, info = jax.tree.map(_strongly_typed, (obs, info or {}))
+        flags = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
+        return cls(obs, jnp.asarray(reward, jnp.float32), *flags, obs, info)
+
+
+def _strongly_typed(value: Any) -> jax.Array:
+    array = jnp.asarray(value)
+    return jax.lax.convert_element_type(array, array.dtype)
+
+
+class Env(Struct, abc.ABC):
+    """One instance of a task, as a frozen pytree. Batches come from `jax.vmap`.
+
+    Annotated fields are leaves, so `vmap` can sweep them; mark those that set a shape with `fenv.static`.
+    """
+
+    @property
+    @abc.abstractmethod
+    def observation_space(self) -> Space: ...
+
+    @property
+    @abc.abstractmethod
+    def action_space(self) -> Space: ...
+
+    @abc.abstractmethod
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        """Start an episode. All later randomness follows from `key`, through the state."""
+
+    @abc.abstractmethod
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        """Take one action."""
+
+    def render(self, state: Any) -> jax.Array:
+        """A picture of `state`, as uint8 `[height, width, 3]`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} cannot be drawn. Give it a render(state) that returns uint8 [H, W, 3]."
+        )
+
+    @property
+    def render_fps(self) -> float:
+        """Steps per second of real time."""
+        return 30.0
+
+    @property
+    def auto_resets(self) -> bool:
+        """Whether `step` starts the next episode when one ends."""
+        return False
+
+    @property
+    def is_pure(self) -> bool:
+        """Whether an old state can be stepped again. False for a simulator without `rewind=True`."""
+        return True
+
+    @property
+    def num_envs(self) -> int | None:
+        """The default batch size. A simulator takes no other."""
+        return None
+
+    @property
+    def unwrapped(self) -> "Env":
+        return self
+
+    def close(self) -> None:
+        """Release the simulator, if there is one."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Wrapper(Env):
+    """An env around another. It passes on whatever a subclass does not override."""
+
+    env: Env
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.env, Env):
+            raise TypeError(
+                f"{type(self).__name__} wraps a fenv.Env, but got {self.env!r}. "
+                "Build one with fenv.make or fenv.from_gymnasium."
+            )
+
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed, each on the outermost env that has it."""
+        own = {name: value for name, value in changes.items() if name in field_names(self)}
+        if inner := {name: value for name, value in changes.items() if name not in own}:
+            own["env"] = own.get("env", self.env).replace(**inner)
+        return super().replace(**own)
+
+    def inner_state(self, state: Any) -> Any:
+        """The wrapped env's part of `state`. Override this in a wrapper that keeps state of its own."""
+        return state
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        return self.env.reset(key)
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        return self.env.step(state, action)
+
+    def render(self, state: Any) -> jax.Array:
+        return self.env.render(self.inner_state(state))
+
+    def close(self) -> None:
+        self.env.close()
+
+    @property
+    def observation_space(self) -> Space:
+        return self.env.observation_space
+
+    @property
+    def action_space(self) -> Space:
+        return self.env.action_space
+
+    @property
+    def render_fps(self) -> float:
+        return self.env.render_fps
+
+    @property
+    def auto_resets(self) -> bool:
+        return self.env.auto_resets
+
+    @property
+    def is_pure(self) -> bool:
+        return self.env.is_pure
+
+    @property
+    def num_envs(self) -> int | None:
+        return self.env.num_envs
+
+    @property
+    def unwrapped(self) -> Env:
+        return self.env.unwrapped

@@ -1,0 +1,137 @@
+"""Envs by id."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import envs
+from .checks import check_count, require_extra, suggest
+from .env import Env
+from .struct import check_field_names
+from .wrappers import ActionRepeat, AutoReset, TimeLimit
+
+
+@dataclasses.dataclass(frozen=True)
+class _Entry:
+    factory: Callable[..., Env]
+    max_episode_steps: int | None
+
+
+_ENTRIES: dict[str, _Entry] = {}
+
+
+def register(
+    env_id: str, factory: Callable[..., Env], *, max_episode_steps: int | None = None, replace: bool = False
+) -> None:
+    """Make `fenv.make(env_id, **options)` call `factory(**options)`.
+
+    `make` adds the time limit and auto-reset to a native env. A factory with a `num_envs` parameter
+    builds a simulator, and receives those options itself. An id that ends in a slash is a prefix:
+    its factory receives the rest of the id as the first argument.
+    """
+    if not isinstance(env_id, str) or not env_id or not callable(factory):
+        raise TypeError(f"register takes an id and a function or class, but got {env_id!r} and {factory!r}.")
+    if env_id in _ENTRIES and not replace:
+        raise ValueError(f"{env_id!r} is already registered. Choose another id, or pass replace=True.")
+    _ENTRIES[env_id] = _Entry(factory, max_episode_steps)
+
+
+def registered() -> list[str]:
+    """The registered ids and prefixes."""
+    return sorted(_ENTRIES, key=lambda env_id: (env_id.endswith("/"), env_id))
+
+
+def make(env_id: str, **options: Any) -> Env:
+    """Build an env with its time limit and auto-reset.
+
+    Every env takes `num_envs`, `max_episode_steps` and `frame_skip`. Other keywords set a native env's
+    physics, or go to the simulator.
+    """
+    entry = _find(env_id)
+    if entry.max_episode_steps is not None and options.get("max_episode_steps") is None:
+        options["max_episode_steps"] = entry.max_episode_steps
+    if "num_envs" in inspect.signature(entry.factory).parameters:
+        return entry.factory(**options)
+    return _make_native(env_id, entry.factory, **options)
+
+
+def _find(env_id: str) -> _Entry:
+    if not isinstance(env_id, str):
+        raise TypeError(f"An id is a string such as 'CartPole-v1', but got {env_id!r}.")
+    prefix, slash, name = env_id.partition("/")
+    if env_id in _ENTRIES and not env_id.endswith("/"):
+        return _ENTRIES[env_id]
+    if name and (entry := _ENTRIES.get(prefix + slash)):
+        return _Entry(functools.partial(entry.factory, name), entry.max_episode_steps)
+    prefixes = [known for known in registered() if known.endswith("/")]
+    ids = [known for known in registered() if known not in prefixes]
+    close = suggest(prefix + slash, prefixes) if name else suggest(env_id, ids)
+    raise ValueError(
+        f"Unknown env id {env_id!r}.{close} The ids are {', '.join(ids)}. "
+        f"A simulator's own ids need its prefix: {', '.join(prefixes)}."
+    )
+
+
+def _make_native(
+    env_id: str,
+    factory: Callable[..., Env],
+    /,
+    *,
+    num_envs: int | None = None,
+    num_workers: int = 0,
+    max_episode_steps: int | None = None,
+    frame_skip: int = 1,
+    last_info: tuple[str, ...] = (),
+    **physics: Any,
+) -> Env:
+    if num_workers != 0:
+        raise ValueError(f"{env_id} runs inside JAX and has no workers. Leave num_workers={num_workers} out.")
+    if isinstance(factory, type) and issubclass(factory, Env):
+        check_field_names(factory, physics)
+    env = factory(**physics)
+    if not isinstance(env, Env):
+        raise TypeError(f"The factory of {env_id} returned {env!r}, but must return a fenv.Env.")
+    if max_episode_steps is not None:
+        env = TimeLimit(env, max_episode_steps)
+    if check_count("frame_skip", frame_skip) > 1:
+        env = ActionRepeat(env, frame_skip, last_info)
+    return env if env.auto_resets else AutoReset(env, num_envs)
+
+
+def _load_bridge(name: str) -> ModuleType:
+    """Import a bridge only when it is used: each one imports its simulator, and is named after its extra."""
+    require_extra({"maniskill": "mani_skill"}.get(name, name), extra=name)
+    return importlib.import_module(f".bridge.{name}", __package__)
+
+
+def _make_bridged(bridge: str, name: str, /, num_envs: int = 1, **options: Any) -> Env:
+    return _load_bridge(bridge).make(name, num_envs=num_envs, **options)
+
+
+def from_gymnasium(
+    source: Any, num_envs: int | None = None, num_workers: int = 0, *, info_keys: Any = (), **options: Any
+) -> Env:
+    """Bridge a Python env with Gymnasium's interface.
+
+    Args:
+        source: A function or class that builds one env, or an existing `VectorEnv`.
+        num_envs: The batch: by default a `VectorEnv`'s own, or 1.
+        num_workers: How many processes host the batch; 0 is this one.
+        info_keys: The `info` keys to pass on: a list of names, or a dict from each name to the value
+            for steps that omit it.
+        **options: Those of `fenv.bridge.from_simulator`.
+    """
+    return _load_bridge("gymnasium").from_gymnasium(source, num_envs, num_workers, info_keys, **options)
+
+
+register("Acrobot-v1", envs.Acrobot, max_episode_steps=500)
+register("CartPole-v1", envs.CartPole, max_episode_steps=500)
+register("MountainCar-v0", envs.MountainCar, max_episode_steps=200)
+register("MountainCarContinuous-v0", envs.MountainCarContinuous, max_episode_steps=999)
+register("Pendulum-v1", envs.Pendulum, max_episode_steps=200)
+for _bridge in ("envpool", "gymnasium", "maniskill"):
+    register(f"{_bridge}/", functools.partial(_make_bridged, _bridge))

@@ -1,0 +1,110 @@
+"""Running a policy in a batch of envs, as one scan."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .checks import MAX_ENVS, check_count
+from .env import Env
+from .policy import Policy, require_policy
+from .struct import Struct, field_names, select
+from .wrappers.episodes import as_names, require_auto_reset
+
+
+class Steps(Struct):
+    """Transitions, as `[num_steps, num_envs, ...]`.
+
+    `obs[t]` is what `action[t]` was chosen on. The other fields are those of the `TimeStep` that followed.
+    """
+
+    obs: Any
+    action: Any
+    reward: jax.Array
+    terminated: jax.Array
+    truncated: jax.Array
+    final_obs: Any
+    info: dict[str, Any]
+
+    @property
+    def done(self) -> jax.Array:
+        return self.terminated | self.truncated
+
+
+class RolloutState(Struct):
+    """Where a batch of envs stands between two rollouts."""
+
+    env_state: Any
+    obs: Any
+    carry: Any
+
+
+Keep = Sequence[str] | Callable[[Steps], Any] | None
+
+
+def rollout(
+    env: Env, policy: Policy, key: jax.Array, num_envs: int | None = None, num_steps: int = 128, *, keep: Keep = None
+) -> Any:
+    """Reset `num_envs` envs, run `policy` in them for `num_steps` steps, and return the `Steps`.
+
+    `num_envs` defaults to the env's own, or 1. `keep` saves memory: it lists the fields to store, or is
+    a function of one env's single step whose results are stacked instead.
+    """
+    start_key, act_key = jax.random.split(key)
+    state = start_rollout(env, policy, start_key, num_envs)
+    return continue_rollout(env, policy, act_key, state, num_steps, keep=keep)[1]
+
+
+def start_rollout(env: Env, policy: Policy, key: jax.Array, num_envs: int | None = None) -> RolloutState:
+    """Reset a batch of envs, ready for `continue_rollout`."""
+    require_auto_reset(env)
+    require_policy(policy)
+    num_envs = check_count("num_envs", (env.num_envs or 1) if num_envs is None else num_envs, most=MAX_ENVS)
+
+    def start(key: jax.Array) -> RolloutState:
+        env_state, timestep = env.reset(key)
+        return RolloutState(env_state, timestep.obs, jax.tree.map(_as_carry, policy.init()))
+
+    return jax.vmap(start)(jax.random.split(key, num_envs))
+
+
+def _as_carry(leaf: Any) -> jax.Array:
+    # A weakly typed start would differ from what a step returns, and compile the next rollout again.
+    return jnp.asarray(leaf, jnp.asarray(leaf).dtype)
+
+
+def continue_rollout(
+    env: Env, policy: Policy, key: jax.Array, state: RolloutState, num_steps: int, *, keep: Keep = None
+) -> tuple[RolloutState, Any]:
+    """Like `rollout`, but go on from `state`, and return the state reached as well."""
+    record = keep if callable(keep) else _keeping(keep)
+
+    def step(state: RolloutState, key: jax.Array) -> tuple[RolloutState, Any]:
+        state, transition = act(env, policy, state, key)
+        return state, record(transition)
+
+    keys = jax.random.split(key, (check_count("num_steps", num_steps), batch_size(state)))
+    return jax.lax.scan(jax.vmap(step), state, keys)
+
+
+def act(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[RolloutState, Steps]:
+    """One env's step under `policy`."""
+    carry, action = policy(state.carry, key, state.obs)
+    env_state, ts = env.step(state.env_state, action)
+    transition = Steps(state.obs, action, ts.reward, ts.terminated, ts.truncated, ts.final_obs, ts.info)
+    return RolloutState(env_state, ts.obs, select(ts.done, policy.init(), carry)), transition
+
+
+def batch_size(state: RolloutState) -> int:
+    return len(jax.tree.leaves(state)[0])
+
+
+def _keeping(names: Sequence[str] | None) -> Callable[[Steps], Steps]:
+    fields = field_names(Steps)
+    kept = set(fields if names is None else as_names(names))
+    if "done" in kept:
+        kept = (kept - {"done"}) | {"terminated", "truncated"}
+    if unknown := sorted(kept - set(fields)):
+        raise ValueError(f"keep names {unknown}, but the fields of a rollout are {fields}.")
+    return lambda step: step.replace(**dict.fromkeys(set(fields) - kept))

@@ -1,0 +1,72 @@
+"""Wrappers that change the action taken or the reward for it, over any env."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import is_traced
+from ..env import TimeStep, Wrapper
+from ..spaces import Box
+from ..struct import as_pytree_function, set_fields
+
+
+def _continuous_actions(wrapper: Wrapper) -> Box:
+    space = wrapper.env.action_space
+    if not (isinstance(space, Box) and space.dtype.kind == "f"):
+        raise ValueError(f"{type(wrapper).__name__} needs a Box of float actions, but this env takes {space}.")
+    return space
+
+
+class ClipAction(Wrapper):
+    """Clip each action to the bounds of the action space."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _continuous_actions(self)
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        space = _continuous_actions(self)
+        return self.env.step(state, jnp.clip(space.cast(action, "action"), space.low, space.high))
+
+
+class RescaleAction(Wrapper):
+    """Take actions between `low` and `high`, and map them linearly onto the env's own bounds."""
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for space in (_continuous_actions(self), self.action_space):
+            if not is_traced(space.low, space.high) and not np.isfinite([space.low, space.high]).all():
+                raise ValueError(f"RescaleAction needs finite bounds, but got {space}.")
+        if not is_traced(self.low, self.high) and np.any(np.equal(self.low, self.high)):
+            raise ValueError(f"RescaleAction needs low < high, but got {self.low} and {self.high}.")
+
+    @property
+    def action_space(self) -> Box:
+        inner = _continuous_actions(self)
+        return Box(self.low, self.high, inner.shape, inner.dtype)
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        outer, inner = self.action_space, _continuous_actions(self)
+        share = (outer.cast(action, "action") - outer.low) / (outer.high - outer.low)
+        return self.env.step(state, inner.low * (1 - share) + inner.high * share)
+
+
+class TransformReward(Wrapper):
+    """Apply a JAX function to each step's reward."""
+
+    function: Callable[[jax.Array], jax.Array]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_fields(self, function=as_pytree_function(self.function))
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        state, timestep = self.env.step(state, action)
+        reward = jnp.asarray(self.function(timestep.reward), timestep.reward.dtype)
+        return state, timestep.replace(reward=reward)

@@ -1,0 +1,159 @@
+"""Wrappers that decide when a native env's episodes end and restart."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..checks import MAX_ENVS, check_count, is_traced
+from ..env import Env, TimeStep, Wrapper
+from ..struct import Struct, select, set_fields, static
+
+
+class AutoResetState(Struct):
+    inner: Any
+    key: jax.Array
+
+
+class AutoReset(Wrapper):
+    """Start a fresh episode in the step that ends one. `final_obs` keeps the observation it ended on."""
+
+    default_batch: int | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.env.auto_resets:
+            raise ValueError(f"This {type(self.env).__name__} already resets itself. Leave AutoReset out.")
+        if self.default_batch is not None:
+            check_count("num_envs", self.default_batch, most=MAX_ENVS)
+
+    @property
+    def auto_resets(self) -> bool:
+        return True
+
+    @property
+    def num_envs(self) -> int | None:
+        return self.default_batch
+
+    def inner_state(self, state: AutoResetState) -> Any:
+        return state.inner
+
+    def reset(self, key: jax.Array) -> tuple[AutoResetState, TimeStep]:
+        next_key, start_key = jax.random.split(key)
+        inner, timestep = self.env.reset(start_key)
+        return AutoResetState(inner, next_key), timestep
+
+    def step(self, state: AutoResetState, action: Any) -> tuple[AutoResetState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, self.action_space.cast(action, "action"))
+        # The key moves on only at an episode's end, so the n-th start does not depend on the actions.
+        fresh_state, fresh = self.reset(state.key)
+        going_on = AutoResetState(inner, state.key), timestep.obs
+        state, obs = select(timestep.done, (fresh_state, fresh.obs), going_on)
+        return state, timestep.replace(obs=obs, truncated=timestep.truncated & ~timestep.terminated)
+
+
+class EpisodeWrapper(Wrapper):
+    """A wrapper that works within one episode. Given an `AutoReset`, it goes just beneath it."""
+
+    def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(env, AutoReset):
+            return env.replace(env=cls(env.env, *args, **kwargs))
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = type(self).__name__
+        if self.env.unwrapped.auto_resets:
+            raise ValueError(
+                f"{name} cannot wrap a simulator that resets itself. For a time limit or action repeat, "
+                "pass max_episode_steps= or frame_skip= when you make the env."
+            )
+        if self.env.auto_resets:
+            raise ValueError(
+                f"{name} cannot wrap this {type(self.env).__name__}, because episodes restart inside it. "
+                f"Apply {name} first, straight after fenv.make."
+            )
+
+
+class TimeLimitState(Struct):
+    inner: Any
+    elapsed: jax.Array
+
+
+class TimeLimit(EpisodeWrapper):
+    """Truncate an episode that has not terminated after `max_episode_steps` steps."""
+
+    max_episode_steps: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (is_traced(self.max_episode_steps) or isinstance(self.max_episode_steps, jax.Array)):
+            set_fields(self, max_episode_steps=check_count("max_episode_steps", self.max_episode_steps))
+
+    def inner_state(self, state: TimeLimitState) -> Any:
+        return state.inner
+
+    def reset(self, key: jax.Array) -> tuple[TimeLimitState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        return TimeLimitState(inner, jnp.zeros((), jnp.int32)), timestep
+
+    def step(self, state: TimeLimitState, action: Any) -> tuple[TimeLimitState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, action)
+        elapsed = state.elapsed + 1
+        truncated = (timestep.truncated | (elapsed >= self.max_episode_steps)) & ~timestep.terminated
+        return TimeLimitState(inner, elapsed), timestep.replace(truncated=truncated)
+
+
+class ActionRepeat(EpisodeWrapper):
+    """Take each action `repeats` times, or until the episode ends.
+
+    Rewards and `info` values add up over the repeats, and an `info` flag is true if it ever was.
+    Name in `last_info` the keys that are readings rather than amounts, such as a position.
+    """
+
+    repeats: int = static()
+    last_info: tuple[str, ...] = static(default=())
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("repeats", self.repeats)
+        set_fields(self, last_info=as_names(self.last_info))
+
+    @property
+    def render_fps(self) -> float:
+        return self.env.render_fps / self.repeats
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        def repeat(so_far: tuple[Any, TimeStep], _: None) -> tuple[tuple[Any, TimeStep], None]:
+            state, total = so_far
+            state, timestep = self.env.step(state, action)
+            info = {
+                key: value if key in self.last_info else jax.tree.map(jnp.add, total.info[key], value)
+                for key, value in timestep.info.items()
+            }
+            timestep = timestep.replace(reward=total.reward + timestep.reward, info=info)
+            return select(total.done, so_far, (state, timestep)), None
+
+        first = self.env.step(state, action)
+        check_info_names("last_info", self.last_info, first[1].info)
+        return jax.lax.scan(repeat, first, length=self.repeats - 1)[0]
+
+
+def as_names(names: Any) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def check_info_names(option: str, names: tuple[str, ...], info: Any) -> None:
+    if unknown := sorted(set(names) - set(info)):
+        raise ValueError(f"{option} names {unknown}, but the keys of info are {sorted(info)}.")
+
+
+def require_auto_reset(env: Env) -> None:
+    """Loops over an env that does not restart would run on past every episode's end."""
+    if not isinstance(env, Env):
+        raise TypeError(f"Expected a fenv.Env, got {env!r}. Build one with fenv.make or fenv.from_gymnasium.")
+    if not env.auto_resets:
+        raise ValueError(
+            f"This {type(env).__name__} does not restart when an episode ends. Build it with fenv.make, "
+            "or wrap it: fenv.wrappers.AutoReset(fenv.wrappers.TimeLimit(env, max_episode_steps))."
+        )

@@ -1,0 +1,98 @@
+"""Wrappers that change how a native env's episodes begin."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ..checks import MAX_ENVS, check_count
+from ..env import Env, TimeStep
+from ..spaces import Box
+from ..struct import Struct, as_pytree_function, set_fields
+from .episodes import EpisodeWrapper
+
+
+class PhysicsState(Struct):
+    inner: Any
+    physics: dict[str, jax.Array]
+
+
+class RandomizePhysics(EpisodeWrapper):
+    """Draw some of the env's fields anew for every episode. `info["physics"]` holds the values in force.
+
+    `physics` maps field names to `(low, high)` for uniform draws, or is a function from a key to
+    a dict of values.
+    """
+
+    physics: Mapping[str, tuple[Any, Any]] | Callable[[jax.Array], dict[str, Any]]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if callable(self.physics):
+            set_fields(self, physics=as_pytree_function(self.physics))
+            return
+        for name, bounds in self.physics.items():
+            if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+                raise ValueError(f"The range of {name} is {bounds!r}, but must be a pair (low, high).")
+        self.env.replace(**{name: Box(*bounds).low for name, bounds in self.physics.items()})  # fails early
+
+    def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
+        if callable(self.physics):
+            return TimeStep.of(self.physics(key)).obs
+        ranges = zip(sorted(self.physics.items()), jax.random.split(key, len(self.physics)), strict=True)
+        return {name: Box(*bounds).sample(draw_key) for (name, bounds), draw_key in ranges}
+
+    def reset(self, key: jax.Array) -> tuple[PhysicsState, TimeStep]:
+        physics_key, start_key = jax.random.split(key)
+        physics = self._draw(physics_key)
+        return _report(physics, *self.env.replace(**physics).reset(start_key))
+
+    def step(self, state: PhysicsState, action: Any) -> tuple[PhysicsState, TimeStep]:
+        return _report(state.physics, *self.env.replace(**state.physics).step(state.inner, action))
+
+    def render(self, state: PhysicsState) -> jax.Array:
+        return self.env.replace(**state.physics).render(state.inner)
+
+
+def _report(physics: dict[str, jax.Array], inner: Any, timestep: TimeStep) -> tuple[PhysicsState, TimeStep]:
+    return PhysicsState(inner, physics), timestep.replace(info={**timestep.info, "physics": physics})
+
+
+class StartPool(EpisodeWrapper):
+    """Compute `size` starts once, and begin every episode from a random one of them.
+
+    Auto-reset pays for a reset on every step, so this helps where a reset costs more than a step.
+    Random keys in the state are drawn anew, so two episodes from one start still meet different noise.
+    """
+
+    starts: tuple[Any, TimeStep]
+
+    def __init__(self, env: Env, key: jax.Array | None = None, size: int = 1024, *, starts: Any = None):
+        set_fields(self, env=env, starts=starts)
+        self.__post_init__()
+        if starts is None:
+            if key is None:
+                raise TypeError("StartPool needs a key to draw its starts: StartPool(env, key, size).")
+            keys = jax.random.split(_as_typed_key(key), check_count("size", size, most=MAX_ENVS))
+            set_fields(self, starts=jax.jit(jax.vmap(env.reset))(keys))
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        choice_key, noise_key = jax.random.split(_as_typed_key(key))
+        index = jax.random.randint(choice_key, (), 0, len(self.starts[1].reward))
+        state, timestep = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.starts)
+        leaves, structure = jax.tree.flatten(state)
+        leaves = [
+            jax.random.split(jax.random.fold_in(noise_key, place), leaf.shape) if _is_key(leaf) else leaf
+            for place, leaf in enumerate(leaves)
+        ]
+        return jax.tree.unflatten(structure, leaves), timestep
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def _as_typed_key(key: jax.Array) -> jax.Array:
+    """Only typed keys can be told from other integers in a state."""
+    return key if _is_key(key) else jax.random.wrap_key_data(key)
