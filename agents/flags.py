@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import importlib.util
 import json
 import os
 import sys
@@ -63,4 +64,7 @@ def import_modules(names: list[str]) -> None:
     if names and os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     for name in names:
-        importlib.import_module(name.removesuffix(".py"))
+        module = name.removesuffix(".py")
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            raise ValueError(f"--import {name}: no such module is installed or in the current folder.")
+        importlib.import_module(module)

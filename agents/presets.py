@@ -5,41 +5,39 @@ from typing import Any, NamedTuple
 
 class Preset(NamedTuple):
     ppo: dict[str, Any]
-    env_options: dict[str, Any] = {}  # noqa: RUF012
+    env_options: dict[str, Any]
 
 
-_GENERAL = Preset({"num_envs": 16, "num_steps": 128, "num_epochs": 10, "num_minibatches": 16})
+def _preset(total_steps: int, envs: int, steps: int, *, epochs: int, minibatches: int, **others: Any) -> Preset:
+    sizes = {"num_envs": envs, "num_steps": steps, "num_epochs": epochs, "num_minibatches": minibatches}
+    env_options = others.pop("env_options", {})
+    return Preset({"total_steps": total_steps, **sizes, **others}, env_options)
 
+
+_RAW = {"normalize_observations": False, "normalize_rewards": False}
+_GENERAL = _preset(500_000, 16, 128, epochs=10, minibatches=16)
 _PRESETS = {
-    "CartPole-v1": Preset(
-        {
-            "total_steps": 100_000,
-            "num_envs": 16,
-            "num_steps": 32,
-            "num_epochs": 10,
-            "num_minibatches": 2,
-            "learning_rate": 1e-3,
-            "gamma": 0.98,
-            "gae_lambda": 0.9,
-        }
-    ),
-    # Episodes run on after success, so that success_at_end means something and holding the goal pays.
-    "maniskill/": Preset(
-        {
-            "total_steps": 250_000,
-            "num_envs": 16,
-            "num_steps": 50,
-            "num_epochs": 8,
-            "num_minibatches": 8,
-            "hidden_sizes": (128, 128),
-            "gamma": 0.8,
-            "gae_lambda": 0.9,
-            "target_kl": 0.1,
-            "initial_log_std": -0.5,
-            "normalize_rewards": False,
-            "bootstrap_terminations": True,
-        },
-        {"ignore_terminations": True},
+    "Acrobot-v1": _preset(500_000, 32, 64, epochs=4, minibatches=8, learning_rate=3e-3),
+    "CartPole-v1": _preset(100_000, 16, 32, epochs=10, minibatches=2, learning_rate=2e-3, gamma=0.98, **_RAW),
+    "MountainCar-v0": _preset(1_000_000, 32, 32, epochs=4, minibatches=4, learning_rate=3e-3, gae_lambda=0.98),
+    "MountainCarContinuous-v0": _preset(300_000, 32, 64, epochs=4, minibatches=8, learning_rate=2e-3, gamma=0.995),
+    "Pendulum-v1": _preset(300_000, 16, 64, epochs=8, minibatches=4, learning_rate=1e-3, gamma=0.95),
+    # Tuned on PushCube.
+    "maniskill/": _preset(
+        250_000,
+        16,
+        50,
+        epochs=8,
+        minibatches=8,
+        hidden_sizes=(128, 128),
+        gamma=0.8,
+        gae_lambda=0.9,
+        target_kl=0.1,
+        initial_log_std=-0.5,
+        normalize_rewards=False,
+        bootstrap_terminations=True,
+        # Episodes run on after success, so that holding the goal pays and success_at_end says something.
+        env_options={"ignore_terminations": True},
     ),
 }
 

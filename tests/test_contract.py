@@ -1,0 +1,228 @@
+"""One episode contract, on every back end, with both transports, in this process and on two workers."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gym_toys import GymCounter, Messy
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from toys import KEY, CounterSimulator, keys
+
+import fenv
+
+NUM_ENVS, NUM_STEPS = 3, 30  # three envs split unevenly over two workers
+pytestmark = pytest.mark.filterwarnings("ignore:An earlier program failed")
+
+
+def next_seed(seed):
+    return (seed * 1103515245 + 12345) % 2**31
+
+
+def gym_loop(make_env, read=lambda obs: obs):
+    """The original simulator, as `(reset, step)` for one env with its own time limit."""
+
+    def build(seed, limit):
+        env, seeds = make_env(limit), iter([seed])
+
+        def step(action):
+            action = jax.tree.map(lambda leaf: leaf[()] if leaf.dtype.kind == "i" else leaf, action)
+            obs, *rest, _ = env.step(action)
+            return read(obs), *rest
+
+        return lambda: read(env.reset(seed=next(seeds, None))[0]), step
+
+    return build
+
+
+def limited(make_env):
+    return lambda limit: gymnasium.wrappers.TimeLimit(make_env(), limit)
+
+
+def simulator_loop(seed, limit):
+    simulator, seeds = CounterSimulator(1), [seed]
+
+    def reset():
+        seeds.append(next_seed(seeds[-1]))
+        return simulator.reset(np.array(seeds[-2:-1]))[0]
+
+    def step(action):
+        obs, reward, terminated, _, _ = simulator.step(action[None])
+        return obs[0], reward[0], terminated[0], obs[0, 0] >= limit
+
+    return reset, step
+
+
+def envpool_loop(name):
+    def build(seed, limit):
+        import envpool
+
+        pool = envpool.make(name, env_type="gymnasium", seed=[seed], max_episode_steps=limit)
+        last_action = []
+
+        def reset():
+            # After an episode's end, EnvPool's own way on is a step whose action it ignores.
+            obs = pool.step(last_action.pop())[0] if last_action else pool.reset()[0]
+            return jax.tree.map(lambda leaf: leaf[0], obs)
+
+        def step(action):
+            last_action[:] = [action[None]]
+            return jax.tree.map(lambda leaf: leaf[0], pool.step(action[None])[:4])
+
+        return reset, step
+
+    return build
+
+
+def maniskill_loop(seed, limit):
+    env = gymnasium.make("PushCube-v1", obs_mode="state", render_backend="cpu", max_episode_steps=limit)
+    seeds = [seed]
+
+    def reset():
+        seeds.append(next_seed(seeds[-1]))
+        return env.reset(seed=seeds[-2])[0][0].numpy()
+
+    return reset, lambda action: tuple(value[0].numpy() for value in env.step(action.copy())[:4])
+
+
+def without_text(obs):
+    return {
+        "last": {"gear": obs["last"]["gear"], "arm": tuple(map(np.asarray, obs["last"]["arm"]))},
+        "pair": (obs["pair"][1],),
+        "ticks": np.array(obs["ticks"]),
+        "noise": obs["noise"],
+    }
+
+
+class Widened(gymnasium.ActionWrapper):
+    def action(self, action):
+        return {"gear": action["gear"], "arm": (action["arm"][0].astype(np.float64), action["arm"][1])}
+
+
+def vector_env(kind, mode):
+    def build(num_envs, num_workers, **options):
+        context = {"context": "spawn"} if kind is AsyncVectorEnv else {}
+        envs = kind([functools.partial(GymCounter, 4, reuse=False)] * num_envs, autoreset_mode=mode, **context)
+        return fenv.from_gymnasium(envs, **options)
+
+    return Backend("gymnasium", build, gym_loop(limited(lambda: GymCounter(4))), has_workers=False)
+
+
+@dataclasses.dataclass
+class Backend:
+    package: str
+    make: Callable
+    plain_loop: Callable
+    has_workers: bool = True
+
+
+def by_id(env_id, **options):
+    return functools.partial(fenv.make, env_id, **options)
+
+
+def gym_id(name, package="gymnasium", read=lambda obs: obs):
+    plain = gym_loop(lambda limit: gymnasium.make(name, max_episode_steps=limit), read)
+    return Backend(package, by_id(f"gymnasium/{name}"), plain)
+
+
+def envpool_id(name):
+    return Backend("envpool", by_id(f"envpool/{name}"), envpool_loop(name))
+
+
+BACKENDS = {
+    "simulator": Backend("numpy", functools.partial(fenv.bridge.from_simulator, CounterSimulator), simulator_loop),
+    "gym-counter": Backend(
+        "gymnasium",
+        functools.partial(fenv.from_gymnasium, lambda: GymCounter(4)),
+        gym_loop(limited(lambda: GymCounter(4))),
+    ),
+    "gym-messy": Backend(
+        "gymnasium",
+        functools.partial(fenv.from_gymnasium, Messy),
+        gym_loop(limited(lambda: Widened(Messy())), without_text),
+    ),
+    "gym-pendulum": gym_id("Pendulum-v1"),
+    "gym-blackjack": gym_id("Blackjack-v1"),
+    "minigrid": gym_id("MiniGrid-DoorKey-5x5-v0", "minigrid", lambda obs: {k: obs[k] for k in ("direction", "image")}),
+    **{f"sync-{mode.value}": vector_env(SyncVectorEnv, mode) for mode in AutoresetMode},
+    **{f"async-{mode.value}": vector_env(AsyncVectorEnv, mode) for mode in AutoresetMode},
+    "envpool-classic": envpool_id("Pendulum-v1"),
+    "envpool-mujoco": envpool_id("HalfCheetah-v4"),
+    "envpool-atari": envpool_id("Pong-v5"),
+    "envpool-minigrid": envpool_id("MiniGrid-DoorKey-5x5-v0"),
+    "maniskill": Backend("mani_skill", by_id("maniskill/PushCube-v1", sim_backend="physx_cpu"), maniskill_loop),
+}
+CASES = [
+    pytest.param(
+        (name, workers, limit, skip),
+        id=f"{name}-{workers}workers-limit{limit}-skip{skip}",
+        marks=pytest.mark.simulator(backend.package),
+    )
+    for name, backend in BACKENDS.items()
+    for workers in ([0, 2] if backend.has_workers else [0])
+    for limit, skip in [(3, 1), (7, 3)]
+]
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request):
+    name, workers, limit, skip = request.param
+    options = {"num_envs": NUM_ENVS, "num_workers": workers, "max_episode_steps": limit, "frame_skip": skip}
+    with warnings.catch_warnings(action="ignore"):
+        env = BACKENDS[name].make(**options)
+    with env:
+        yield env, BACKENDS[name], limit, skip
+
+
+@pytest.fixture
+def env(case, transport):
+    return case[0].replace(transport=transport)
+
+
+@jax.jit
+def scan(env, actions):
+    state, first = jax.vmap(env.reset)(keys(NUM_ENVS))
+    return first, jax.lax.scan(jax.vmap(env.step), state, actions)[1]
+
+
+def assert_same(ours, theirs):
+    chex.assert_trees_all_equal(ours, jax.tree.map(lambda leaf, other: np.asarray(other, leaf.dtype), ours, theirs))
+
+
+def test_a_scan_equals_a_plain_loop_over_the_original(case, env):
+    _, backend, limit, skip = case
+    actions = jax.vmap(jax.vmap(env.action_space.sample))(jax.random.split(KEY, (NUM_STEPS, NUM_ENVS)))
+    actions, (first, scanned) = jax.device_get((actions, scan(env, actions)))
+    assert scanned.done.sum() >= NUM_ENVS * NUM_STEPS // 3
+    for row, key in enumerate(keys(NUM_ENVS)):
+        reset, step = backend.plain_loop(int(fenv.bridge.seed_from_key(key)), limit)
+        assert_same(jax.tree.map(lambda leaf: leaf[row], first.obs), reset())  # noqa: B023
+        for t in range(NUM_STEPS):
+            action, ours = jax.tree.map(lambda leaf: np.asarray(leaf[t, row]), (actions, scanned))  # noqa: B023
+            total = 0.0
+            for _ in range(skip):
+                obs, reward, terminated, truncated = step(action)
+                total += np.asarray(reward).item()
+                if terminated or truncated:
+                    break
+            assert_same(ours.final_obs, obs)
+            assert_same(ours.obs, reset() if terminated or truncated else obs)
+            assert ours.reward == pytest.approx(total, rel=1e-5, abs=1e-6)
+            assert (ours.terminated, ours.truncated) == (bool(terminated), bool(truncated and not terminated))
+
+
+def test_conformance(env):
+    fenv.check_env(env, num_steps=NUM_STEPS)
+
+
+def test_a_stale_state_is_refused(env):
+    state, _ = jax.vmap(env.reset)(keys(NUM_ENVS))
+    actions = jax.vmap(env.action_space.sample)(keys(NUM_ENVS))
+    jax.vmap(env.step)(state, actions)
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="stale"):
+        jax.block_until_ready(jax.vmap(env.step)(state, actions))

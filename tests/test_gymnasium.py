@@ -1,0 +1,156 @@
+"""What is particular to Python envs. test_contract.py holds the rest."""
+
+import warnings
+
+import chex
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gym_toys import Faulty, GymCounter, Messy
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from toys import IDLE, KEY, first_env, random_policy, rollout
+
+import fenv
+from fenv.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+pytestmark = [pytest.mark.simulator("gymnasium"), pytest.mark.filterwarnings("ignore:An earlier program failed")]
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_text_is_dropped_with_one_notice(num_workers):
+    with warnings.catch_warnings(record=True, action="always") as notices:
+        env = fenv.from_gymnasium(Messy, num_envs=4, num_workers=num_workers)
+    with env:
+        actions = Dict(gear=Discrete(3, start=-1), arm=Tuple([Box(-1, 1, (2,)), MultiDiscrete([2, 2])]))
+        assert env.action_space == actions
+        assert env.observation_space == Dict(
+            last=actions, pair=Tuple([Discrete(100, 5)]), ticks=Box(0, np.inf, (1,), np.int32), noise=Box(0, 1, ())
+        )
+    assert len(notices) == 1
+    assert "obs['note']" in str(notices[0].message)
+    assert "obs['pair'][0]" in str(notices[0].message)
+
+
+@pytest.mark.simulator("minigrid")
+def test_results_follow_the_key_and_not_the_workers():
+    results = []
+    for num_workers in (0, 1, 3):
+        with pytest.warns(UserWarning, match="mission"):
+            env = fenv.make("gymnasium/MiniGrid-DoorKey-5x5-v0", num_envs=5, num_workers=num_workers)
+        with env:
+            policy = random_policy(env)
+            other = rollout(env, policy, jax.random.key(1), num_steps=260)
+            results.append(jax.device_get(rollout(env, policy, KEY, num_steps=260)))
+    chex.assert_trees_all_equal(*results)
+    assert results[0].truncated[249].any()  # MiniGrid's own limit, which its spec does not declare
+    assert (other.obs["image"][0] != results[0].obs["image"][0]).any()
+
+
+def counters(mode):
+    return SyncVectorEnv([lambda: GymCounter(2, marked=2, reuse=False)] * 2, autoreset_mode=mode)
+
+
+@pytest.mark.parametrize(
+    "source", [lambda: lambda: GymCounter(2, marked=2), *(lambda m=m: counters(m) for m in AutoresetMode)]
+)
+def test_chosen_info_describes_the_step_just_made(source):
+    with fenv.from_gymnasium(source(), 2, info_keys=["success"]) as env:
+        info = rollout(env, IDLE, KEY, num_steps=4).info
+    assert list(info) == ["success"]
+    assert first_env(info["success"]) == [False, True, False, True]
+
+
+def test_info_that_only_some_steps_have():
+    class Goal(GymCounter):
+        def step(self, action):
+            *result, _ = super().step(action)
+            return *result, {"is_success": 1.0, "where": [1, 2]} if result[2] else {}
+
+    with pytest.raises(ValueError, match=r"info_keys=\{'is_success': 0.0\}"):
+        fenv.from_gymnasium(lambda: Goal(2), info_keys="is_success")
+    with fenv.from_gymnasium(lambda: Goal(2), info_keys={"is_success": 0.0, "where": [-1, -1]}) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=3).info["where"]) == [[-1, -1], [1, 2], [-1, -1]]
+        assert fenv.evaluate(env, IDLE, KEY, 2).success_at_end.all()
+
+
+def test_a_longer_limit_replaces_gymnasiums_and_keywords_reach_the_env():
+    with fenv.make("gymnasium/Pendulum-v1", max_episode_steps=210, g=0.0) as env:
+        steps = rollout(env, fenv.as_policy(lambda key, obs: np.zeros(1)), KEY, num_steps=210)
+    assert np.flatnonzero(steps.truncated).tolist() == [209]
+    assert np.ptp(np.asarray(steps.final_obs[:, 0, 2])) == 0  # without gravity the spin is constant
+
+
+def test_workers_can_build_an_id_registered_only_here():
+    gymnasium.register("LocalCounter-v0", lambda: GymCounter(), max_episode_steps=2)
+    with fenv.make("gymnasium/LocalCounter-v0", num_envs=2, num_workers=1) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=2).truncated) == [False, True]
+
+
+def test_an_error_in_this_process_names_the_env():
+    with fenv.from_gymnasium(lambda: Faulty("raise"), 3) as env:
+        state, _ = jax.vmap(env.reset)(jax.random.split(KEY, 3))
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"(?s)gearbox jammed.*env 1\."):
+            jax.block_until_ready(jax.vmap(env.step)(state, np.array([0, 1, 0])))
+
+
+def returning(*result, space=GymCounter.observation_space):
+    class Odd(GymCounter):
+        observation_space = space
+
+        def reset(self, **_):
+            return np.zeros(2), {}
+
+        def step(self, action):
+            return result
+
+    return Odd
+
+
+@pytest.mark.parametrize(
+    ("factory", "message"),
+    [
+        (returning(np.zeros(2), 0, False, {}), "step returned 4 values"),
+        (returning(0.0, 0, False, False, {}), r"observation has shape \(\), but should have \(2,\)"),
+        (returning(np.zeros(2), None, False, False, {}), "reward is None"),
+        (returning([0, 2**40], 0, 0, 0, {}, space=gymnasium.spaces.Box(0, 2**50, (2,), int)), "does not fit int32"),
+    ],
+)
+def test_wrong_results(factory, message):
+    with fenv.from_gymnasium(factory) as env, pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=message):
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=1))
+
+
+SHARED = GymCounter()
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (GymCounter, {}, "takes a function that builds one env"),
+        (lambda: lambda: SHARED, {"num_envs": 2}, "same env twice"),
+        (lambda: lambda: None, {}, "must return a Gymnasium env"),
+        (lambda: GymCounter, {"rewind": True}, "rewind=True is not available"),
+        (lambda: GymCounter, {"gravity": 1}, "no option 'gravity'"),
+        (lambda: GymCounter, {"last_info": ["x"]}, r"last_info names \['x'\]"),
+        (lambda: returning(space=gymnasium.spaces.Text(5)), {}, "holds no arrays"),
+        (lambda: counters("NextStep"), {"num_envs": 5}, "has 2 envs, but num_envs is 5"),
+        (lambda: counters("NextStep"), {"num_workers": 1}, "lives in this process"),
+        (lambda: gymnasium.wrappers.vector.NormalizeObservation(counters("NextStep")), {}, "cannot reset single"),
+        (lambda: AsyncVectorEnv([GymCounter], shared_memory=False, context="spawn"), {}, "resets a second time"),
+    ],
+)
+def test_bad_sources(source, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fenv.from_gymnasium(source(), **options)
+
+
+def test_a_vector_env_that_ignores_the_reset_mask_is_refused():
+    with pytest.raises(ValueError, match=r"ignores reset_mask.*vectorization_mode='sync'"):
+        fenv.from_gymnasium(gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point"))
+
+
+def test_a_wrapped_vector_env_keeps_its_wrappers():
+    wrapped = gymnasium.wrappers.vector.TransformReward(counters("NextStep"), lambda reward: 5 * reward)
+    with fenv.from_gymnasium(wrapped) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=3).reward) == [5, 5, 5]

@@ -1,0 +1,100 @@
+import base64
+import re
+import tracemalloc
+
+import imageio_ffmpeg
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from gym_toys import GymCounter
+from toys import IDLE, KEY, Counter, RandomStart, looping, random_policy
+
+import fenv
+from fenv import TimeStep
+
+
+def read_frames(video):
+    reader = imageio_ffmpeg.read_frames(str(video.path), output_params=["-fps_mode", "passthrough"])
+    width, height = next(reader)["size"]
+    return np.array([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader], int)
+
+
+class Fading(RandomStart):
+    """Its picture brightens by 40 a step. Half of the episodes end on step 2, and the rest on step 4."""
+
+    def step(self, position, action):
+        ends = (position[0] >= 3) | ((position[0] >= 1) & (position[0] < 1.5))
+        return position + 1, TimeStep.of(position + 1, 1.0, ends)
+
+    def render(self, position):
+        return jnp.full((15, 31, 3), 80 + 40 * jnp.floor(position[0]), jnp.uint8)
+
+
+@pytest.mark.parametrize("name", ["grid.mp4", "-a b: 'c' %d.GIF"])
+def test_each_tile_shows_one_episode_and_dims_at_its_end(tmp_path, name):
+    video = fenv.record(looping(Fading()), IDLE, KEY, tmp_path / "new" / name, 8, tile_size=62)
+    assert [path.name for path in video.path.parent.iterdir()] == [name]
+    frames = read_frames(type(video)(video.path.rename(tmp_path / f"plain{video.path.suffix}"), 0))
+    assert frames.shape == (video.num_frames, 3 * 32 - 2, 3 * 64 - 2, 3)
+    brightness = frames[:, 15::32, 31::64, 0].reshape(5, 9).T[:8]
+    stories = {tuple(10 * np.round(tile / 10).astype(int)) for tile in brightness}
+    assert stories == {(80, 120, 60, 60, 60), (80, 120, 160, 200, 100)}
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [
+        ("Pendulum-v1", {}),
+        ("gymnasium/Pendulum-v1", {"num_envs": 4}),
+        ("gymnasium/MiniGrid-Empty-5x5-v0", {"num_envs": 5, "num_workers": 2}),
+        pytest.param(
+            "envpool/Pendulum-v1", {"num_envs": 4, "render_mode": "rgb_array"}, marks=pytest.mark.simulator("envpool")
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_real_envs_move_in_their_tiles(tmp_path, env_id, options):
+    with fenv.make(env_id, **options) as made:
+        env = fenv.wrappers.FrameStack(made, 2)
+        frames = read_frames(
+            fenv.record(env, random_policy(env), KEY, tmp_path / "v.mp4", 4, tile_size=64, max_steps=9)
+        )
+    assert frames.shape == (10, 130, 130, 3)
+    assert np.abs(frames - frames[:1]).max() > 100
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "gif"])
+def test_a_notebook_gets_the_file_itself(tmp_path, suffix):
+    video = fenv.record(looping(Fading()), IDLE, KEY, tmp_path / f'"><script>.{suffix}', 1)
+    html = video._repr_html_()
+    assert base64.b64decode(re.search(rf"/{suffix};base64,([^\"]+)", html)[1]) == video.path.read_bytes()
+    assert "script" not in html
+
+
+def test_frames_stream_to_the_file(tmp_path):
+    env = fenv.make("Pendulum-v1")
+    policy = random_policy(env)
+    fenv.record(env, policy, KEY, tmp_path / "warm.mp4", 4, max_steps=1)
+    tracemalloc.start()
+    video = fenv.record(env, policy, KEY, tmp_path / "long.mp4", 4)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert video.num_frames == 201
+    assert peak < 20 * 514 * 514 * 3  # the size of 20 frames
+
+
+def test_bad_input_leaves_an_earlier_video_alone(tmp_path):
+    (path := tmp_path / "v.mp4").write_text("earlier")
+    with fenv.from_gymnasium(GymCounter, 2) as bridged:
+        for env, arguments, message in [
+            (looping(Fading()), {"path": tmp_path / "v.avi"}, r"must end in \.mp4 or \.gif"),
+            (looping(Fading()), {"num_episodes": 10**6}, "from 1 to 256"),
+            (looping(Fading()), {"tile_size": 10**5}, "tile_size is 100000"),
+            (looping(Counter()), {}, "cannot be drawn"),
+            (bridged, {}, "cannot be drawn"),
+            (bridged, {"num_episodes": 3}, "need num_envs=3"),
+        ]:
+            with pytest.raises((ValueError, NotImplementedError, jax.errors.JaxRuntimeError), match=message):
+                fenv.record(env, IDLE, KEY, **{"path": path, **arguments})
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
