@@ -214,6 +214,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except Exception as error:
         if os.environ.get("FENV_TRACEBACK") or not (_is_ours(error) or isinstance(error, OSError)):
             raise
-        print("error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        print(f"error: {error}", file=sys.stderr)
         return 1
     return 0

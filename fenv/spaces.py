@@ -121,10 +121,7 @@ class Box(_ArraySpace):
         if self.dtype == np.bool_:
             return (jax.random.bernoulli(key, shape=self.shape) | low) & high
         if self.dtype.kind in "iu":
-            unsigned = jnp.dtype(f"uint{max(32, 8 * low.dtype.itemsize)}")
-            count = high.astype(unsigned) - low.astype(unsigned) + 1  # 0 for the whole range
-            bits = jax.random.bits(key, self.shape, unsigned)
-            return (low.astype(unsigned) + jnp.where(count == 0, bits, bits % count)).astype(low.dtype)
+            return _sample_integers(key, low, high)
         share = jax.random.uniform(key, self.shape, low.dtype)
         normal = jax.random.normal(key, self.shape, low.dtype)
         has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
@@ -144,6 +141,14 @@ class Box(_ArraySpace):
             return f"Box(shape={self.shape}, dtype={self.dtype})"
         low, high = (b.flat[0] if b.size and np.all(b == b.flat[0]) else b for b in (self.low, self.high))
         return f"Box({low!s}, {high!s}, shape={self.shape}, dtype={self.dtype})"
+
+
+def _sample_integers(key: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    """One draw, where `randint` takes three and cannot reach a dtype's largest value. The bias is count / 2**32."""
+    unsigned = jnp.dtype(f"uint{max(32, 8 * low.dtype.itemsize)}")
+    count = high.astype(unsigned) - low.astype(unsigned) + 1  # 0 for the whole range
+    bits = jax.random.bits(key, low.shape, unsigned)
+    return (low.astype(unsigned) + jnp.where(count == 0, bits, bits % count)).astype(low.dtype)
 
 
 def _compact(bound: np.ndarray) -> Any:
@@ -172,7 +177,7 @@ class MultiDiscrete(_ArraySpace):
         return self.low
 
     def sample(self, key: jax.Array) -> jax.Array:
-        return self.low + jax.random.randint(key, self.shape, 0, self.nvec, self.dtype)
+        return _sample_integers(key, jnp.asarray(self.low), jnp.asarray(self.high))
 
     def flatten(self, value: Any) -> jax.Array:
         sizes = self.nvec.ravel()

@@ -109,7 +109,7 @@ def test_state_dict_holds_the_numbers_of_state():
 )
 def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers):
     options = {"control_mode": control_mode, "num_workers": num_workers, "max_episode_steps": 30}
-    with push_cube(num_envs, rewind=True, **options) as env:
+    with push_cube(num_envs, rewind=True, ignore_terminations=True, **options) as env:
         # One sequence for all envs, biased downwards so that the arm meets the table.
         actions = (
             jax.vmap(env.action_space.sample)(keys(40))
@@ -131,7 +131,7 @@ def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers
 
 def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfig):
     planner = runpy.run_path(str(pytestconfig.rootpath / "examples" / "random_shooting.py"))
-    with push_cube(8, rewind=True, control_mode="pd_ee_delta_pos") as env:
+    with push_cube(8, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:
         planned = jax.jit(planner["play"], static_argnums=2)(env, KEY, 12)
         random = rollout(env, random_policy(env), KEY, num_steps=12)
     assert planned.info["elapsed_steps"].tolist() == list(range(1, 13))

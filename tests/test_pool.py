@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from multiprocessing.connection import Connection
 
 import jax
 import numpy as np
@@ -52,21 +53,11 @@ def test_four_workers_start_under_running_jax_without_a_fork():
         assert len(set(pids) - {os.getpid()}) == 4
 
 
-def test_arrays_do_not_travel_through_the_channel(monkeypatch):
-    from multiprocessing.connection import Connection
-
-    sizes, receive = [], Connection._recv_bytes
-
-    def measured(channel, *args):
-        message = receive(channel, *args)
-        sizes.append(len(message.getvalue()))
-        return message
-
-    with fenv.from_gymnasium(GymCounter, 500, 1) as env:
-        monkeypatch.setattr(Connection, "_recv_bytes", measured)
-        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=3))
-    assert len(sizes) == 4
-    assert max(sizes) < 50
+def test_nothing_is_pickled_per_step(monkeypatch):
+    with fenv.from_gymnasium(GymCounter, 4, 2) as env:
+        for method in ("send", "send_bytes", "recv", "recv_bytes"):
+            monkeypatch.setattr(Connection, method, None)
+        assert rollout(env, IDLE, KEY, num_steps=3).final_obs[-1, :, 0].tolist() == [3] * 4
 
 
 def test_an_exception_names_the_env_with_its_traceback_and_the_pool_lives_on():
@@ -105,7 +96,7 @@ def test_a_worker_killed_while_idle_is_noticed():
 
 
 def test_factories_that_fail_or_cannot_be_sent():
-    with pytest.raises(RuntimeError, match=r"(?s)Env 0 raised ZeroDivisionError.*test_pool\.py"):
+    with pytest.raises(RuntimeError, match=r"(?s)Env 0 raised ZeroDivisionError.*in <lambda>"):
         fenv.from_gymnasium(lambda: 1 / 0, 2, 2)
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"cannot be sent to a worker.*num_workers=0"):

@@ -1,5 +1,6 @@
 import base64
 import re
+import subprocess
 import tracemalloc
 
 import imageio_ffmpeg
@@ -15,9 +16,14 @@ from fenv import TimeStep
 
 
 def read_frames(video):
-    reader = imageio_ffmpeg.read_frames(str(video.path), output_params=["-fps_mode", "passthrough"])
-    width, height = next(reader)["size"]
-    return np.array([np.frombuffer(frame, np.uint8).reshape(height, width, 3) for frame in reader], int)
+    command = [imageio_ffmpeg.get_ffmpeg_exe(), "-i", "file:" + str(video.path), "-fps_mode", "passthrough"]
+    pictures = subprocess.run(
+        [*command, "-f", "image2pipe", "-c:v", "ppm", "-"], capture_output=True, check=True
+    ).stdout
+    header = re.match(rb"P6\n(\d+) (\d+)\n255\n", pictures)
+    shape = int(header[2]), int(header[1]), 3
+    rows = np.frombuffer(pictures, np.uint8).reshape(-1, header.end() + np.prod(shape))
+    return rows[:, header.end() :].reshape(-1, *shape).astype(int)
 
 
 class Fading(RandomStart):
@@ -35,7 +41,7 @@ class Fading(RandomStart):
 def test_each_tile_shows_one_episode_and_dims_at_its_end(tmp_path, name):
     video = fenv.record(looping(Fading()), IDLE, KEY, tmp_path / "new" / name, 8, tile_size=62)
     assert [path.name for path in video.path.parent.iterdir()] == [name]
-    frames = read_frames(type(video)(video.path.rename(tmp_path / f"plain{video.path.suffix}"), 0))
+    frames = read_frames(video)
     assert frames.shape == (video.num_frames, 3 * 32 - 2, 3 * 64 - 2, 3)
     brightness = frames[:, 15::32, 31::64, 0].reshape(5, 9).T[:8]
     stories = {tuple(10 * np.round(tile / 10).astype(int)) for tile in brightness}

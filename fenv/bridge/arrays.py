@@ -4,7 +4,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import numpy as np
+
+
+_INTEGERS, _INT32 = (int, np.int64), np.dtype(np.int32)
 
 
 def is_tensor(array: Any) -> bool:
@@ -22,7 +26,9 @@ def narrow_dtype(dtype: Any) -> np.dtype:
 
 
 def own_copy(array: Any, torch_device: str | None) -> Any:
-    """A copy for a simulator to keep. XLA reuses the original's memory."""
+    """A copy of nested arrays for a simulator to keep. XLA reuses the originals' memory."""
+    if isinstance(array, dict | tuple):
+        return jax.tree.map(lambda leaf: own_copy(leaf, torch_device), array)
     if torch_device is None:
         return np.array(array)
     import torch
@@ -32,24 +38,36 @@ def own_copy(array: Any, torch_device: str | None) -> Any:
 
 def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, add: bool = False) -> None:
     """Copy `value` into the nested arrays of `target`, or add it. `rows` is a mask of the rows to write."""
-    if isinstance(target, dict):
-        if target and not (isinstance(value, Mapping) and target.keys() <= value.keys()):
-            given = f"has keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
-            raise ValueError(f"The simulator's {name} {given}, but its space declares {list(target)}.")
+    if rows is None and type(target) is np.ndarray and _fits_as_it_is(target, value):
+        target[...] = value
+    elif isinstance(target, dict):
         for key, part in target.items():
-            write(part, value[key], f"{name}[{key!r}]", rows, add)
+            try:
+                value_part = value[key]
+            except (LookupError, TypeError):
+                given = f"has keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
+                raise ValueError(f"The simulator's {name} {given}, but its space declares {key!r}.") from None
+            write(part, value_part, f"{name}[{key!r}]", rows, add)
     elif isinstance(target, tuple):
         for place, (part, value_part) in enumerate(zip(target, value, strict=True)):
             write(part, value_part, f"{name}[{place}]", rows, add)
     else:
-        value = conform(target, value, name)
+        value = _conform(target, value, name)
         if rows is None:
             target[...] = value
         else:
             target[rows] = target[rows] + value[rows] if add else value[rows]
 
 
-def conform(target: Any, value: Any, name: str) -> Any:
+def _fits_as_it_is(target: np.ndarray, value: Any) -> bool:
+    """The usual cases, told apart cheaply: this runs for every env on every step."""
+    if type(value) is np.ndarray:
+        same_kind = target.dtype is value.dtype or target.dtype.kind == value.dtype.kind == "f"
+        return same_kind and target.shape == value.shape
+    return type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31
+
+
+def _conform(target: Any, value: Any, name: str) -> Any:
     """`value` as the kind of array that `target` is. A wrong shape is refused rather than broadcast."""
     if is_tensor(target):
         value = sys.modules["torch"].as_tensor(value).detach().to(target.device, target.dtype)

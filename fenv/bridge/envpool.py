@@ -8,7 +8,6 @@ import envpool
 import jax
 import numpy as np
 from envpool.registration import registry
-from gymnasium import spaces as gymnasium_spaces
 
 from .. import spaces
 from ..checks import suggest
@@ -38,7 +37,8 @@ class EnvPoolSimulator(Simulator):
         settings = {**kwargs, "num_envs": num_envs, "max_episode_steps": limit}
         self._create = functools.partial(envpool.make, name, env_type="gymnasium", **settings)
         self._pool = self._create()
-        with warnings.catch_warnings(action="ignore"):  # Gymnasium remarks on EnvPool's float64 bounds
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")  # Gymnasium, on EnvPool's own bounds
             observation_space, self._action_space = self._pool.observation_space, self._pool.action_space
         self.observation_space = _mend_bounds(gym_spaces.observation_space(observation_space))
         self.action_space = gym_spaces.action_space(self._action_space)
@@ -56,11 +56,12 @@ class EnvPoolSimulator(Simulator):
         return self._spread(obs, info["env_id"])
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._mend_flags(*self._pool.step(self._as_action(action)))
+        return self._mend_flags(*self._pool.step(gym_spaces.to_actions(self._action_space, action)))
 
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         rows = np.flatnonzero(mask)
-        result = self._pool.step(self._as_action(jax.tree.map(lambda leaf: leaf[rows], action)), rows)
+        action = gym_spaces.to_actions(self._action_space, jax.tree.map(lambda leaf: leaf[rows], action))
+        result = self._pool.step(action, rows)
         return self._spread(self._mend_flags(*result), result[4]["env_id"])
 
     def render(self) -> np.ndarray:
@@ -71,10 +72,6 @@ class EnvPoolSimulator(Simulator):
     def close(self) -> None:
         self._pool.close()
         del self._pool  # its threads end when it is freed
-
-    def _as_action(self, action: Any) -> Any:
-        is_nested = isinstance(self._action_space, gymnasium_spaces.Dict)
-        return gym_spaces.to_action(self._action_space, action) if is_nested else action
 
     def _mend_flags(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Any:
         if self._family == "minigrid":  # it pays only as the task ends, so a paid last step is no time-out

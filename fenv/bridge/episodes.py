@@ -80,14 +80,14 @@ class Episodes:
         write(out["obs"], self._simulator.reset(self._seeds.copy()), "observation")
 
     def _step(self, action: Any, out: dict[str, Any]) -> None:
-        done = self._record(self._simulator.step(jax.tree.map(self._copy, action)), out, None)
+        done = self._record(self._simulator.step(self._copy(action)), out, None)
         for _ in range(self._options.frame_skip - 1):
             if done.all():
                 break
-            result = self._simulator.step_rows(~done, jax.tree.map(self._copy, action))
+            result = self._simulator.step_rows(~done, self._copy(action))
             done = self._record(result, out, ~done)
         write(out["obs"], out["final_obs"], "observation")
-        if done.any():
+        if np.count_nonzero(done):
             self._seeds[done] = _next_seeds(self._seeds[done])
             self._elapsed[done] = 0
             fresh = self._simulator.reset_rows(done.copy(), self._seeds.copy())
@@ -104,7 +104,7 @@ class Episodes:
             write({key: target}, info, "info", rows, add=key not in self._readings)
         if self._limit is not None:
             self._elapsed += 1 if rows is None else rows
-            if (timed_out := self._elapsed >= self._limit).any():
+            if np.count_nonzero(timed_out := self._elapsed >= self._limit):
                 out["truncated"][timed_out] = True
         return to_numpy(out["terminated"] | out["truncated"])
 
@@ -114,7 +114,7 @@ class Episodes:
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self._elapsed[:] = to_numpy(snapshot["elapsed"])
         self._seeds[:] = to_numpy(snapshot["seed"])
-        self._simulator.restore(jax.tree.map(self._copy, snapshot["simulator"]))
+        self._simulator.restore(self._copy(snapshot["simulator"]))
 
     def _snapshot_space(self) -> Space:
         self._simulator.reset(self._seeds.copy())

@@ -75,12 +75,11 @@ def observation_reader(space: Any) -> Callable[[Any], Any]:
     return lambda obs: tuple(read(obs[place]) for place, read in readers.items())
 
 
-def to_action(space: Any, action: Any) -> Any:
-    """An action, or a batch of them, in the types that sampling `space` would give."""
-    if isinstance(action, np.ndarray):
-        action = action.astype(space.dtype)
-        return action[()] if isinstance(space, gym_spaces.Discrete) else action
-    parts = {key: to_action(part, action[key]) for key, part in _parts(space)}
+def to_actions(space: Any, batch: Any) -> Any:
+    """A batch of actions, in the dtypes that sampling `space` would give."""
+    if isinstance(batch, np.ndarray):
+        return batch.astype(space.dtype)
+    parts = {key: to_actions(part, batch[key]) for key, part in _parts(space)}
     return parts if isinstance(space, gym_spaces.Dict) else tuple(parts.values())
 
 

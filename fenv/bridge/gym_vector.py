@@ -52,7 +52,7 @@ class VectorSimulator(Simulator):
         return self.step(action)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        action = gym_spaces.to_action(self._env.action_space, action)
+        action = gym_spaces.to_actions(self._env.action_space, action)
         obs, reward, terminated, truncated, info = self._env.step(action)
         self._obs = final_obs = _copy(self._read(obs))
         self._ended = to_numpy(terminated) | to_numpy(truncated)

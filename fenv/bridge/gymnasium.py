@@ -5,10 +5,11 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium
+import jax
 import numpy as np
 
 from ..checks import suggest
@@ -37,14 +38,22 @@ class _GymInstance:
 
     def reset(self, seed: int, first: bool) -> Any:
         # Seeded once, as Gymnasium intends: the env's own generator decides the later starts.
-        obs, _ = _checked(self._env.reset(seed=seed) if first else self._env.reset(), "reset", "obs, info")
+        result = self._env.reset(seed=seed) if first else self._env.reset()
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise _wrong_result(result, "reset", "obs, info")
         self._has_reset = True
-        return self._read(obs)
+        return self._read(result[0])
+
+    def split_actions(self, batch: Any) -> Sequence[Any]:
+        actions = gym_spaces.to_actions(self._action_space, batch)
+        if isinstance(actions, np.ndarray):
+            return _rows(actions)
+        leaves, structure = jax.tree.flatten(actions)
+        return [jax.tree.unflatten(structure, row) for row in zip(*map(_rows, leaves), strict=True)]
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        result = self._env.step(gym_spaces.to_action(self._action_space, action))
-        obs, reward, terminated, truncated, info = _checked(result, "step", _STEP_RESULT)
-        return self._read(obs), reward, terminated, truncated, self._info.pick(info)
+        obs, reward, terminated, truncated, info = _step(self._env, action)
+        return self._read(obs), reward, terminated, truncated, self._info.defaults and self._info.pick(info)
 
     def render(self) -> np.ndarray:
         if not self._has_reset:
@@ -61,14 +70,21 @@ class _GymInstance:
         _close(self._env)
 
 
-_STEP_RESULT = "obs, reward, terminated, truncated, info"
+def _rows(batch: np.ndarray) -> list[Any]:
+    # Discrete actions go as Python ints: comparing a NumPy integer with an enum takes microseconds.
+    return batch.tolist() if batch.ndim == 1 and batch.dtype.kind == "i" else list(batch)
 
 
-def _checked(result: Any, method: str, fields: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != fields.count(",") + 1:
-        given = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
-        raise TypeError(f"The env's {method} returned {given}, but must return ({fields}), as in Gymnasium.")
+def _step(env: Any, action: Any) -> Any:
+    result = env.step(action)
+    if result is None or len(result) != 5:
+        raise _wrong_result(result, "step", "obs, reward, terminated, truncated, info")
     return result
+
+
+def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
+    given = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+    return TypeError(f"The env's {method} returned {given}, but must return ({fields}), as in Gymnasium.")
 
 
 def _close(env: Any) -> None:
@@ -98,7 +114,7 @@ def _build(factory: Callable[[], Any], info_keys: Any, num_envs: int) -> Instanc
             made.clear()
             env.reset(seed=0)
             env.action_space.seed(0)
-            return _checked(env.step(env.action_space.sample()), "step", _STEP_RESULT)[4]
+            return _step(env, env.action_space.sample())[4]
 
     info = gym_spaces.ChosenInfo(info_keys, trial_info)
     return Instances(lambda: _GymInstance(make_env(), info, is_first=len(made) == 1), num_envs)

@@ -6,10 +6,12 @@ everything whatever jit has cached, and the next env of the same shape compiles 
 
 import atexit
 import contextlib
+import ctypes
 import itertools
 import os
 import secrets
 import threading
+import traceback
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ STALE = (
     "the newest state, whole and in order, or reset. To step old states, make the env with rewind=True."
 )
 
+_thread = threading.local()
 _OPEN: dict[int, "Handle"] = {}
 # Random starts, so that a state or env from another process matches nothing here.
 _numbers = itertools.count(secrets.randbits(30))
@@ -37,23 +40,22 @@ class Handle:
         self._pure = host.spec.snapshot_space is not None
         # Every env of every call gets its own token, so swapped or repeated rows are stale too.
         self._tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
-        self._is_current = False
+        self._current_tokens = b""
         self._frame_shape: tuple[int, ...] | None = None
         _OPEN[self.number] = self
 
     def run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
         with self._lock:
             host = self._open_host()
-            if operation != "reset" and not self._pure:  # noqa: SIM102
-                if not (self._is_current and (tokens == self._tokens).all()):
-                    raise RuntimeError(STALE)
+            if operation != "reset" and not self._pure and tokens.tobytes() != self._current_tokens:
+                raise RuntimeError(STALE)
             if operation == "render":
-                write(outputs["frame"], host.run("render", inputs, {}), "frame")
+                write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
                 return
-            self._is_current = False
-            host.run(operation, inputs, outputs)
+            self._current_tokens = b""
+            _run_on(host, operation, inputs, outputs)
             self._tokens += len(self._tokens)
-            self._is_current = True
+            self._current_tokens = self._tokens.tobytes()
             write(outputs["token"], np.zeros_like(tokens) if self._pure else self._tokens, "token")
 
     def frame_shape(self) -> tuple[int, ...]:
@@ -76,6 +78,15 @@ class Handle:
         return self._host
 
 
+def _run_on(host: Host, operation: Operation, inputs: dict, outputs: dict) -> Any:
+    try:
+        return host.run(operation, inputs, outputs)
+    except Exception as error:
+        # XLA passes on an error's message, but not its source lines, causes or notes.
+        report = "".join(traceback.format_exception(error)).rstrip()
+        raise RuntimeError(f"The simulator's {operation} failed.\n\n{report}") from None
+
+
 def find(number: int) -> Handle:
     if (handle := _OPEN.get(number)) is None:
         raise RuntimeError(CLOSED)
@@ -87,12 +98,21 @@ def close(number: int) -> None:
         handle.close()
 
 
+def _keep_thread_state() -> None:
+    """Python builds and frees a state for XLA's thread around every callback, unless it is held once more."""
+    if not hasattr(_thread, "is_kept"):
+        _thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
+
+
 def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
     """Answer one call from a compiled program. Each row's ticket is its handle's number and its token."""
-    numbers, tokens = to_numpy(inputs["ticket"]).T
-    if (numbers != numbers[0]).any():
+    _keep_thread_state()
+    tickets = to_numpy(inputs["ticket"])
+    numbers = set(tickets[:, 0].tolist())
+    if len(numbers) > 1:
         raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
-    find(int(numbers[0])).run(operation, tokens, inputs, outputs)
+    find(numbers.pop()).run(operation, tickets[:, 1], inputs, outputs)
 
 
 @atexit.register

@@ -30,6 +30,9 @@ class Instance(Protocol):
     def reset(self, seed: int, first: bool) -> Any:
         """`first` is false for the episodes that follow an episode's end."""
 
+    def split_actions(self, batch: Any) -> Sequence[Any]:
+        """The argument of `step` for each row of a batch. Converting them together is faster."""
+
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]: ...
     def render(self) -> Any: ...
     def close(self) -> None: ...
@@ -47,7 +50,7 @@ class Instances(Simulator):
             raise
         self._obs = allocate(shapes(narrow(self.observation_space)), num_envs)
         self._info = allocate(shapes(narrow(self.info_space)), num_envs)
-        self._obs_rows, self._info_rows = _rows(self._obs, num_envs), _rows(self._info, num_envs)
+        self._obs_rows, self._info_rows = split_rows(self._obs, num_envs), split_rows(self._info, num_envs)
         self._reward = np.zeros(num_envs, np.float32)
         self._terminated, self._truncated = np.zeros((2, num_envs), bool)
         self.share_progress(0, np.zeros(num_envs, np.uint8))
@@ -62,11 +65,10 @@ class Instances(Simulator):
 
     def share_progress(self, first_row: int, busy: np.ndarray) -> None:
         """Flag the env at work in `busy`, where a pool can read it even after this process has died."""
-        self._first_row, self._busy = first_row, busy
+        self._first_row, self._busy = first_row, busy.data
 
     def _for_each(self, rows: Iterable[int], work: Callable[[int], Any]) -> list[Any]:
         results, busy = [], self._busy
-        busy[:] = 0
         for row in rows:
             busy[row] = 1
             try:
@@ -74,14 +76,15 @@ class Instances(Simulator):
             except Exception as error:
                 error.add_note(f"Raised by env {self._first_row + row}.")
                 raise
-            busy[row] = 0
+            finally:
+                busy[row] = 0
         return results
 
     def reset(self, seeds: np.ndarray) -> Any:
         return self._reset(range(self.num_envs), seeds, first=True)
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
-        return self._reset(np.flatnonzero(mask).tolist(), seeds, first=False)
+        return self._reset(mask.nonzero()[0].tolist(), seeds, first=False)
 
     def _reset(self, rows: Iterable[int], seeds: np.ndarray, first: bool) -> Any:
         def reset(row: int) -> None:
@@ -94,18 +97,19 @@ class Instances(Simulator):
         return self._step(range(self.num_envs), action)
 
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._step(np.flatnonzero(mask).tolist(), action)
+        return self._step(mask.nonzero()[0].tolist(), action)
 
     def _step(self, rows: Iterable[int], action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        actions = _rows(action, self.num_envs)
+        actions, instances, obs_rows = self.instances[0].split_actions(action), self.instances, self._obs_rows
+        rewards, terminations, truncations = self._reward.data, self._terminated.data, self._truncated.data
 
         def step(row: int) -> None:
-            obs, reward, terminated, truncated, info = self.instances[row].step(actions[row])
-            write(self._obs_rows[row], obs, "observation")
+            obs, reward, terminated, truncated, info = instances[row].step(actions[row])
+            write(obs_rows[row], obs, "observation")
             if self._info:
                 write(self._info_rows[row], info, "info")
-            self._reward[row] = reward if isinstance(reward, float | int) else _one_number(reward)
-            self._terminated[row], self._truncated[row] = bool(terminated), bool(truncated)
+            rewards[row] = reward if type(reward) is float else _one_number(reward)
+            terminations[row], truncations[row] = terminated, truncated
 
         self._for_each(rows, step)
         return self._obs, self._reward, self._terminated, self._truncated, self._info
@@ -120,7 +124,7 @@ class Instances(Simulator):
         return jax.tree.map(lambda *rows: np.stack(rows), *snapshots)
 
     def restore(self, snapshot: Any) -> None:
-        snapshots = _rows(snapshot, self.num_envs)
+        snapshots = split_rows(snapshot, self.num_envs)
         self._for_each(range(self.num_envs), lambda row: self.instances[row].restore(snapshots[row]))
 
     def close(self) -> None:
@@ -130,13 +134,14 @@ class Instances(Simulator):
                 stack.callback(instance.close)
 
 
-def _rows(batch: Any, num_envs: int) -> Sequence[Any]:
+def split_rows(batch: Any, num_envs: int) -> Sequence[Any]:
     """A view of each env's part of some nested, batched arrays."""
     leaves, structure = jax.tree.flatten(batch)
     return [jax.tree.unflatten(structure, [leaf[row, ...] for leaf in leaves]) for row in range(num_envs)]
 
 
 def _one_number(reward: Any) -> float:
-    if reward is None or np.size(reward) != 1:
-        raise ValueError(f"The env's reward is {reward!r}, but must be one number.")
-    return np.asarray(reward).item()
+    try:
+        return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    except (TypeError, ValueError):
+        raise ValueError(f"The env's reward is {reward!r}, but must be one number.") from None

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,11 +14,13 @@ from ..checks import suggest
 from ..env import Env
 from . import gym_spaces, vulkan
 from .env import from_simulator, split_options
-from .instances import Instances
+from .instances import Instances, split_rows
 from .simulator import Simulator
 from .spec import space_of_rows
 
 MAX_CPU_ENVS = 512
+
+vulkan.import_sapien()  # here, so that in a worker too it comes before ManiSkill's own import
 
 
 class Scene(Simulator):
@@ -99,9 +102,11 @@ class _SceneInstance:
     def reset(self, seed: int, first: bool) -> Any:
         return self._scene.reset(np.array([seed]))
 
+    def split_actions(self, batch: Any) -> Sequence[Any]:
+        return [_as_batch(row) for row in split_rows(batch, len(jax.tree.leaves(batch)[0]))]
+
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = self._scene.step(_as_batch(action))
-        return obs, reward.item(), terminated, truncated, info
+        return self._scene.step(action)
 
     def render(self) -> np.ndarray:
         return self._scene.render()[0].cpu().numpy()
@@ -125,7 +130,6 @@ def _cpu_batch(make_scene: Any, num_envs: int) -> Simulator:
 
 
 def _registered_tasks() -> dict[str, Any]:
-    vulkan.import_sapien()
     import mani_skill.envs  # noqa: F401
     from mani_skill.utils.registration import REGISTERED_ENVS
 

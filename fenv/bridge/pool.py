@@ -24,6 +24,7 @@ from .instances import Notice
 from .shared_memory import anonymous_file, map_arrays
 from .simulator import Simulator
 from .spec import Operation
+from .worker import COMMAND_BYTES, DONE
 
 # A fresh interpreter: forking is unsafe under JAX's threads, and multiprocessing's spawn would run the
 # user's script again.
@@ -40,6 +41,7 @@ class _Worker:
     def __init__(self, rows: slice, memory: int):
         self.rows = rows
         self.channel, their_channel = Pipe()
+        self.descriptor = self.channel.fileno()
         their_lifeline, self._lifeline = Pipe(duplex=False)
         self._stack_log = anonymous_file()
         descriptors = [their_channel.fileno(), their_lifeline.fileno(), memory, self._stack_log.fileno()]
@@ -121,16 +123,22 @@ class Pool:
             raise RuntimeError("This env is closed, because a worker died or hung. Make a new one.")
         if self._owing:  # an interrupt left the last call half done
             self._wait(self._timeout)
-        names = [name for name in self._shared["inputs"] if name in inputs]
-        write({name: self._shared["inputs"][name] for name in names}, inputs, "input")
+        for name, target in self._shared["inputs"].items():
+            if name in inputs:
+                write(target, inputs[name], name)
+        command = COMMAND_BYTES[operation, bool(inputs.get("snapshot"))]
         for worker in self._workers:
-            with contextlib.suppress(ConnectionError):
-                worker.channel.send((operation, names))
-            self._owing[worker.channel.fileno()] = worker
+            self._owing[worker.descriptor] = worker
+            try:  # noqa: SIM105
+                os.write(worker.descriptor, command)
+            except ConnectionError:
+                pass  # a death is reported while waiting
         results = self._collect(self._workers, self._timeout)
         if operation == "render":
             return np.concatenate(results)
-        write({name: outputs[name] for name in outputs if name != "token"}, self._shared["outputs"], "output")
+        for name, result in self._shared["outputs"].items():
+            if name in outputs:
+                write(outputs[name], result, name)
 
     def close(self, patience: float = _CLOSE_SECONDS) -> None:
         workers, self._workers, self._owing, self._shared = self._workers, [], {}, {}
@@ -141,7 +149,7 @@ class Pool:
                 stack.callback(worker.end, deadline)
 
     def _expect(self) -> list[_Worker]:
-        self._owing = {worker.channel.fileno(): worker for worker in self._workers}
+        self._owing = {worker.descriptor: worker for worker in self._workers}
         return self._workers
 
     def _collect(self, workers: list[_Worker], timeout: float | None) -> list[Any]:
@@ -165,7 +173,7 @@ class Pool:
                     poller.unregister(descriptor)
                     worker = self._owing.pop(descriptor)
                     try:
-                        replies[worker] = worker.channel.recv()
+                        replies[worker] = ("ok", None) if os.read(descriptor, 1) == DONE else worker.channel.recv()
                     except (EOFError, OSError):
                         raise self._lost(worker, _describe_death(worker.process)) from None
                 continue

@@ -40,10 +40,11 @@ def map_arrays(descriptor: int, spec: Spec) -> dict[str, Any]:
     if os.fstat(descriptor).st_size < total:
         os.ftruncate(descriptor, total)
     memory = mmap.mmap(descriptor, total)
+    # By name, since an unpickled dtype is not the one object that `write` is quickest with.
     return jax.tree.unflatten(
         structure,
         [
-            np.ndarray((spec.num_envs, *leaf.shape), leaf.dtype, memory, offset)
+            np.ndarray((spec.num_envs, *leaf.shape), leaf.dtype.name, memory, offset)
             for leaf, offset in zip(leaves, offsets, strict=True)
         ],
     )

@@ -56,7 +56,7 @@ def shapes(space: Space | None) -> Any:
 
 
 def allocate(shapes: Any, num_envs: int) -> Any:
-    return jax.tree.map(lambda leaf: np.zeros((num_envs, *leaf.shape), leaf.dtype), shapes)
+    return jax.tree.map(lambda leaf: np.zeros((num_envs, *leaf.shape), leaf.dtype.name), shapes)
 
 
 def narrow(space: Space) -> Space:

@@ -1,21 +1,33 @@
 """The program that each worker process of a pool runs."""
 
 import faulthandler
+import gc
+import itertools
 import os
 import pickle
+import select
 import signal
 import sys
+import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, get_args
 
 import jax
 
 from .episodes import start_episodes
 from .instances import Instances, Notice
 from .shared_memory import map_arrays
+from .spec import Operation
+
+
+# A step is one byte each way. A command names the operation, and whether it starts from a snapshot.
+_COMMANDS = list(itertools.product(get_args(Operation), (False, True)))
+COMMAND_BYTES = {command: bytes([index]) for index, command in enumerate(_COMMANDS)}
+DONE, _MESSAGE_FOLLOWS = b"d", b"m"
+_SPIN_SECONDS = 0.003
 
 
 def main(channel: int, lifeline: int, memory: int, stack_log: int) -> None:
@@ -45,6 +57,23 @@ def _end_with_parent(lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
+def _commands(descriptor: int) -> Iterator[tuple[Operation, bool]]:
+    """Commands until the pool closes.
+
+    A worker stays awake a moment after each. Asleep, it would pay to wake its core, and the kernel
+    would often wake two workers on the same one.
+    """
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    while True:
+        bedtime = time.perf_counter() + _SPIN_SECONDS
+        while not poller.poll(0) and time.perf_counter() < bedtime:
+            os.sched_yield()
+        if not (command := os.read(descriptor, 1)):
+            return
+        yield _COMMANDS[command[0]]
+
+
 def _serve(channel: Connection, memory: int) -> None:
     def answer(work: Callable[[], Any]) -> bool:
         """Reply with the result, or with the error's kind, message and traceback."""
@@ -53,7 +82,9 @@ def _serve(channel: Connection, memory: int) -> None:
         except Exception as error:
             kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
             reply = "error", (kind, f"{type(error).__name__}: {error}", traceback.format_exc())
-        channel.send(reply)
+        os.write(channel.fileno(), DONE if reply[1] is None else _MESSAGE_FOLLOWS)
+        if reply[1] is not None:
+            channel.send(reply)
         return reply[0] == "ok"
 
     job: dict[str, Any] = {}
@@ -76,9 +107,9 @@ def _serve(channel: Connection, memory: int) -> None:
         shared = jax.tree.map(lambda array: array[rows], map_arrays(memory, spec))
         if isinstance(job["simulator"], Instances):
             job["simulator"].share_progress(rows.start, shared["busy"])
-        while True:
-            operation, names = channel.recv()
-            inputs = {name: shared["inputs"][name] for name in names}
+        gc.freeze()  # the collector need never again walk what was imported and built
+        for operation, restores in _commands(channel.fileno()):
+            inputs = shared["inputs"] if restores else {**shared["inputs"], "snapshot": {}}
             answer(lambda: job["episodes"].run(operation, inputs, shared["outputs"]))  # noqa: B023
     finally:
         job["episodes"].close()
