@@ -1,0 +1,20 @@
+"""The Python in the README and the manual runs as written."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import fenv
+
+ROOT = Path(__file__).parent.parent
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
+    blocks, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": "__main__"}
+    exec(compile("\n".join(blocks), page.name, "exec"), names)
+    assert isinstance(names["env"], fenv.Env)
