@@ -126,7 +126,8 @@ ENDINGS = {
     "exit without close": ("print('ready', flush=True); input()", None),
     "Ctrl-C while idle": ("print('ready', flush=True); time.sleep(600)", signal.SIGINT),
     "Ctrl-C while stepping": (
-        "print('ready', flush=True)\nwhile True: toys.rollout(env, toys.IDLE, toys.KEY, num_steps=2).reward.sum().item()",
+        "print('ready', flush=True)\n"
+        "while True: toys.rollout(env, toys.IDLE, toys.KEY, num_steps=2).reward.sum().item()",
         signal.SIGINT,
     ),
     "killed while idle": ("print('ready', flush=True); time.sleep(600)", signal.SIGKILL),

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-
 _INTEGERS, _INT32 = (int, np.int64), np.dtype(np.int32)
 
 

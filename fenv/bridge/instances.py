@@ -101,7 +101,8 @@ class Instances(Simulator):
 
     def _step(self, rows: Iterable[int], action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         actions, instances, obs_rows = self.instances[0].split_actions(action), self.instances, self._obs_rows
-        rewards, terminations, truncations = self._reward.data, self._terminated.data, self._truncated.data
+        rewards: Any = self._reward.data  # a memoryview sets one element faster than an array does
+        terminations, truncations = self._terminated.data, self._truncated.data
 
         def step(row: int) -> None:
             obs, reward, terminated, truncated, info = instances[row].step(actions[row])

@@ -22,7 +22,6 @@ from .instances import Instances, Notice
 from .shared_memory import map_arrays
 from .spec import Operation
 
-
 # A step is one byte each way. A command names the operation, and whether it starts from a snapshot.
 _COMMANDS = list(itertools.product(get_args(Operation), (False, True)))
 COMMAND_BYTES = {command: bytes([index]) for index, command in enumerate(_COMMANDS)}
