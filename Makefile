@@ -1,14 +1,14 @@
 PYTHON ?= python3
 # Installed before ManiSkill, which would otherwise pull whichever torch is newest.
 TORCH ?= torch==2.13.0
-ENV ?= CartPole-v1
+TASK := CartPole-v1
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
 .PHONY: train test lint install vulkan test-jax-versions
 
 train: .venv/core.stamp
-	$(BIN)/fenv train $(ENV)
+	$(BIN)/fenv train $(TASK)
 
 test: install
 	-@$(MAKE) --no-print-directory vulkan

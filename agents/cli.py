@@ -1,5 +1,6 @@
 """The `fenv` command."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -17,6 +18,7 @@ import tyro
 import fenv
 
 from . import runs
+from .actions import without_bounds
 from .flags import EnvOptions, Imports, Overrides, import_modules, parse_env_options
 from .ppo import PPO
 from .presets import preset_for
@@ -60,6 +62,7 @@ def train(
     with _make(env, options, agent.num_envs, num_workers) as task:
         # Whatever can be wrong with the settings shows here, before a folder is made.
         state = jax.jit(PPO.init)(agent, task, jax.random.key(seed))
+        jax.eval_shape(PPO.update, agent, task, state)
         folder = runs.create(out, runs.Run(env, options, seed, agent, task.observation_space, task.action_space))
         print(f"Training {env} into {folder}", file=sys.stderr)
         state, env_steps = train_into(folder, env, agent, task, state)
@@ -74,7 +77,7 @@ class Replay:
     """How to rebuild a run's env and policy.
 
     Attributes:
-        seed: Decides the episodes. By default, those of the run's final evaluation.
+        seed: Decides the episodes. By default, the run's own.
         stochastic: Sample actions, as in training.
         env: Another id to use, with the same spaces.
         num_workers: Processes that host a simulator's envs; 0 is this one.
@@ -101,9 +104,33 @@ class Replay:
             )
         import_modules(self.modules)
         policy = runs.load_policy(folder, deterministic=not self.stochastic)
-        options = (run.env_options if self.env in (None, run.env_id) else {}) | parse_env_options(self.env_option)
+        env_id = self.env or run.env_id
+        options = _options_for(env_id, run) | parse_env_options(self.env_option)
         num_envs = episodes if all_at_once else min(episodes, run.ppo.num_envs or episodes)
-        return _make(self.env or run.env_id, options, num_envs, self.num_workers), policy, seed
+        with contextlib.ExitStack() as on_failure:
+            env = on_failure.enter_context(_make(env_id, options, num_envs, self.num_workers))
+            _check_spaces(env, run)
+            on_failure.pop_all()
+        return env, policy, seed
+
+
+def _options_for(env_id: str, run: runs.Run) -> dict[str, Any]:
+    """The run's options. Another back end gets only those that every env takes."""
+    if env_id.rpartition("/")[0] == run.env_id.rpartition("/")[0]:
+        return run.env_options
+    kept = {name: value for name, value in run.env_options.items() if name in ("frame_skip", "max_episode_steps")}
+    if dropped := sorted(set(run.env_options) - set(kept)):
+        warnings.warn(f"The run's options {dropped} are not passed to {env_id}. See --env-option.", stacklevel=1)
+    return kept
+
+
+def _check_spaces(env: fenv.Env, run: runs.Run) -> None:
+    for name in ("observation_space", "action_space"):
+        given, trained = getattr(env, name), getattr(run, name)
+        if without_bounds(given) != without_bounds(trained):
+            raise ValueError(f"The env's {name} is {given}, but the policy was trained on {trained}.")
+    if env.action_space != run.action_space:
+        warnings.warn(f"The policy acts within {run.action_space}, not the env's {env.action_space}.", stacklevel=1)
 
 
 ReplayFlags = Annotated[Replay, tyro.conf.arg(name="")]
@@ -209,7 +236,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             tyro.extras.subcommand_cli_from_dict(commands, prog="fenv", args=arguments)
     except KeyboardInterrupt:
-        print("Interrupted. What was trained so far is in the run folder.", file=sys.stderr)
+        print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
         if os.environ.get("FENV_TRACEBACK") or not (_is_ours(error) or isinstance(error, OSError)):

@@ -17,11 +17,12 @@ class Experience(NamedTuple):
 
     flat_obs: jax.Array
     action: RawAction
+    log_prob: jax.Array
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
     final_value: jax.Array
-    success: jax.Array | None
+    success: tuple[jax.Array, jax.Array] | None
 
 
 class _TakesRawActions(fenv.wrappers.Wrapper):
@@ -37,10 +38,16 @@ def collect(
     env: fenv.Env, actor: Actor, value_of: Callable, key: jax.Array, rollout_state: Any, num_steps: int
 ) -> tuple[Any, Experience]:
     def keep(step: fenv.Steps) -> Experience:
-        success = jnp.all(step.info["success"].astype(bool)) if "success" in step.info else None
-        flat_obs, final_value = (actor.observation_layout.flatten(step.obs), value_of(actor.features(step.final_obs)))
-        reward = step.reward.astype(jnp.float32)
-        return Experience(flat_obs, step.action, reward, step.terminated, step.truncated, final_value, success)
+        return Experience(
+            flat_obs=actor.observation_layout.flatten(step.obs),
+            action=step.action,
+            log_prob=actor.distribution(actor.features(step.obs)).log_prob(step.action),  # XLA shares the policy's pass
+            reward=step.reward.astype(jnp.float32),
+            terminated=step.terminated,
+            truncated=step.truncated,
+            final_value=value_of(actor.features(step.final_obs)),
+            success=step.success(),
+        )
 
     explore = fenv.as_policy(lambda key, obs: actor.distribution(actor.features(obs)).sample(key))
     return fenv.continue_rollout(_TakesRawActions(env, actor.head), explore, key, rollout_state, num_steps, keep=keep)
@@ -64,7 +71,7 @@ def follow_episodes(
 ) -> tuple[EpisodeTotals, jax.Array, dict[str, jax.Array]]:
     """The totals to carry on, each step's discounted sum, and the means over the episodes that ended."""
     done = experience.terminated | experience.truncated
-    success = jnp.zeros_like(done) if experience.success is None else experience.success
+    success, success_after = experience.success or (jnp.zeros_like(done),) * 2
 
     def add(totals: EpisodeTotals, step: tuple) -> tuple[EpisodeTotals, EpisodeTotals]:
         reward, success, done = step
@@ -75,7 +82,7 @@ def follow_episodes(
     totals, history = jax.lax.scan(add, totals, (experience.reward, success, done))
     ended = {"episode_return": history.reward, "episode_length": history.length}
     if experience.success is not None:
-        ended |= {"success_once": history.success_once, "success_at_end": success}
+        ended |= {"success_once": history.success_once, "success_at_end": success_after}
     # NaN where no episode ended: a 0 would pass for a result.
     means = {name: jnp.mean(values.astype(jnp.float32), where=done) for name, values in ended.items()}
     return totals, history.discounted_reward, {"episodes": done.sum(dtype=jnp.int32), **means}

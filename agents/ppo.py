@@ -95,18 +95,15 @@ class PPO(Settings):
         return self._value(state.critic, state.actor.features(obs))
 
     def _value(self, critic: Any, features: jax.Array) -> jax.Array:
-        return apply_mlp(critic, self.activation, features)[0]
+        return apply_mlp(critic, self.activation, features)[..., 0]
 
     def _optimizer(self) -> optax.GradientTransformation:
         clip = optax.clip_by_global_norm(jnp.asarray(self.max_grad_norm, jnp.float32))
         return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
 
     def _samples(self, state: TrainState, experience: Experience) -> _Samples:
-        def assess(flat_obs: jax.Array, action: RawAction) -> tuple[jax.Array, ...]:
-            features = state.actor.normalizer.standardize(flat_obs)
-            return (features, state.actor.distribution(features).log_prob(action), self._value(state.critic, features))
-
-        features, log_probs, values = jax.vmap(jax.vmap(assess))(experience.flat_obs, experience.action)
+        features = jax.vmap(jax.vmap(state.actor.normalizer.standardize))(experience.flat_obs)
+        values = self._value(state.critic, features)
         estimate = functools.partial(
             generalized_advantages,
             gamma=self.gamma,
@@ -117,7 +114,7 @@ class PPO(Settings):
         advantages = jax.vmap(estimate, in_axes=1, out_axes=1)(
             rewards, values, experience.final_value, experience.terminated, experience.truncated
         )
-        samples = _Samples(features, experience.action, log_probs, advantages, advantages + values)
+        samples = _Samples(features, experience.action, experience.log_prob, advantages, advantages + values)
         return jax.tree.map(lambda leaf: leaf.reshape(math.prod(leaf.shape[:2]), *leaf.shape[2:]), samples)
 
     def _learn(

@@ -66,10 +66,11 @@ def create(folder: Path | None, run: Run) -> Path:
 
 def _new_default_folder(run: Run) -> Path:
     stem, attempt = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.env_id)}-seed{run.seed}", 1
+    Path("runs").mkdir(exist_ok=True)
     while True:
         folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
         try:
-            folder.mkdir(parents=True)
+            folder.mkdir()
             return folder
         except FileExistsError:
             attempt += 1

@@ -14,6 +14,7 @@ DEFAULT_NUM_ENVS = 64
 MAX_BATCH = 2**26
 MAX_HIDDEN_SIZE = 2**14
 
+_SWITCHES = ("anneal_learning_rate", "normalize_observations", "normalize_rewards", "bootstrap_terminations")
 _RANGES = {
     "learning_rate": (0, math.inf),
     "gamma": (0, 1),
@@ -75,6 +76,8 @@ class Settings(fenv.Struct):
     bootstrap_terminations: bool = False
 
     def __post_init__(self) -> None:
+        if self.target_kl is None:
+            object.__setattr__(self, "target_kl", math.inf)
         super().__post_init__()
         counts = ["total_steps", "num_steps", "num_epochs", "num_minibatches"]
         counts += [] if self.num_envs is None else ["num_envs"]
@@ -82,11 +85,14 @@ class Settings(fenv.Struct):
         if not isinstance(self.hidden_sizes, tuple | list):
             raise TypeError(f"hidden_sizes is {self.hidden_sizes!r}, but must be a tuple such as (64, 64).")
         tidied["hidden_sizes"] = tuple(_count("A hidden size", size, MAX_HIDDEN_SIZE) for size in self.hidden_sizes)
-        tidied["target_kl"] = math.inf if self.target_kl is None else self.target_kl
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"activation is {self.activation!r}, but must be one of {list(ACTIVATIONS)}.")
+        for name in _SWITCHES:
+            value = getattr(self, name)
+            if not isinstance(value, bool | np.bool_ | np.ndarray | jax.Array):
+                raise TypeError(f"{name} is {value!r}, but must be True or False.")
         for name, (low, high) in _RANGES.items():
             _check_range(name, getattr(self, name), low, high)
 

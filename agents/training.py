@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from tqdm import tqdm
 
 import fenv
@@ -49,6 +50,11 @@ def _chunks(ppo: PPO, env: fenv.Env, state: TrainState) -> Iterator[tuple[TrainS
         count, before = min(count, total - done), time.monotonic() - started
         state, log = _run_chunk(ppo, env, state, count)
         log = jax.device_get(log)
+        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.actor.params, state.critic))):
+            raise FloatingPointError(
+                f"The weights became NaN or infinite after step {done * batch:,}; the run folder ends there. "
+                "Try fenv.check_env on the env, or a lower --learning-rate."
+            )
         each = (time.monotonic() - started - before) / count
         names = [name for name in _FIRST_COLUMNS if name in log] + sorted(set(log) - set(_FIRST_COLUMNS))
         rows = [
@@ -105,6 +111,8 @@ def train_into(folder: Path, title: str, ppo: PPO, env: fenv.Env, state: TrainSt
             bar.close()
             if steps > saved_steps:
                 runs.save_checkpoint(folder, state, steps)
+            if 0 < steps < total:
+                print(f"Stopped early. {folder} holds the first {steps:,} steps.", file=sys.stderr)
             if history:
                 plot_learning_curve(history, title, folder / "learning_curve.png")
     return state, steps

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import importlib.util
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
@@ -36,8 +37,10 @@ def suggest(given: str, known: Iterable[str]) -> str:
 def require_extra(module: str, extra: str) -> None:
     """Name the install command if an optional package is missing, without importing it."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
+        command = f'{sys.executable} -m pip install ".[{extra}]"'
         raise ModuleNotFoundError(
-            f'This needs the {module} package. In your clone of fenv, run: pip install ".[{extra}]"', name=module
+            f"This needs the {module} package. In your clone of fenv, run: {command}",
+            name=module,
         )
 
 

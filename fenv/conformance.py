@@ -194,8 +194,14 @@ def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> Non
     done = facts["done"]
     if not done.any() and env.auto_resets:
         warnings.warn(f"No episode ended in {num_steps} steps, so no boundary was checked.", stacklevel=3)
-    if done.sum() < _ENOUGH_ENDS:
+    # What follows judges restarts by their pattern, which is needless where they are our own.
+    if done.sum() < _ENOUGH_ENDS or isinstance(looping, AutoReset):
         return
+    later = np.cumsum(done, axis=1) - done > 0
+    _require(
+        done[:, 0].any() or later.sum() < _ENOUGH_ENDS or not done[later].all(),
+        "Every episode after the first lasts one step. Restart the whole state, counters included",
+    )
     moves = ~facts["final_is_previous"]
     _require(
         not (facts["final_is_next"][done].all() and moves.any()),

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .checks import MAX_ENVS, check_count
+from .checks import MAX_ENVS, check_count, is_traced
 from .env import Env
 from .policy import Policy
 from .rollouts import RolloutState, Steps, act, batch_size, start_rollout
@@ -47,6 +47,8 @@ def evaluate(
     """
     require_auto_reset(env)
     num_episodes = check_count("num_episodes", num_episodes, most=MAX_ENVS)
+    if not is_traced(max_steps):
+        check_count("max_steps", max_steps)
     batch = check_count("num_envs", (env.num_envs or num_episodes) if num_envs is None else num_envs)
 
     def play_batch(key: jax.Array) -> Evaluation:
@@ -80,10 +82,10 @@ def _play(env: Env, policy: Policy, key: jax.Array, state: RolloutState, max_ste
 
 
 def _add_step(score: Evaluation, step: Steps) -> Evaluation:
-    success: Any = None if score.success_once is None else jnp.all(step.info["success"].astype(bool))
-    once = None if score.success_once is None else score.success_once | success
+    once, at_end = step.success() or (None, None)
+    once = None if score.success_once is None else score.success_once | once
     returns = score.returns + step.reward.astype(jnp.float32)
-    return select(score.finished, score, Evaluation(returns, score.lengths + 1, step.done, once, success))
+    return select(score.finished, score, Evaluation(returns, score.lengths + 1, step.done, once, at_end))
 
 
 @jax.custom_batching.custom_vmap

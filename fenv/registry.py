@@ -99,7 +99,13 @@ def _make_native(
         env = TimeLimit(env, max_episode_steps)
     if check_count("frame_skip", frame_skip) > 1:
         env = ActionRepeat(env, frame_skip, last_info)
-    return env if env.auto_resets else AutoReset(env, num_envs)
+    if not env.auto_resets:
+        return AutoReset(env, num_envs)
+    if num_envs in (None, env.num_envs):
+        return env
+    if env.unwrapped.auto_resets:
+        raise ValueError(f"{env_id} resets itself, so its factory needs a num_envs parameter to get {num_envs} envs.")
+    return env.replace(default_batch=num_envs)
 
 
 def _load_bridge(name: str) -> ModuleType:

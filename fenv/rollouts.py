@@ -10,7 +10,7 @@ from .checks import MAX_ENVS, check_count
 from .env import Env
 from .policy import Policy, require_policy
 from .struct import Struct, field_names, select
-from .wrappers.episodes import as_names, require_auto_reset
+from .wrappers.episodes import LAST_SUCCESS, as_names, require_auto_reset
 
 
 class Steps(Struct):
@@ -30,6 +30,14 @@ class Steps(Struct):
     @property
     def done(self) -> jax.Array:
         return self.terminated | self.truncated
+
+    def success(self) -> tuple[jax.Array, jax.Array] | None:
+        """Whether the task was achieved during each step, and as it ended. They differ only under frame skip."""
+        if "success" not in self.info:
+            return None
+        flags = self.info["success"], self.info.get(LAST_SUCCESS, self.info["success"])
+        during, after = (flag.astype(bool).reshape(*self.reward.shape, -1).all(axis=-1) for flag in flags)
+        return during, after
 
 
 class RolloutState(Struct):

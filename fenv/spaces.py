@@ -69,12 +69,19 @@ class _ArraySpace(Space):
             return jnp.asarray(False)
         common = jnp.result_type(np.promote_types(array.dtype, self.dtype))
         if jnp.issubdtype(self.dtype, jnp.floating):
-            common = self.dtype
-        array, low, high = (jnp.asarray(x).astype(common) for x in (array, self.low, self.high))
+            common = jnp.result_type(self.dtype)
+        array, low, high = (x.astype(common) for x in (array, *self._jax_bounds()))
         return jnp.all((array >= low) & (array <= high))
 
     def cast(self, value: Any, name: str = "value") -> jax.Array:
-        return self._as_array(value, name).astype(self.dtype)
+        return self._as_array(value, name).astype(jnp.result_type(self.dtype))
+
+    def _jax_bounds(self) -> tuple[jax.Array, jax.Array]:
+        """Without x64, JAX would wrap the bounds of a 64-bit integer space around."""
+        low, high, held_as = self.low, self.high, jnp.result_type(self.dtype)
+        if held_as != self.dtype and held_as.kind in "iu" and not is_traced(low, high):
+            low, high = (np.clip(bound, np.iinfo(held_as).min, np.iinfo(held_as).max) for bound in (low, high))
+        return jnp.asarray(low), jnp.asarray(high)
 
     def _as_array(self, value: Any, name: str) -> jax.Array:
         if value is None or isinstance(value, Mapping | str):
@@ -93,11 +100,11 @@ class _ArraySpace(Space):
 class Box(_ArraySpace):
     """Arrays between two bounds, which may be infinite, or traced when they come from an env's physics."""
 
-    def __init__(self, low: Any, high: Any, shape: Sequence[int] | None = None, dtype: Any = np.float32):
+    def __init__(self, low: Any, high: Any, shape: int | Sequence[int] | None = None, dtype: Any = np.float32):
         self.dtype = np.dtype(dtype)
         if shape is None:
             shape = np.broadcast_shapes(*(np.shape(jnp.asarray(b) if is_traced(b) else b) for b in (low, high)))
-        self.shape = tuple(int(size) for size in shape)
+        self.shape = tuple(int(size) for size in np.atleast_1d(shape))
         self.low, self.high = (self._as_bound(bound) for bound in (low, high))
         if not is_traced(low, high) and not np.all(self.low <= self.high):
             raise ValueError(f"A Box needs low <= high, but got low={low} and high={high}.")
@@ -117,7 +124,7 @@ class Box(_ArraySpace):
 
     def sample(self, key: jax.Array) -> jax.Array:
         """Uniform where both bounds are finite, else normal, folded at the bound that is."""
-        low, high = jnp.asarray(self.low), jnp.asarray(self.high)
+        low, high = self._jax_bounds()
         if self.dtype == np.bool_:
             return (jax.random.bernoulli(key, shape=self.shape) | low) & high
         if self.dtype.kind in "iu":
@@ -177,7 +184,7 @@ class MultiDiscrete(_ArraySpace):
         return self.low
 
     def sample(self, key: jax.Array) -> jax.Array:
-        return _sample_integers(key, jnp.asarray(self.low), jnp.asarray(self.high))
+        return _sample_integers(key, *self._jax_bounds())
 
     def flatten(self, value: Any) -> jax.Array:
         sizes = self.nvec.ravel()

@@ -27,8 +27,8 @@ class Struct:
         # jit tells 0 from 0.0 and from np.float64(0), and would compile once for each.
         for field in _fields(self):
             value = getattr(self, field.name)
-            if field.type in (float, "float") and isinstance(value, str):
-                raise TypeError(f"{field.name} is {value!r}, but must be a number.")
+            if field.type in (float, "float") and isinstance(value, str | list | dict | None):
+                raise TypeError(f"{field.name} is {value!r}, but must be a number or an array.")
             if field.type in (float, "float") and isinstance(value, int | np.number):
                 set_fields(self, **{field.name: float(value)})
 

@@ -123,6 +123,7 @@ def test_a_run_folder_cannot_choose_what_is_imported(tmp_path, monkeypatch, caps
         ("train CartPole-v1 --eval-episodes 0", "--eval-episodes is 0"),
         ("train CartPole-v1 --env-option gravity", "takes KEY=VALUE"),
         ("train CartPole-v1 --env-option gravity=9,8", "gravity is '9,8', but must be a number"),
+        ("train CartPole-v1 --env-option gravity=None", "gravity is None"),
         ("train CartPole-v1 --import nowhere", "--import nowhere"),
         ("eval nowhere", "has no config.json"),
     ],
@@ -137,7 +138,24 @@ def test_bad_input_is_one_line_and_writes_nothing(arguments, message, tmp_path, 
 
 def test_a_policy_is_refused_for_an_env_with_other_spaces(cartpole, capsys):
     assert main(["eval", str(cartpole), "--env", "Acrobot-v1"]) == 1
-    assert "takes shape (4,)" in capsys.readouterr().err
+    assert "the policy was trained on Box" in capsys.readouterr().err
+
+
+def test_another_back_end_keeps_the_control_rate_and_names_what_it_drops(tmp_path, capsys):
+    edit_config(
+        shutil.copytree(STORED / "format-1", tmp_path / "run"),
+        env_options={"frame_skip": 2, "max_episode_steps": 6, "dt": 0.02},
+    )
+    assert main(["eval", "run", "--env", "gymnasium/CartPole-v1", "--episodes", "1"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["eval_length_mean"] == 3
+    assert "['dt'] are not passed" in output.err
+
+
+def test_a_run_that_turns_to_nan_fails_and_stores_no_nan_weights(tmp_path, capsys):
+    assert main(["train", "Pendulum-v1", *QUICK, "--env-option", "gravity=NaN", "--out", "run"]) == 1
+    assert "weights became NaN" in capsys.readouterr().err
+    assert [path.name for path in (tmp_path / "run").iterdir()] == ["config.json"]
 
 
 @pytest.mark.simulator("gymnasium")

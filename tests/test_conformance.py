@@ -89,6 +89,9 @@ BROKEN = {
     "from before the action": spoiled(
         looping(Counter(), 3), lambda _, s, t: (s, t.replace(final_obs=t.final_obs - t.done))
     ),
+    "after the first lasts one step": spoiled(
+        looping(Counter(), 3), lambda old, s, t: (s.replace(inner=s.inner.replace(elapsed=old.inner.elapsed + 1)), t)
+    ),
     "replays its env's first start": ReplaysItsStart(),
     "though no new episode began": reporting(final_obs=jnp.zeros(1)),
     "NaN or infinite": reporting(reward=jnp.float32(np.nan)),
@@ -130,7 +133,10 @@ def test_a_simulator_that_resets_before_reporting_is_caught():
         fenv.check_env(env)
 
 
-@pytest.mark.parametrize("env", [Counter(3), looping(Counter(), 1), looping(RandomStart(), 3), RandomStart()])
+PERIODIC = looping(fenv.wrappers.TransformObservation(Counter(), lambda obs: obs % 3), 3)
+
+
+@pytest.mark.parametrize("env", [PERIODIC, Counter(3), looping(Counter(), 1), looping(RandomStart(), 3), RandomStart()])
 def test_sound_envs_pass(env):
     assert fenv.check_env(env, num_steps=12) is None
 

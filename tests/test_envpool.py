@@ -76,6 +76,7 @@ def test_dm_control_observations_lie_in_their_space():
     ("name", "options", "message"),
     [
         ("Pong-v9", {}, "Did you mean 'Pong-v5'"),
+        ("CartPole-v1", {"info_keys": {"x": 0.0}}, r"info_keys names \['x'\]"),
         ("CartPole-v1", {"seed": 1}, "seeds it from the key"),
         ("CartPole-v1", {"rewind": True}, "rewind=True is not available"),
     ],

@@ -1,5 +1,6 @@
 """What is particular to Python envs. test_contract.py holds the rest."""
 
+import functools
 import warnings
 
 import chex
@@ -85,6 +86,57 @@ def test_workers_can_build_an_id_registered_only_here():
     gymnasium.register("LocalCounter-v0", lambda: GymCounter(), max_episode_steps=2)
     with fenv.make("gymnasium/LocalCounter-v0", num_envs=2, num_workers=1) as env:
         assert first_env(rollout(env, IDLE, KEY, num_steps=2).truncated) == [False, True]
+
+
+@pytest.mark.simulator("minigrid")
+@pytest.mark.filterwarnings("ignore:Dropped")
+@pytest.mark.parametrize("env_id", ["MiniGrid-Empty-5x5-v0", "mine/Counter-v3"])
+def test_a_factory_on_a_worker_can_use_this_processs_registrations(env_id):
+    import minigrid  # noqa: F401
+
+    gymnasium.registry.setdefault("mine/Counter-v3", gymnasium.envs.registration.EnvSpec("mine/Counter-v3", GymCounter))
+    with fenv.from_gymnasium(lambda: gymnasium.make(env_id, max_episode_steps=2), 1, 1) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=2).truncated) == [False, True]
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_frame_skip_when_envs_end_apart(mode):
+    factories = [functools.partial(GymCounter, ends_at, reuse=False) for ends_at in (1, 2, 7)]
+    queue = iter(factories)
+    source = SyncVectorEnv(factories, autoreset_mode=mode) if mode else lambda: next(queue)()
+    with fenv.from_gymnasium(source, 3, frame_skip=4, info_keys={"metric": 0.0}) as env:
+        steps = rollout(env, IDLE, KEY, num_steps=4)
+    assert steps.reward.T.tolist() == [[1] * 4, [2] * 4, [4, 3, 4, 3]]
+    assert steps.final_obs[..., 0].T.tolist() == [[1] * 4, [2] * 4, [4, 7, 4, 7]]
+    assert steps.obs[..., 0].T.tolist() == [[0] * 4, [0] * 4, [0, 4, 0, 4]]
+    assert steps.info["metric"].T.tolist() == [[1] * 4, [1] * 4, [1, 0, 1, 0]]
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_nested_info(mode):
+    def factory():
+        return gymnasium.wrappers.RecordEpisodeStatistics(GymCounter(2, reuse=False))
+
+    source = SyncVectorEnv([factory], autoreset_mode=mode) if mode else factory
+    with fenv.from_gymnasium(source, info_keys={"episode": {"r": 0.0, "l": -1}}) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=4).info["episode"]["l"]) == [-1, 2, -1, 2]
+
+
+def test_info_is_not_silently_squeezed_into_a_flag():
+    env = fenv.from_gymnasium(returning(np.zeros(2), 0, False, False, {"x": 7.5}), info_keys={"x": False})
+    with env, pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"7\.5, which does not fit bool"):
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=1))
+
+
+def test_dict_actions_keep_the_order_of_their_space():
+    class Ordered(GymCounter):
+        action_space = gymnasium.spaces.Dict([(name, gymnasium.spaces.Discrete(9)) for name in "za"])
+
+        def step(self, action):
+            return np.array(list(action.values())), 0, False, False, {}
+
+    with fenv.from_gymnasium(Ordered) as env:
+        assert env.step(env.reset(KEY)[0], {"a": 1, "z": 2})[1].obs.tolist() == [2, 1]
 
 
 def test_an_error_in_this_process_names_the_env():

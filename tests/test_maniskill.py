@@ -24,7 +24,7 @@ def push_cube(num_envs=2, **options):
 
 
 def simulator_of(env):
-    return handle.find(env.handle_number)._host._simulator
+    return handle.find(env.handle_number)._host.simulator
 
 
 # One env is the class that also serves CUDA, with torch tensors over DLPack. More are NumPy-batched copies of it.
@@ -127,6 +127,27 @@ def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers
         last = np.full(num_envs, -1)
         _, branched = play(jax.tree.map(lambda leaf: leaf[last], middle), actions[20:])
         chex.assert_trees_all_equal(branched, jax.tree.map(lambda leaf: leaf[:, last], first))
+
+
+def test_rewind_restores_what_a_task_keeps_outside_the_physics():
+    with fenv.make("maniskill/RollBall-v1", sim_backend="physx_cpu", rewind=True) as env:
+        state, _ = env.reset(KEY)
+        reward = env.step(state, jnp.zeros(8))[1].reward
+        simulator_of(env).env.reached_status[:] = 1  # as if another branch had touched the ball
+        assert env.step(state, jnp.zeros(8))[1].reward == reward
+
+
+def test_a_partial_reset_keeps_the_targets_of_running_envs(monkeypatch):
+    import torch
+
+    # Partial resets need a CUDA batch. This double for one resets every row's target, as ManiSkill's does.
+    with push_cube(1, control_mode="pd_joint_target_delta_pos") as env:
+        scene = simulator_of(env)
+        arm = scene.env.agent.controller.controllers["arm"]
+        arm._target_qpos = torch.ones(2, 7)
+        monkeypatch.setattr(scene.env, "reset", lambda **_: (arm._target_qpos.zero_(), {}))
+        scene.reset_rows(np.array([False, True]), np.arange(2))
+        assert arm._target_qpos[:, 0].tolist() == [1, 0]
 
 
 def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfig):

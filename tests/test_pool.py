@@ -86,6 +86,23 @@ def test_a_lost_worker_is_reported_promptly_and_closes_the_env(fault, message):
             provoke(env, 0)
 
 
+def test_an_interrupt_within_a_step_closes_the_pool_rather_than_leave_it_a_step_behind(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    with fenv.from_gymnasium(GymCounter, 2, 2) as env:
+        with monkeypatch.context() as patch, pytest.raises(FAILURES, match="KeyboardInterrupt"):
+            patch.setattr(fenv.bridge.pool.Pool, "_wait", interrupted)
+            provoke(env, 0)
+        with pytest.raises(FAILURES, match=r"closed.*interrupted"):
+            provoke(env, 0)
+
+
+def test_the_timeout_does_not_hurry_a_slow_start():
+    with fenv.from_gymnasium(lambda: time.sleep(1.5) or GymCounter(), 1, 1, timeout=1) as env:
+        assert rollout(env, IDLE, KEY, num_steps=1).reward == 1
+
+
 def test_a_worker_killed_while_idle_is_noticed():
     others = set(psutil.Process().children())
     with fenv.from_gymnasium(GymCounter, 2, 1) as env:

@@ -188,6 +188,7 @@ def test_a_sampling_policy_stays_within_bounds():
         ({"gamma": 99}, "gamma is 99.0, but must be a number from 0 to 1"),
         ({"learning_rate": float("nan")}, "learning_rate is nan"),
         ({"total_steps": 0}, "total_steps is 0"),
+        ({"normalize_rewards": "false"}, "must be True or False"),
         ({"hidden_sizes": 64}, "must be a tuple"),
         ({"activation": "gelu"}, "must be one of"),
     ],

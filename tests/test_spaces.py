@@ -75,6 +75,12 @@ def test_values_outside(space, value):
     assert not space.contains(value)
 
 
+def test_a_64_bit_space_works_with_and_without_x64(x64):
+    space = Box(0, np.inf, 3, np.int64)
+    assert space.contains([1, 2, 3])
+    assert (space.sample(KEY) >= 0).all()
+
+
 def test_sampling_reaches_both_ends():
     for space, values in [(Discrete(3, start=-1), {-1, 0, 1}), (Box(254, 255, (), np.uint8), {254, 255})]:
         assert set(jax.vmap(space.sample)(keys(64)).tolist()) == values

@@ -105,6 +105,22 @@ def test_action_repeat_counts_every_substep(counter):
     assert first_env(rollout(counter(repeats=4, last_info="metric"), IDLE, KEY, 1, 2).info["metric"]) == [0, 0]
 
 
+@pytest.mark.parametrize(("marked", "at_end"), [(9, False), (10, True)])
+def test_success_at_end_under_frame_skip_is_that_of_the_last_substep(marked, at_end):
+    with bridged_counter(1, marked=marked, max_episode_steps=10, frame_skip=4) as (bridged, _):
+        for env in (wrappers.ActionRepeat(looping(Counter(marked=marked), 10), 4), bridged):
+            result = fenv.evaluate(env, IDLE, KEY, 1)
+            assert (result.success_once[0], result.success_at_end[0]) == (True, at_end)
+
+
+def test_physics_is_reported_whole_and_not_added_up():
+    env = wrappers.RandomizePhysics(fenv.make("CartPole-v1"), {"force": (3, 3)})
+    env = wrappers.ActionRepeat(wrappers.RandomizePhysics(env, {"gravity": (2, 2)}), 4)
+    assert rollout(env, IDLE, KEY, 1, 1).info["physics"] == {"force": 3, "gravity": 2}
+    with pytest.raises(ValueError, match="force is redrawn every episode"):
+        env.replace(force=1.0)
+
+
 def test_action_repeat_stops_at_a_termination(counter):
     steps = rollout(counter(repeats=4, ends_at=2), IDLE, KEY, 1, 2)
     assert first_env(steps.reward) == first_env(steps.final_obs) == [2, 2]

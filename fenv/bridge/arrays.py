@@ -87,7 +87,7 @@ def _narrowed(value: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
     if value.dtype.kind not in "biuf":
         raise TypeError(f"The simulator's {name} is {value!r}, but must be numbers.")
     narrow = value.astype(dtype)
-    if dtype.kind in "iu" and (narrow != value).any():
+    if dtype.kind in "biu" and (narrow != value).any():
         raise ValueError(
             f"The simulator's {name} holds {value[narrow != value].flat[0]}, which does not fit {dtype}. "
             "Declare it as a float, or scale it."

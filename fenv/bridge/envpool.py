@@ -12,6 +12,7 @@ from envpool.registration import registry
 from .. import spaces
 from ..checks import suggest
 from ..env import Env
+from ..wrappers.episodes import check_info_names
 from . import gym_spaces
 from .env import from_simulator, split_options
 from .simulator import Simulator
@@ -44,6 +45,8 @@ class EnvPoolSimulator(Simulator):
         self.action_space = gym_spaces.action_space(self._action_space)
         self._info = gym_spaces.ChosenInfo(info_keys, self._trial_info)
         self.info_space = self._info.space
+        if self._info.defaults:
+            check_info_names("info_keys", tuple(self._info.defaults), self._trial_info())
 
     def reset(self, seeds: np.ndarray) -> Any:
         # A pool's seeds are fixed when it is created.

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from ..spaces import Space
-from ..wrappers.episodes import check_info_names
+from ..spaces import Dict, Space
+from ..wrappers.episodes import LAST_SUCCESS, check_info_names
 from .arrays import own_copy, to_numpy, write
 from .simulator import Simulator
 from .spec import Operation, Spec, allocate, narrow, space_of_rows
@@ -37,19 +37,21 @@ class Episodes:
     """Drives a simulator, writing straight into the arrays it is handed, on whichever device they are."""
 
     def __init__(self, simulator: Simulator, options: EpisodeOptions):
-        self._simulator = simulator
+        self.simulator = simulator
         self._options = options
         self._limit = options.max_episode_steps or simulator.max_episode_steps
-        self._readings = {*options.last_info, *simulator.last_info}
+        self._readings = {*options.last_info, *simulator.last_info, LAST_SUCCESS}
         self._copy = functools.partial(own_copy, torch_device=simulator.torch_device)
         self._elapsed = np.zeros(simulator.num_envs, np.int32)
         self._seeds = np.zeros(simulator.num_envs, np.int32)
         check_info_names("last_info", options.last_info, simulator.info_space.spaces)
+        info = simulator.info_space.spaces
+        self._adds_last_success = options.frame_skip > 1 and "success" in info
         self.spec = Spec(
             num_envs=simulator.num_envs,
             observation_space=narrow(simulator.observation_space),
             action_space=narrow(simulator.action_space),
-            info_space=narrow(simulator.info_space),
+            info_space=narrow(Dict(info | {LAST_SUCCESS: info["success"]} if self._adds_last_success else info)),
             snapshot_space=self._snapshot_space() if options.rewind else None,
             torch_device=simulator.torch_device,
             render_fps=simulator.render_fps / options.frame_skip,
@@ -63,7 +65,7 @@ class Episodes:
         if inputs.get("snapshot"):
             self._restore(inputs["snapshot"])
         if operation == "render":
-            return np.ascontiguousarray(to_numpy(self._simulator.render()))
+            return np.ascontiguousarray(to_numpy(self.simulator.render()))
         if operation == "reset":
             self._reset(inputs["seed"], outputs)
         else:
@@ -72,25 +74,25 @@ class Episodes:
             write(outputs["snapshot"], self._snapshot(), "snapshot")
 
     def close(self) -> None:
-        self._simulator.close()
+        self.simulator.close()
 
     def _reset(self, seeds: Any, out: dict[str, Any]) -> None:
         self._seeds[:] = to_numpy(seeds)
         self._elapsed[:] = 0
-        write(out["obs"], self._simulator.reset(self._seeds.copy()), "observation")
+        write(out["obs"], self.simulator.reset(self._seeds.copy()), "observation")
 
     def _step(self, action: Any, out: dict[str, Any]) -> None:
-        done = self._record(self._simulator.step(self._copy(action)), out, None)
+        done = self._record(self.simulator.step(self._copy(action)), out, None)
         for _ in range(self._options.frame_skip - 1):
             if done.all():
                 break
-            result = self._simulator.step_rows(~done, self._copy(action))
+            result = self.simulator.step_rows(~done, self._copy(action))
             done = self._record(result, out, ~done)
         write(out["obs"], out["final_obs"], "observation")
         if np.count_nonzero(done):
             self._seeds[done] = _next_seeds(self._seeds[done])
             self._elapsed[done] = 0
-            fresh = self._simulator.reset_rows(done.copy(), self._seeds.copy())
+            fresh = self.simulator.reset_rows(done.copy(), self._seeds.copy())
             write(out["obs"], fresh, "observation", done)
 
     def _record(self, result: tuple, out: dict[str, Any], rows: np.ndarray | None) -> np.ndarray:
@@ -100,6 +102,8 @@ class Episodes:
         write(out["reward"], reward, "reward", rows, add=True)
         write(out["terminated"], terminated, "terminated", rows)
         write(out["truncated"], truncated, "truncated", rows)
+        if self._adds_last_success:
+            info = {**info, LAST_SUCCESS: info["success"]}
         for key, target in out["info"].items():
             write({key: target}, info, "info", rows, add=key not in self._readings)
         if self._limit is not None:
@@ -109,15 +113,15 @@ class Episodes:
         return to_numpy(out["terminated"] | out["truncated"])
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"simulator": self._simulator.snapshot(), "elapsed": self._elapsed, "seed": self._seeds}
+        return {"simulator": self.simulator.snapshot(), "elapsed": self._elapsed, "seed": self._seeds}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self._elapsed[:] = to_numpy(snapshot["elapsed"])
         self._seeds[:] = to_numpy(snapshot["seed"])
-        self._simulator.restore(self._copy(snapshot["simulator"]))
+        self.simulator.restore(self._copy(snapshot["simulator"]))
 
     def _snapshot_space(self) -> Space:
-        self._simulator.reset(self._seeds.copy())
+        self.simulator.reset(self._seeds.copy())
         try:
             return space_of_rows(self._snapshot())
         except NotImplementedError as reason:

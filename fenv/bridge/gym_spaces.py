@@ -99,7 +99,7 @@ class ChosenInfo:
         self.defaults = {name: _as_numbers(name, value) for name, value in info_keys.items()}
         # Gymnasium's goal envs spell it otherwise than `evaluate` does.
         self._needs_alias = "is_success" in self.defaults and "success" not in self.defaults
-        self.space = spaces.Dict(jax.tree.map(spaces.unbounded_like, self.pick(self.defaults)))
+        self.space = spaces.Dict({name: spaces.unbounded_like(value) for name, value in self.pick({}).items()})
 
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {name: info.get(name, default) for name, default in self.defaults.items()}
@@ -108,17 +108,19 @@ class ChosenInfo:
         return chosen
 
 
-def _zero_like(name: str, info: Mapping[str, Any]) -> np.ndarray:
+def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
     if name not in info:
         raise ValueError(
             f"info_keys names {name!r}, but a step's info has {list(info)}.{suggest(name, map(str, info))} For a "
             f"key that only some steps have, give the value of the others: info_keys={{{name!r}: 0.0}}."
         )
     # A Python int says little: envs write 0 on one step and 0.5 on the next.
-    return np.zeros_like(0.0 if type(info[name]) is int else _as_numbers(name, info[name]))
+    return jax.tree.map(np.zeros_like, 0.0 if type(info[name]) is int else _as_numbers(name, info[name]))
 
 
-def _as_numbers(name: str, value: Any) -> np.ndarray:
+def _as_numbers(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_numbers(f"{name}/{key}", part) for key, part in value.items()}
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"info[{name!r}] is {value!r}, but only numbers and arrays can reach JAX.")

@@ -56,11 +56,13 @@ class VectorSimulator(Simulator):
         obs, reward, terminated, truncated, info = self._env.step(action)
         self._obs = final_obs = _copy(self._read(obs))
         self._ended = to_numpy(terminated) | to_numpy(truncated)
-        chosen = {name: self._column(info, name) for name in self._info.defaults}
+        chosen = self._columns(info, self._info.defaults)
         if self._mode == AutoresetMode.SAME_STEP and self._ended.any():
             final_obs = self._final_obs(info)
-            final_info = {name: self._column(info.get("final_info", {}), name) for name in chosen}
-            write(chosen, final_info, "final_info", self._ended)
+            final_info = self._columns(info.get("final_info", {}), self._info.defaults)
+            # A key that a vector wrapper added lies outside final_info, and stays as it is.
+            moved = {name: chosen[name] for name in chosen if name in info.get("final_info", ())}
+            write(moved, final_info, "final_info", self._ended)
         return final_obs, reward, terminated, truncated, self._info.pick(chosen)
 
     def render(self) -> np.ndarray:
@@ -83,12 +85,17 @@ class VectorSimulator(Simulator):
             write(target, self._read(info["final_obs"][row]), "final_obs")
         return final_obs
 
-    def _column(self, info: dict[str, Any], name: str) -> np.ndarray:
-        """One key's values for the whole batch. Gymnasium marks the rows that have it under `_name`."""
-        column = np.repeat(self._info.defaults[name][None], self.num_envs, axis=0)
-        if name in info:
-            write(column, info[name], f"info[{name!r}]", info.get(f"_{name}"))
-        return column
+    def _columns(self, info: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        """The chosen values for the whole batch. Gymnasium marks the rows that have a key under `_key`."""
+        columns: dict[str, Any] = {}
+        for name, default in defaults.items():
+            if isinstance(default, dict):
+                columns[name] = self._columns(info.get(name, {}), default)
+                continue
+            columns[name] = np.repeat(default[None], self.num_envs, axis=0)
+            if name in info:
+                write(columns[name], info[name], f"info[{name!r}]", info.get(f"_{name}"))
+        return columns
 
     def _trial_step(self) -> tuple[Any, dict[str, Any]]:
         self._env.reset(seed=0)

@@ -4,13 +4,17 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import pickle
+import re
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cloudpickle
 import gymnasium
-import jax
 import numpy as np
+from gymnasium.envs.registration import parse_env_id
 
 from ..checks import suggest
 from ..env import Env
@@ -45,11 +49,7 @@ class _GymInstance:
         return self._read(result[0])
 
     def split_actions(self, batch: Any) -> Sequence[Any]:
-        actions = gym_spaces.to_actions(self._action_space, batch)
-        if isinstance(actions, np.ndarray):
-            return _rows(actions)
-        leaves, structure = jax.tree.flatten(actions)
-        return [jax.tree.unflatten(structure, row) for row in zip(*map(_rows, leaves), strict=True)]
+        return _rows(gym_spaces.to_actions(self._action_space, batch))
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, reward, terminated, truncated, info = _step(self._env, action)
@@ -70,7 +70,11 @@ class _GymInstance:
         _close(self._env)
 
 
-def _rows(batch: np.ndarray) -> list[Any]:
+def _rows(batch: Any) -> list[Any]:
+    if isinstance(batch, dict):  # keeps the space's order of keys, which envs rely on
+        return [dict(zip(batch, row, strict=True)) for row in _rows(tuple(batch.values()))]
+    if isinstance(batch, tuple):
+        return list(zip(*map(_rows, batch), strict=True))
     # Discrete actions go as Python ints: comparing a NumPy integer with an enum takes microseconds.
     return batch.tolist() if batch.ndim == 1 and batch.dtype.kind == "i" else list(batch)
 
@@ -137,8 +141,34 @@ def from_gymnasium(source: Any, num_envs: int | None, num_workers: int, info_key
             f"from_gymnasium takes a function that builds one env, or a VectorEnv, but got {source!r}. "
             "Write `lambda: gymnasium.make(...)`, or fenv.make('gymnasium/<id>')."
         )
+    if num_workers:
+        source = functools.partial(_with_registrations, source, _pickled_registrations())
     factory = functools.partial(_build, source, info_keys)
     return from_simulator(factory, 1 if num_envs is None else num_envs, num_workers, **options)
+
+
+def _pickled_registrations() -> dict[str, bytes]:
+    """This process's ids, of which a worker's Gymnasium knows only its own."""
+    pickled = {}
+    for env_id, spec in gymnasium.registry.items():
+        with contextlib.suppress(Exception):  # an id that cannot travel matters only if it is used
+            pickled[env_id] = cloudpickle.dumps(spec)
+    return pickled
+
+
+def _with_registrations(factory: Callable[[], Any], registrations: dict[str, bytes]) -> Any:
+    """Call `factory`, registering the ids it turns out to need. Unpickling all would import their packages."""
+    try:
+        return factory()
+    except gymnasium.error.Error as error:
+        words = set(re.findall(r"[\w.-]+", str(error)))
+        missing = [env_id for env_id in registrations if env_id not in gymnasium.registry]
+        needed = [env_id for env_id in missing if words & set(parse_env_id(env_id)[:2])]
+        if not needed:
+            raise
+    gymnasium.registry.update({env_id: pickle.loads(registrations[env_id]) for env_id in needed})
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # as its package is imported, it registers again
+    return _with_registrations(factory, registrations)
 
 
 def make(name: str, /, info_keys: Any = (), **options: Any) -> Env:

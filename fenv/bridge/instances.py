@@ -53,6 +53,7 @@ class Instances(Simulator):
         self._obs_rows, self._info_rows = split_rows(self._obs, num_envs), split_rows(self._info, num_envs)
         self._reward = np.zeros(num_envs, np.float32)
         self._terminated, self._truncated = np.zeros((2, num_envs), bool)
+        self._failed_row: int | None = None
         self.share_progress(0, np.zeros(num_envs, np.uint8))
 
     def _adopt_description(self, first: Instance) -> None:
@@ -69,15 +70,17 @@ class Instances(Simulator):
 
     def _for_each(self, rows: Iterable[int], work: Callable[[int], Any]) -> list[Any]:
         results, busy = [], self._busy
+        if self._failed_row is not None:  # its flag stayed up for the pool to read
+            busy[self._failed_row], self._failed_row = 0, None
         for row in rows:
             busy[row] = 1
             try:
                 results.append(work(row))
             except Exception as error:
                 error.add_note(f"Raised by env {self._first_row + row}.")
+                self._failed_row = row
                 raise
-            finally:
-                busy[row] = 0
+            busy[row] = 0
         return results
 
     def reset(self, seeds: np.ndarray) -> Any:

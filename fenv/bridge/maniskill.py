@@ -13,12 +13,14 @@ from .. import spaces
 from ..checks import suggest
 from ..env import Env
 from . import gym_spaces, vulkan
+from .arrays import write
 from .env import from_simulator, split_options
 from .instances import Instances, split_rows
 from .simulator import Simulator
 from .spec import space_of_rows
 
 MAX_CPU_ENVS = 512
+_OBSERVATIONS = ("_last_obs", "_init_raw_obs")  # attributes of a task that are no part of its state
 
 vulkan.import_sapien()  # here, so that in a worker too it comes before ManiSkill's own import
 
@@ -29,6 +31,9 @@ class Scene(Simulator):
     def __init__(self, task: Any, kwargs: dict[str, Any], ignore_terminations: bool, rewind: bool, num_envs: int):
         vulkan.require_device()
         self.env = task.make(num_envs=num_envs, **kwargs)
+        if num_envs > 1 and self.env.reconfiguration_freq != 0:
+            self.env.close()
+            raise ValueError("A batched scene cannot be rebuilt while some envs run on. Set reconfiguration_freq=0.")
         self._ignore_terminations = ignore_terminations
         # A seeded reset builds two generators per env, which is too slow for every episode of a large batch.
         self.reseeds_every_episode = rewind or num_envs == 1
@@ -42,6 +47,9 @@ class Scene(Simulator):
         info = {key: value for key, value in info.items() if _is_batched(value, num_envs)}
         self.info_space = spaces.Dict({key: space_of_rows(value) for key, value in info.items()})
         self.last_info = tuple(key for key, value in info.items() if value.dtype != torch.bool)
+        # What a task keeps outside the physics: the step counter, goals, and flags such as "has touched the ball".
+        own = vars(self.env).items()
+        self._task_state = [name for name, value in own if _is_batched(value, num_envs) and name not in _OBSERVATIONS]
 
     def reset(self, seeds: np.ndarray) -> Any:
         return self.env.reset(seed=_seed_list(seeds, np.ones(self.num_envs, bool)))[0]
@@ -49,12 +57,16 @@ class Scene(Simulator):
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         options = {"env_idx": torch.as_tensor(np.flatnonzero(mask), device=self.env.device)}
         seed_list = _seed_list(seeds, mask)
-        if self.reseeds_every_episode:
-            return self.env.reset(seed=seed_list, options=options)[0]
-        # Objects are placed with torch's global generator. The NumPy ones go on from the last full reset.
+        targets = jax.tree.map(torch.clone, self.env.agent.get_controller_state())
+        # Objects are placed with torch's global generator. Unseeded, NumPy's go on from the last full reset.
         with torch.random.fork_rng():
             torch.manual_seed(seed_list[0])
-            return self.env.reset(options=options)[0]
+            obs, _ = self.env.reset(seed=seed_list if self.reseeds_every_episode else None, options=options)
+        # A partial reset also resets the controller targets of the envs that are still running.
+        if jax.tree.leaves(targets) and not mask.all():
+            write(targets, self.env.agent.get_controller_state(), "controller state", mask)
+            self.env.agent.set_controller_state(targets)
+        return obs
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         obs, reward, terminated, truncated, info = self.env.step(action)
@@ -68,14 +80,14 @@ class Scene(Simulator):
     def snapshot(self) -> dict[str, Any]:
         if self.env.reconfiguration_freq != 0:
             raise NotImplementedError("this task rebuilds its scene between episodes, which no snapshot holds")
-        return {"scene": self.env.get_state_dict(), "elapsed_steps": self.env.elapsed_steps}
+        return {"scene": self.env.get_state_dict(), "task": {name: vars(self.env)[name] for name in self._task_state}}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         self.env.set_state_dict(snapshot["scene"])
-        # `set_state_dict` leaves out the controller's targets and the step counter.
-        if "controller" in snapshot["scene"]:
+        if "controller" in snapshot["scene"]:  # `set_state_dict` ignores the controller's targets
             self.env.agent.set_controller_state(snapshot["scene"]["controller"])
-        self.env.elapsed_steps[:] = snapshot["elapsed_steps"]
+        for name, value in snapshot["task"].items():
+            setattr(self.env, name, value.to(getattr(self.env, name).dtype))
 
     def close(self) -> None:
         self.env.close()

@@ -32,7 +32,7 @@ _BOOT = (
     "import json, sys; sys.path[:], descriptors = json.loads(sys.argv.pop()); "
     "from fenv.bridge.worker import main; main(*descriptors)"
 )
-_IMPORT_SECONDS = 300.0
+_START_SECONDS = 300.0
 _CLOSE_SECONDS = 5.0
 _POLL_MILLISECONDS = 200
 
@@ -89,7 +89,6 @@ class Pool:
             raise NotImplementedError("Workers need Linux, macOS or WSL. Use num_workers=0.")
         self._timeout = timeout
         self._workers: list[_Worker] = []
-        self._owing: dict[int, _Worker] = {}  # by descriptor: the workers whose answer is still to come
         self._shared: dict[str, Any] = {}
         try:
             with anonymous_file() as memory:
@@ -106,8 +105,7 @@ class Pool:
         for worker, job in zip(self._workers, jobs, strict=True):
             with contextlib.suppress(ConnectionError):  # a death is reported while waiting
                 worker.channel.send_bytes(job)
-        self._collect(self._expect(), max(self._timeout or 0, _IMPORT_SECONDS))
-        specs, notices = zip(*self._collect(self._expect(), self._timeout), strict=True)
+        specs, notices = zip(*self._ask(b"", self._timeout and max(self._timeout, _START_SECONDS)), strict=True)
         whole = {dataclasses.replace(spec, num_envs=num_envs, torch_device=None) for spec in specs}
         if len(whole) > 1:
             raise ValueError(f"Every env must have the same spaces and info, but the workers differ: {whole}")
@@ -120,20 +118,11 @@ class Pool:
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         if not self._workers:
-            raise RuntimeError("This env is closed, because a worker died or hung. Make a new one.")
-        if self._owing:  # an interrupt left the last call half done
-            self._wait(self._timeout)
+            raise RuntimeError("This env is closed: a worker died or hung, or a step was interrupted. Make a new one.")
         for name, target in self._shared["inputs"].items():
             if name in inputs:
                 write(target, inputs[name], name)
-        command = COMMAND_BYTES[operation, bool(inputs.get("snapshot"))]
-        for worker in self._workers:
-            self._owing[worker.descriptor] = worker
-            try:  # noqa: SIM105
-                os.write(worker.descriptor, command)
-            except ConnectionError:
-                pass  # a death is reported while waiting
-        results = self._collect(self._workers, self._timeout)
+        results = self._ask(COMMAND_BYTES[operation, bool(inputs.get("snapshot"))], self._timeout)
         if operation == "render":
             return np.concatenate(results)
         for name, result in self._shared["outputs"].items():
@@ -141,43 +130,50 @@ class Pool:
                 write(outputs[name], result, name)
 
     def close(self, patience: float = _CLOSE_SECONDS) -> None:
-        workers, self._workers, self._owing, self._shared = self._workers, [], {}, {}
+        workers, self._workers, self._shared = self._workers, [], {}
         deadline = time.monotonic() + patience
         with contextlib.ExitStack() as stack:
             for worker in workers:
                 worker.channel.close()
                 stack.callback(worker.end, deadline)
 
-    def _expect(self) -> list[_Worker]:
-        self._owing = {worker.descriptor: worker for worker in self._workers}
-        return self._workers
-
-    def _collect(self, workers: list[_Worker], timeout: float | None) -> list[Any]:
-        """Every worker's result, in order. All have answered before the first error is raised."""
-        replies = self._wait(timeout)
-        for worker in workers:
+    def _ask(self, command: bytes, timeout: float | None) -> list[Any]:
+        """Send `command`, if any, and return every worker's result. All answer before an error is raised."""
+        try:
+            for worker in self._workers if command else ():
+                try:  # noqa: SIM105
+                    os.write(worker.descriptor, command)
+                except ConnectionError:
+                    pass  # a death is reported while waiting
+            replies = self._wait(timeout)
+        except BaseException:
+            # After a death, a hang or Ctrl-C, nobody knows which answers are still to come.
+            self.close(patience=1.0)
+            raise
+        for worker in self._workers:
             status, payload = replies[worker]
             if status == "error":
                 kind, message, trace = payload
                 text = f"{self._name(worker)} raised {message}\n\nIn its worker process:\n{trace}"
                 raise (kind if kind in (TypeError, ValueError, ModuleNotFoundError) else RuntimeError)(text)
-        return [replies[worker][1] for worker in workers]
+        return [replies[worker][1] for worker in self._workers]
 
     def _wait(self, timeout: float | None) -> dict[_Worker, tuple[str, Any]]:
         started, replies, poller = time.monotonic(), {}, select.poll()
-        for descriptor in self._owing:
+        owing = {worker.descriptor: worker for worker in self._workers}
+        for descriptor in owing:
             poller.register(descriptor, select.POLLIN)
-        while self._owing:
+        while owing:
             if ready := poller.poll(_POLL_MILLISECONDS):
                 for descriptor, _ in ready:
                     poller.unregister(descriptor)
-                    worker = self._owing.pop(descriptor)
+                    worker = owing.pop(descriptor)
                     try:
                         replies[worker] = ("ok", None) if os.read(descriptor, 1) == DONE else worker.channel.recv()
                     except (EOFError, OSError):
                         raise self._lost(worker, _describe_death(worker.process)) from None
                 continue
-            for worker in self._owing.values():
+            for worker in owing.values():
                 # A process that the env forked may hold a dead worker's channel open.
                 if worker.process.poll() is not None:
                     raise self._lost(worker, _describe_death(worker.process))
@@ -186,9 +182,9 @@ class Pool:
         return replies
 
     def _lost(self, worker: _Worker, what_happened: str) -> RuntimeError:
-        message = f"{self._name(worker)} {what_happened}. The env is now closed.\n\n{worker.stack()}"
-        self.close(patience=1.0)
-        return RuntimeError(message.rstrip())
+        return RuntimeError(
+            f"{self._name(worker)} {what_happened}. The env is now closed.\n\n{worker.stack()}".rstrip()
+        )
 
     def _name(self, worker: _Worker) -> str:
         """The env that a worker is busy with, or else its whole share."""
@@ -209,7 +205,7 @@ def _describe_death(process: subprocess.Popen) -> str:
 
 def _pickle_job(factory: Any, num_envs: int, options: EpisodeOptions) -> bytes:
     try:
-        return cloudpickle.dumps({"factory": factory, "num_envs": num_envs, "options": options})
+        return cloudpickle.dumps((factory, num_envs, options))
     except Exception as error:
         raise TypeError(
             f"The env factory cannot be sent to a worker: {error}. Create locks, files and connections "

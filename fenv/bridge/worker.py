@@ -1,5 +1,6 @@
 """The program that each worker process of a pool runs."""
 
+import contextlib
 import faulthandler
 import gc
 import itertools
@@ -20,7 +21,7 @@ import jax
 from .episodes import start_episodes
 from .instances import Instances, Notice
 from .shared_memory import map_arrays
-from .spec import Operation
+from .spec import Operation, Spec
 
 # A step is one byte each way. A command names the operation, and whether it starts from a snapshot.
 _COMMANDS = list(itertools.product(get_args(Operation), (False, True)))
@@ -36,10 +37,11 @@ def main(channel: int, lifeline: int, memory: int, stack_log: int) -> None:
     # Stacks for the pool to report: after a crash, and on request when this process hangs.
     faulthandler.enable(stack_log)
     faulthandler.register(signal.SIGUSR1, stack_log)
-    try:
-        _serve(Connection(channel), memory)
-    except (EOFError, ConnectionError):
-        return  # the pool has closed
+    job, pool = _Job(), Connection(channel)
+    with contextlib.suppress(EOFError, ConnectionError):  # the pool has closed
+        if _answer(pool, job.start, pool.recv_bytes()):
+            with contextlib.closing(job.episodes):
+                job.serve(pool, memory)
 
 
 def _end_with_parent(lifeline: int) -> None:
@@ -73,42 +75,36 @@ def _commands(descriptor: int) -> Iterator[tuple[Operation, bool]]:
         yield _COMMANDS[command[0]]
 
 
-def _serve(channel: Connection, memory: int) -> None:
-    def answer(work: Callable[[], Any]) -> bool:
-        """Reply with the result, or with the error's kind, message and traceback."""
-        try:
-            reply = "ok", work()
-        except Exception as error:
-            kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
-            reply = "error", (kind, f"{type(error).__name__}: {error}", traceback.format_exc())
-        os.write(channel.fileno(), DONE if reply[1] is None else _MESSAGE_FOLLOWS)
-        if reply[1] is not None:
-            channel.send(reply)
-        return reply[0] == "ok"
+class _Job:
+    """One worker's share of the batch."""
 
-    job: dict[str, Any] = {}
-
-    def build() -> Any:
+    def start(self, pickled: bytes) -> tuple[Spec, list[str]]:
+        """Build the envs. Their warnings go to the pool, which shows each once."""
+        factory, num_envs, options = pickle.loads(pickled)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", Notice)
-            job["episodes"] = start_episodes(build_simulator, job["num_envs"], job["options"])
-        return job["episodes"].spec, [str(warning.message) for warning in caught]
+            self.episodes = start_episodes(factory, num_envs, options)
+        return self.episodes.spec, [str(warning.message) for warning in caught]
 
-    def build_simulator(num_envs: int) -> Any:
-        job["simulator"] = job["factory"](num_envs)
-        return job["simulator"]
-
-    pickled_job = channel.recv_bytes()
-    if not (answer(lambda: job.update(pickle.loads(pickled_job))) and answer(build)):
-        return
-    try:
+    def serve(self, channel: Connection, memory: int) -> None:
         spec, rows = channel.recv()
         shared = jax.tree.map(lambda array: array[rows], map_arrays(memory, spec))
-        if isinstance(job["simulator"], Instances):
-            job["simulator"].share_progress(rows.start, shared["busy"])
+        if isinstance(self.episodes.simulator, Instances):
+            self.episodes.simulator.share_progress(rows.start, shared["busy"])
         gc.freeze()  # the collector need never again walk what was imported and built
         for operation, restores in _commands(channel.fileno()):
             inputs = shared["inputs"] if restores else {**shared["inputs"], "snapshot": {}}
-            answer(lambda: job["episodes"].run(operation, inputs, shared["outputs"]))  # noqa: B023
-    finally:
-        job["episodes"].close()
+            _answer(channel, self.episodes.run, operation, inputs, shared["outputs"])
+
+
+def _answer(channel: Connection, work: Callable[..., Any], *arguments: Any) -> bool:
+    """Reply with the result, or with the error's kind, message and traceback. Returns whether it went well."""
+    try:
+        status, payload = "ok", work(*arguments)
+    except Exception as error:
+        kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        status, payload = "error", (kind, f"{type(error).__name__}: {error}", traceback.format_exc())
+    os.write(channel.fileno(), DONE if payload is None else _MESSAGE_FOLLOWS)
+    if payload is not None:
+        channel.send((status, payload))
+    return status == "ok"

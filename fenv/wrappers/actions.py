@@ -35,8 +35,8 @@ class ClipAction(Wrapper):
 class RescaleAction(Wrapper):
     """Take actions between `low` and `high`, and map them linearly onto the env's own bounds."""
 
-    low: float = -1.0
-    high: float = 1.0
+    low: Any = -1.0
+    high: Any = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -9,6 +9,9 @@ from ..checks import MAX_ENVS, check_count, is_traced
 from ..env import Env, TimeStep, Wrapper
 from ..struct import Struct, select, set_fields, static
 
+# Keys of `info` that fenv adds. Over repeated actions `success` means "ever", and LAST_SUCCESS "still".
+LAST_SUCCESS, PHYSICS = "last_success", "physics"
+
 
 class AutoResetState(Struct):
     inner: Any
@@ -123,20 +126,31 @@ class ActionRepeat(EpisodeWrapper):
     def render_fps(self) -> float:
         return self.env.render_fps / self.repeats
 
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        return _with_last_success(*self.env.reset(key))
+
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        readings = {*self.last_info, LAST_SUCCESS, PHYSICS}
+
         def repeat(so_far: tuple[Any, TimeStep], _: None) -> tuple[tuple[Any, TimeStep], None]:
             state, total = so_far
-            state, timestep = self.env.step(state, action)
+            state, timestep = _with_last_success(*self.env.step(state, action))
             info = {
-                key: value if key in self.last_info else jax.tree.map(jnp.add, total.info[key], value)
+                key: value if key in readings else jax.tree.map(jnp.add, total.info[key], value)
                 for key, value in timestep.info.items()
             }
             timestep = timestep.replace(reward=total.reward + timestep.reward, info=info)
             return select(total.done, so_far, (state, timestep)), None
 
-        first = self.env.step(state, action)
+        first = _with_last_success(*self.env.step(state, action))
         check_info_names("last_info", self.last_info, first[1].info)
         return jax.lax.scan(repeat, first, length=self.repeats - 1)[0]
+
+
+def _with_last_success(state: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
+    if "success" not in timestep.info:
+        return state, timestep
+    return state, timestep.replace(info={LAST_SUCCESS: timestep.info["success"], **timestep.info})
 
 
 def as_names(names: Any) -> tuple[str, ...]:

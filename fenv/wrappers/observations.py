@@ -45,6 +45,8 @@ class TransformObservation(_MapObservation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.space, Space | None):
+            raise TypeError(f"space is {self.space!r} from {type(self.space).__module__}, but must be a fenv space.")
         set_fields(self, function=as_pytree_function(self.function))
 
     def _map(self, obs: Any) -> Any:

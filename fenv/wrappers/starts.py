@@ -1,7 +1,7 @@
 """Wrappers that change how a native env's episodes begin."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from ..checks import MAX_ENVS, check_count
 from ..env import Env, TimeStep
 from ..spaces import Box
 from ..struct import Struct, as_pytree_function, set_fields
-from .episodes import EpisodeWrapper
+from .episodes import PHYSICS, EpisodeWrapper
 
 
 class PhysicsState(Struct):
@@ -32,10 +32,19 @@ class RandomizePhysics(EpisodeWrapper):
         if callable(self.physics):
             set_fields(self, physics=as_pytree_function(self.physics))
             return
+        if not isinstance(self.physics, Mapping):
+            raise TypeError(f"physics is {self.physics!r}, but must be a dict of (low, high) pairs, or a function.")
         for name, bounds in self.physics.items():
             if not isinstance(bounds, tuple | list) or len(bounds) != 2:
                 raise ValueError(f"The range of {name} is {bounds!r}, but must be a pair (low, high).")
         self.env.replace(**{name: Box(*bounds).low for name, bounds in self.physics.items()})  # fails early
+
+    def replace(self, **changes: Any) -> Self:
+        if redrawn := sorted(set(changes) & set(jax.eval_shape(self._draw, jax.random.key(0)))):
+            raise ValueError(
+                f"{redrawn[0]} is redrawn every episode, so a new value would do nothing. Change `physics`."
+            )
+        return super().replace(**changes)
 
     def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         if callable(self.physics):
@@ -56,7 +65,8 @@ class RandomizePhysics(EpisodeWrapper):
 
 
 def _report(physics: dict[str, jax.Array], inner: Any, timestep: TimeStep) -> tuple[PhysicsState, TimeStep]:
-    return PhysicsState(inner, physics), timestep.replace(info={**timestep.info, "physics": physics})
+    in_force = {**physics, **timestep.info.get(PHYSICS, {})}
+    return PhysicsState(inner, physics), timestep.replace(info={**timestep.info, PHYSICS: in_force})
 
 
 class StartPool(EpisodeWrapper):
