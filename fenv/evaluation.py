@@ -82,8 +82,9 @@ def _play(env: Env, policy: Policy, key: jax.Array, state: RolloutState, max_ste
 
 
 def _add_step(score: Evaluation, step: Steps) -> Evaluation:
-    once, at_end = step.success() or (None, None)
-    once = None if score.success_once is None else score.success_once | once
+    once = at_end = None
+    if (success := step.success()) and score.success_once is not None:
+        once, at_end = score.success_once | success[0], success[1]
     returns = score.returns + step.reward.astype(jnp.float32)
     return select(score.finished, score, Evaluation(returns, score.lengths + 1, step.done, once, at_end))
 

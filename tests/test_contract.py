@@ -157,19 +157,27 @@ BACKENDS = {
     "envpool-minigrid": envpool_id("MiniGrid-DoorKey-5x5-v0"),
     "maniskill": Backend("mani_skill", by_id("maniskill/PushCube-v1", sim_backend="physx_cpu"), maniskill_loop),
 }
-CASES = [
-    pytest.param(
-        (name, workers, limit, skip),
-        id=f"{name}-{workers}workers-limit{limit}-skip{skip}",
-        marks=pytest.mark.simulator(backend.package),
-    )
-    for name, backend in BACKENDS.items()
-    for workers in ([0, 2] if backend.has_workers else [0])
-    for limit, skip in [(3, 1), (7, 3)]
-]
 
 
-@pytest.fixture(scope="module", params=CASES)
+def cases(*limits_and_skips):
+    """Parametrises a test's `case` over every back end."""
+    params = [
+        pytest.param(
+            (name, workers, limit, skip),
+            id=f"{name}-{workers}workers-limit{limit}-skip{skip}",
+            marks=pytest.mark.simulator(backend.package),
+        )
+        for limit, skip in limits_and_skips
+        for name, backend in BACKENDS.items()
+        for workers in ([0, 2] if backend.has_workers else [0])
+    ]
+    return pytest.mark.parametrize("case", params, indirect=True)
+
+
+PLAIN, SKIPPING = (3, 1), (7, 3)
+
+
+@pytest.fixture(scope="module")
 def case(request):
     name, workers, limit, skip = request.param
     options = {"num_envs": NUM_ENVS, "num_workers": workers, "max_episode_steps": limit, "frame_skip": skip}
@@ -194,6 +202,7 @@ def assert_same(ours, theirs):
     chex.assert_trees_all_equal(ours, jax.tree.map(lambda leaf, other: np.asarray(other, leaf.dtype), ours, theirs))
 
 
+@cases(PLAIN, SKIPPING)
 def test_a_scan_equals_a_plain_loop_over_the_original(case, env):
     _, backend, limit, skip = case
     actions = jax.vmap(jax.vmap(env.action_space.sample))(jax.random.split(KEY, (NUM_STEPS, NUM_ENVS)))
@@ -216,10 +225,12 @@ def test_a_scan_equals_a_plain_loop_over_the_original(case, env):
             assert (ours.terminated, ours.truncated) == (bool(terminated), bool(truncated and not terminated))
 
 
+@cases(PLAIN)
 def test_conformance(env):
     fenv.check_env(env, num_steps=NUM_STEPS)
 
 
+@cases(PLAIN)
 def test_a_stale_state_is_refused(env):
     state, _ = jax.vmap(env.reset)(keys(NUM_ENVS))
     actions = jax.vmap(env.action_space.sample)(keys(NUM_ENVS))

@@ -91,10 +91,12 @@ def test_the_discount_decides_whether_to_invest(gamma, best_return):
 
 
 def test_the_update_sees_what_the_rollout_saw():
-    _, metrics = train(SMALL.replace(learning_rate=0.0), looping(Matching(1000)), KEY)
+    # A trained policy, on observations that have just shifted: the statistics have far to move.
+    state, _ = train(SMALL, looping(Matching(1000)), KEY)
+    _, metrics = update(SMALL.replace(learning_rate=0.0), looping(Matching(1010)), state)
     chex.assert_tree_all_finite(metrics)
-    assert metrics["approx_kl"].max() < 1e-6
-    assert metrics["clip_fraction"].max() == 0
+    assert metrics["approx_kl"] < 1e-6
+    assert metrics["clip_fraction"] == 0
 
 
 def test_a_return_is_missing_until_an_episode_ends_and_is_raw():
