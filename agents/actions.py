@@ -100,6 +100,8 @@ class ActionHead(fenv.Struct):
             values = values.reshape(part.shape)
             if not is_box:
                 return values + part.start
-            return (values if part.dtype.kind == "f" else jnp.round(values)).astype(jnp.result_type(part.dtype))
+            return (values if part.dtype.kind == "f" else jnp.round(values)).astype(
+                jax.dtypes.canonicalize_dtype(part.dtype)
+            )
 
         return jax.tree.map(read, self.layout.tree())

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.dtypes import canonicalize_dtype
 
 from .checks import check_count, is_traced
 
@@ -67,18 +68,18 @@ class _ArraySpace(Space):
             array = self._as_array(value, "value")
         except (TypeError, ValueError, OverflowError):
             return jnp.asarray(False)
-        common = jnp.result_type(np.promote_types(array.dtype, self.dtype))
+        common = canonicalize_dtype(np.promote_types(array.dtype, self.dtype))
         if jnp.issubdtype(self.dtype, jnp.floating):
-            common = jnp.result_type(self.dtype)
+            common = canonicalize_dtype(self.dtype)
         array, low, high = (x.astype(common) for x in (array, *self._jax_bounds()))
         return jnp.all((array >= low) & (array <= high))
 
     def cast(self, value: Any, name: str = "value") -> jax.Array:
-        return self._as_array(value, name).astype(jnp.result_type(self.dtype))
+        return self._as_array(value, name).astype(canonicalize_dtype(self.dtype))
 
     def _jax_bounds(self) -> tuple[jax.Array, jax.Array]:
         """Without x64, JAX would wrap the bounds of a 64-bit integer space around."""
-        low, high, held_as = self.low, self.high, jnp.result_type(self.dtype)
+        low, high, held_as = self.low, self.high, canonicalize_dtype(self.dtype)
         if held_as != self.dtype and held_as.kind in "iu" and not is_traced(low, high):
             low, high = (np.clip(bound, np.iinfo(held_as).min, np.iinfo(held_as).max) for bound in (low, high))
         return jnp.asarray(low), jnp.asarray(high)

@@ -129,6 +129,31 @@ def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers
         chex.assert_trees_all_equal(branched, jax.tree.map(lambda leaf: leaf[:, last], first))
 
 
+def test_rewind_is_exact_while_the_gripper_pushes_the_cube():
+    with push_cube(1, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:
+        step, history = jax.jit(env.step), []
+        state, timestep = start = env.reset(KEY)
+        for t in range(30):
+            target = timestep.obs[-7:-4] + jnp.array([-0.05 if t < 9 else 0.05, 0, 0])
+            action = jnp.append(jnp.clip(8 * (target - timestep.obs[18:21]), -1, 1), -1)
+            history.append((state, action, step(state, action)))
+            state, timestep = history[-1][2]
+        assert timestep.obs[-7] - start[1].obs[-7] > 0.1
+        for index in np.random.default_rng(0).integers(30, size=90):
+            state, action, result = history[index]
+            chex.assert_trees_all_equal(step(state, action), result)
+
+
+def test_rewind_leaves_free_motion_and_cameras_as_they_are():
+    def play(rewind):
+        with push_cube(1, obs_mode="rgb", rewind=rewind) as env:
+            return jax.device_get(rollout(env, random_policy(env), KEY, num_steps=4).final_obs)
+
+    plain, rewound = play(False), play(True)
+    chex.assert_trees_all_close(plain["agent"], rewound["agent"], atol=1e-4)
+    assert np.mean(plain["sensor_data"]["base_camera"]["rgb"] != rewound["sensor_data"]["base_camera"]["rgb"]) < 1e-3
+
+
 def test_rewind_restores_what_a_task_keeps_outside_the_physics():
     with fenv.make("maniskill/RollBall-v1", sim_backend="physx_cpu", rewind=True) as env:
         state, _ = env.reset(KEY)

@@ -35,12 +35,8 @@ class EnvPoolSimulator(Simulator):
         limit = limit or config.max_episode_steps
         if self._family in _LIMIT_ONLY_ENDS:
             self.max_episode_steps, limit = limit, _NO_LIMIT
-        settings = {**kwargs, "num_envs": num_envs, "max_episode_steps": limit}
-        self._create = functools.partial(envpool.make, name, env_type="gymnasium", **settings)
-        self._pool = self._create()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*precision lowered")  # Gymnasium, on EnvPool's own bounds
-            observation_space, self._action_space = self._pool.observation_space, self._pool.action_space
+        self._settings = {**kwargs, "task_id": name, "num_envs": num_envs, "max_episode_steps": limit}
+        observation_space, self._action_space = self._create_pool()
         self.observation_space = _mend_bounds(gym_spaces.observation_space(observation_space))
         self.action_space = gym_spaces.action_space(self._action_space)
         self._info = gym_spaces.ChosenInfo(info_keys, self._trial_info)
@@ -48,10 +44,17 @@ class EnvPoolSimulator(Simulator):
         if self._info.defaults:
             check_info_names("info_keys", tuple(self._info.defaults), self._trial_info())
 
+    def _create_pool(self, **seeding: Any) -> tuple[Any, Any]:
+        """Returns its spaces, which it builds on first use, to a remark from Gymnasium on their bounds."""
+        self._pool = envpool.make(env_type="gymnasium", **self._settings, **seeding)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*precision lowered")
+            return self._pool.observation_space, self._pool.action_space
+
     def reset(self, seeds: np.ndarray) -> Any:
         # A pool's seeds are fixed when it is created.
         self._pool.close()
-        self._pool = self._create(seed=seeds.tolist())
+        self._create_pool(seed=seeds.tolist())
         return self._pool.reset()[0]
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
@@ -68,7 +71,7 @@ class EnvPoolSimulator(Simulator):
         return self._spread(self._mend_flags(*result), result[4]["env_id"])
 
     def render(self) -> np.ndarray:
-        if self._create.keywords.get("render_mode") != "rgb_array":
+        if self._settings.get("render_mode") != "rgb_array":
             raise NotImplementedError("To draw an EnvPool env, make it with render_mode='rgb_array'.")
         return self._pool.render(env_ids=np.arange(self.num_envs))
 

@@ -22,7 +22,7 @@ from .spec import space_of_rows
 MAX_CPU_ENVS = 512
 _OBSERVATIONS = ("_last_obs", "_init_raw_obs")  # attributes of a task that are no part of its state
 
-vulkan.import_sapien()  # here, so that in a worker too it comes before ManiSkill's own import
+sapien = vulkan.import_sapien()  # here, so that in a worker too it comes before ManiSkill's own import
 
 
 class Scene(Simulator):
@@ -83,11 +83,32 @@ class Scene(Simulator):
         return {"scene": self.env.get_state_dict(), "task": {name: vars(self.env)[name] for name in self._task_state}}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
+        if not self.env.gpu_sim_enabled:
+            self._renew_physics()
         self.env.set_state_dict(snapshot["scene"])
         if "controller" in snapshot["scene"]:  # `set_state_dict` ignores the controller's targets
             self.env.agent.set_controller_state(snapshot["scene"]["controller"])
         for name, value in snapshot["task"].items():
             setattr(self.env, name, value.to(getattr(self.env, name).dtype))
+
+    def _renew_physics(self) -> None:
+        """Move everything into a new PhysX scene.
+
+        The order in which PhysX solves contacts depends on all that a scene has been through, and neither
+        restoring poses nor adding the bodies again clears that.
+        """
+        scene = self.env.scene
+        old = scene.sub_scenes[0]
+        self.env._set_scene_config()  # it is global, and another env may have changed it
+        physics = sapien.physx.PhysxCpuSystem()
+        physics.timestep = old.physx_system.timestep
+        new = sapien.Scene([physics, *([old.render_system] if scene.can_render() else [])])
+        entities = list(old.entities)
+        for entity in entities:
+            old.remove_entity(entity)
+        for entity in entities:
+            new.add_entity(entity)
+        scene.sub_scenes[0], scene.px = new, physics
 
     def close(self) -> None:
         self.env.close()
