@@ -4,6 +4,7 @@ The public API is what the `__all__` of this package and of its listed submodule
 """
 
 from . import bridge, envs, spaces, wrappers
+from .bridge.main_thread import run
 from .conformance import EnvCheckError, check_env
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
@@ -35,6 +36,7 @@ __all__ = [
     "register",
     "registered",
     "rollout",
+    "run",
     "spaces",
     "start_rollout",
     "static",

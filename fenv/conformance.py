@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .bridge.main_thread import run
 from .checks import check_count
 from .env import Env, TimeStep
 from .spaces import Space
@@ -44,9 +45,9 @@ def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None =
 
     _check_declarations(env)
     _check_types(env)
-    _check_repeatable(env, key, batch)
+    run(_check_repeatable, env, key, batch)
     if env.is_pure:
-        _check_pure(env, key, batch)
+        run(_check_pure, env, key, batch)
     _check_episodes(env, key, batch, num_steps)
 
 
@@ -182,7 +183,7 @@ def _observe_steps(env: Env, key: jax.Array, num_steps: int) -> dict[str, jax.Ar
 def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> None:
     looping = env if env.auto_resets else AutoReset(env)
     observe = jax.vmap(lambda key: _observe_steps(looping, key, num_steps))
-    facts = jax.device_get(jax.jit(observe)(jax.random.split(key, batch)))
+    facts = jax.device_get(run(jax.jit(observe), jax.random.split(key, batch)))
     _require(
         facts["start_is_sound"].all(),
         "After reset, obs must lie in observation_space, final_obs must equal it, and neither flag may be set",

@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from .bridge.main_thread import run
 from .checks import check_count, import_extra
 from .env import Env
 from .policy import Policy
@@ -84,7 +85,7 @@ def record(
 
     views = _play(env, policy, key, fixed_batch or tiles, tiles, tile_size)
     frames = (_tile(view, columns) for view in itertools.islice(views, max_steps + 1))
-    return Video(path, _encode(ffmpeg, frames, path, fps))
+    return Video(path, run(_encode, ffmpeg, frames, path, fps))
 
 
 def _play(env: Env, policy: Policy, key: jax.Array, batch: int, tiles: int, size: int) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ from ..env import Env, TimeStep
 from ..spaces import Space
 from ..struct import Struct, static
 from ..wrappers.episodes import as_names
-from . import handle, transports
+from . import handle, main_thread, transports
 from .episodes import EpisodeOptions, Host, start_episodes
 from .pool import Pool
 from .primitive import call_simulator
@@ -172,5 +172,5 @@ def from_simulator(
     if num_workers:
         host = Pool(factory, num_envs, num_workers, options, timeout)
     else:
-        host = start_episodes(factory, num_envs, options)
+        host = main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
     return BridgedEnv(handle.Handle(host).number, host.spec, transport)

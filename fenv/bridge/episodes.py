@@ -26,6 +26,7 @@ class Host(Protocol):
     """Where the envs live: `Episodes` in this process, or a `Pool` of workers with one each."""
 
     spec: Spec
+    needs_main_thread: bool
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         """Fill every array of `outputs`. Rendering returns its frames instead."""
@@ -38,6 +39,7 @@ class Episodes:
 
     def __init__(self, simulator: Simulator, options: EpisodeOptions):
         self.simulator = simulator
+        self.needs_main_thread = simulator.needs_main_thread
         self._options = options
         self._limit = options.max_episode_steps or simulator.max_episode_steps
         self._readings = {*options.last_info, *simulator.last_info, LAST_SUCCESS}

@@ -12,10 +12,12 @@ import os
 import secrets
 import threading
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from . import main_thread
 from .arrays import to_numpy, write
 from .episodes import Host
 from .spec import Operation
@@ -43,34 +45,49 @@ class Handle:
         self._current_tokens = b""
         self._frame_shape: tuple[int, ...] | None = None
         _OPEN[self.number] = self
+        if host.needs_main_thread:
+            main_thread.dependents.add(self.number)
 
     def run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
-        with self._lock:
-            host = self._open_host()
-            if operation != "reset" and not self._pure and tokens.tobytes() != self._current_tokens:
-                raise RuntimeError(STALE)
-            if operation == "render":
-                write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
-                return
-            self._current_tokens = b""
-            _run_on(host, operation, inputs, outputs)
-            self._tokens += len(self._tokens)
-            self._current_tokens = self._tokens.tobytes()
-            write(outputs["token"], np.zeros_like(tokens) if self._pure else self._tokens, "token")
+        self._in_turn(self._run, operation, tokens, inputs, outputs)
 
     def frame_shape(self) -> tuple[int, ...]:
         """The size of one picture, found by drawing one."""
-        with self._lock:
-            if self._frame_shape is None:
-                self._frame_shape = self._open_host().run("render", {}, {}).shape[1:]
-            return self._frame_shape
+        if self._frame_shape is None:
+            self._frame_shape = self._in_turn(lambda: self._open_host().run("render", {}, {})).shape[1:]
+        return self._frame_shape
 
     def close(self) -> None:
-        with self._lock:
-            _OPEN.pop(self.number, None)
-            host, self._host = self._host, None
-            if host is not None:
-                host.close()
+        self._in_turn(self._close)
+
+    def _in_turn(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `method` alone, on a thread that the simulator accepts."""
+
+        def work() -> Any:
+            with self._lock:
+                return method(*arguments)
+
+        return main_thread.call(work) if self.number in main_thread.dependents else work()
+
+    def _run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
+        host = self._open_host()
+        if operation != "reset" and not self._pure and tokens.tobytes() != self._current_tokens:
+            raise RuntimeError(STALE)
+        if operation == "render":
+            write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
+            return
+        self._current_tokens = b""
+        _run_on(host, operation, inputs, outputs)
+        self._tokens += len(self._tokens)
+        self._current_tokens = self._tokens.tobytes()
+        write(outputs["token"], np.zeros_like(tokens) if self._pure else self._tokens, "token")
+
+    def _close(self) -> None:
+        _OPEN.pop(self.number, None)
+        main_thread.dependents.discard(self.number)
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
 
     def _open_host(self) -> Host:
         if self._host is None:
@@ -116,7 +133,7 @@ def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any])
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     for handle in list(_OPEN.values()):
         # A call may be stuck on another thread. Exit must not wait for it: workers end with this process.
         if not handle._lock.locked():

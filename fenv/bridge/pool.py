@@ -77,6 +77,8 @@ class _Worker:
 
 
 class Pool:
+    needs_main_thread = False  # each worker drives its simulator from its own
+
     def __init__(
         self,
         factory: Callable[[int], Simulator],

@@ -21,6 +21,7 @@ class Simulator(abc.ABC):
         last_info: The `info` keys that are readings: under `frame_skip`, they are not added up.
         max_episode_steps: The task's time limit, if the bridge is to apply it.
         torch_device: None to exchange NumPy arrays, or the device of the torch tensors to exchange.
+        needs_main_thread: Whether every call must come from the main thread. See `fenv.run`.
         render_fps: Steps per second of real time.
     """
 
@@ -31,6 +32,7 @@ class Simulator(abc.ABC):
     last_info: tuple[str, ...] = ()
     max_episode_steps: int | None = None
     torch_device: str | None = None
+    needs_main_thread: bool = False
     render_fps: float = 30.0
 
     @abc.abstractmethod

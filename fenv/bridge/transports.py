@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
 from jax._src import effects as _effects
+from jax._src import xla_bridge as _xla_bridge
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
 
@@ -148,3 +150,24 @@ def wait_for_calls() -> None:
     except jax.errors.JaxRuntimeError as error:
         _dispatch.runtime_tokens.clear()  # or JAX raises it again at every barrier, and at exit
         warnings.warn(f"An earlier program failed: {error}", RuntimeWarning, stacklevel=3)
+
+
+def is_tracing() -> bool:
+    return not _core.trace_state_clean()
+
+
+def thread_settings() -> Callable[[], None]:
+    """A function that gives another thread this one's JAX contexts, such as `jax.default_device`."""
+    states = [state for state in _config.config._value_holders.values() if hasattr(state, "get_local")]
+    values = [state.get_local() for state in states]
+
+    def adopt() -> None:
+        for state, value in zip(states, values, strict=True):
+            state.set_local(value)
+
+    return adopt
+
+
+def started_devices() -> list[Any]:
+    """JAX's devices, or none if asking would start it."""
+    return jax.local_devices() if _xla_bridge.backends_are_initialized() else []
