@@ -11,6 +11,8 @@ from typing import Any
 from . import envs
 from .checks import check_count, require_extra, suggest
 from .env import Env
+from .envs.cartpole import CartPoleNoVelocity
+from .envs.catch import Catch
 from .struct import check_field_names
 from .wrappers import ActionRepeat, AutoReset, TimeLimit
 
@@ -136,6 +138,8 @@ def from_gymnasium(
 
 register("Acrobot-v1", envs.Acrobot, max_episode_steps=500)
 register("CartPole-v1", envs.CartPole, max_episode_steps=500)
+register("CartPoleNoVel-v1", CartPoleNoVelocity, max_episode_steps=500)
+register("Catch-v0", Catch)
 register("MountainCar-v0", envs.MountainCar, max_episode_steps=200)
 register("MountainCarContinuous-v0", envs.MountainCarContinuous, max_episode_steps=999)
 register("Pendulum-v1", envs.Pendulum, max_episode_steps=200)

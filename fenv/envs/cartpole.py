@@ -61,3 +61,20 @@ class CartPole(Env):
         canvas = Canvas.blank((0.0, 0.5), 2.2 * self.max_position)
         canvas = canvas.box((0.0, -0.2), self.max_position, 0.03, GREY).box((position, 0.0), 0.3, 0.17, BLUE)
         return canvas.rod((position, 0.0), tip, 0.06, ORANGE).disc((position, 0.0), 0.05, INK).image()
+
+
+class CartPoleNoVelocity(CartPole):
+    """Shows only the position and the angle, so that balancing takes a memory."""
+
+    @property
+    def observation_space(self) -> Box:
+        whole = super().observation_space
+        return Box(whole.low[::2], whole.high[::2], (2,))
+
+    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
+        state, _ = super().reset(key)
+        return state, TimeStep.of(state[::2])
+
+    def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
+        state, timestep = super().step(state, action)
+        return state, timestep.replace(obs=state[::2], final_obs=state[::2])
