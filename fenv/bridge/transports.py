@@ -33,14 +33,11 @@ class _SimulatorEffect(_effects.Effect):
     JAX's own ordered IO effect would do, but it is banned from vmapped while loops.
     """
 
-    def __repr__(self) -> str:
-        # JAX prints this when it refuses a program that is sharded over several devices.
-        return "<fenv simulator call: keep its inputs on one device, and use one process per device>"
-
 
 EFFECT = _SimulatorEffect()
 for _allowed in (
     _effects.ordered_effects,
+    _effects.shardable_ordered_effects,
     _effects.lowerable_effects,
     _effects.control_flow_allowed_effects,
     _effects.remat_allowed_effects,
@@ -65,6 +62,7 @@ def lower(ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, to
     """Emit one call of `callback`, chained to the previous one by the effect's token."""
     if len(ctx.module_context.platforms) != 1:
         raise ValueError("A program that calls a simulator must be compiled for one platform at a time.")
+    _check_one_device_per_process(ctx.module_context.axis_context)
     _let_programs_follow_a_failure()
     token = ctx.tokens_in.get(EFFECT)
     if choose(wanted, ctx.module_context.platforms[0], torch_device) == "dlpack":
@@ -73,6 +71,19 @@ def lower(ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, to
         token, *results = _lower_host(ctx, token, operands, callback)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
     return results
+
+
+def _check_one_device_per_process(axes: Any) -> None:
+    """XLA crashes on partitioning a callback, and two devices would both step this process's simulator."""
+    if (mesh := getattr(axes, "mesh", None)) is None:
+        is_alone = getattr(axes, "num_devices", 1) == 1
+    else:
+        is_alone = mesh.size <= jax.process_count() and set(axes.manual_axes) == set(mesh.axis_names)
+    if not is_alone:
+        raise ValueError(
+            "This program calls a simulator from several devices: keep its inputs on one device. To use more, "
+            "run one process per device, each with its own simulator, and call it inside jax.shard_map."
+        )
 
 
 def _lower_host(ctx: Any, token: Any, operands: Sequence[Any], callback: Callback) -> Sequence[Any]:
