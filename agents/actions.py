@@ -1,5 +1,6 @@
 """From a network's outputs to an env's actions, for any action space."""
 
+import itertools
 import math
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,8 @@ import numpy as np
 
 import fenv
 from fenv.spaces import Box, Space
+
+_NEVER = -1e9  # the logit of an impossible choice; -inf would make the entropy NaN
 
 
 class RawAction(NamedTuple):
@@ -80,12 +83,17 @@ class ActionHead(fenv.Struct):
     def num_outputs(self) -> int:
         return len(self.low) + sum(self.choice_sizes)
 
-    def distribution(self, outputs: jax.Array, log_std: jax.Array) -> Distribution:
-        sizes = self.choice_sizes
-        mean, *logits = jnp.split(outputs, np.cumsum([len(self.low), *sizes])[:-1].tolist())
+    def distribution(self, outputs: jax.Array, log_std: jax.Array, mask: jax.Array | None = None) -> Distribution:
+        """`mask` has a flag for each value of each choice. A choice with no value allowed is not masked."""
+        sizes, mean = self.choice_sizes, outputs[: len(self.low)]
         if not sizes:
             return Distribution(mean, log_std, jnp.zeros((0, 1), outputs.dtype))
-        rows = [jnp.pad(row, (0, max(sizes) - len(row)), constant_values=-1e9) for row in logits]
+        logits = _pieces(outputs[len(self.low) :], sizes)
+        if mask is not None:
+            logits = [
+                jnp.where(ok | ~ok.any(), row, _NEVER) for ok, row in zip(_pieces(mask, sizes), logits, strict=True)
+            ]
+        rows = [_padded(row, max(sizes)) for row in logits]
         return Distribution(mean, log_std, jax.nn.log_softmax(jnp.stack(rows)))
 
     def to_env(self, action: RawAction) -> Any:
@@ -96,8 +104,8 @@ class ActionHead(fenv.Struct):
 
         def read(part: Any) -> jax.Array:
             is_box = isinstance(part, Box)
-            values, unread[is_box] = jnp.split(unread[is_box], [math.prod(part.shape)])
-            values = values.reshape(part.shape)
+            size = math.prod(part.shape)
+            values, unread[is_box] = unread[is_box][:size].reshape(part.shape), unread[is_box][size:]
             if not is_box:
                 return values + part.start
             return (values if part.dtype.kind == "f" else jnp.round(values)).astype(
@@ -105,3 +113,12 @@ class ActionHead(fenv.Struct):
             )
 
         return jax.tree.map(read, self.layout.tree())
+
+
+# Slices and concatenation, since the ONNX converter fails on `pad`, and on a `split` with an empty piece.
+def _pieces(vector: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    return [vector[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def _padded(logits: jax.Array, size: int) -> jax.Array:
+    return jnp.append(logits, jnp.full(size - len(logits), _NEVER, logits.dtype)) if len(logits) < size else logits

@@ -8,47 +8,60 @@ import jax.numpy as jnp
 import fenv
 from fenv.spaces import Space
 
-from .actions import ActionHead, Distribution, without_bounds
-from .networks import apply_mlp, init_mlp
+from .actions import ActionHead, Distribution
+from .networks import Network
 from .normalization import Normalizer
+from .observations import Parts, Roles
+from .settings import Settings
 
 
 class Actor(fenv.Policy):
-    """Takes raw observations, and gives actions that the env accepts as they are."""
+    """Takes raw observations, and gives actions that the env accepts as they are.
+
+    It holds the critic's normalisers too, but reads only its own parts of an observation.
+    """
 
     params: dict[str, Any]
-    normalizer: Normalizer
+    normalizers: dict[str, Normalizer]
     head: ActionHead
-    observation_layout: Space = fenv.static()
-    activation: str = fenv.static()
+    roles: Roles = fenv.static()
+    network: Network = fenv.static()
     deterministic: bool = fenv.static(default=True)
 
     @classmethod
-    def untrained(
-        cls,
-        key: jax.Array,
-        observation_space: Space,
-        action_space: Space,
-        hidden_sizes: tuple[int, ...],
-        activation: str,
-        log_std: Any = 0.0,
-    ) -> Self:
-        layout, head = without_bounds(observation_space), ActionHead.for_space(action_space)
-        size = jax.eval_shape(lambda key: layout.flatten(layout.sample(key)), key).size
-        params = {
-            # A small output layer starts every action near equally likely.
-            "network": init_mlp(key, size, hidden_sizes, head.num_outputs, gain=0.01),
-            "log_std": jnp.full(head.low.shape, log_std, jnp.float32),
+    def untrained(cls, key: jax.Array, settings: Settings, observation_space: Space, action_space: Space) -> Self:
+        head, roles = ActionHead.for_space(action_space), settings.roles(observation_space, action_space)
+        # A small output layer starts every action near equally likely.
+        network = settings.network(roles.actor, settings.actor_encoder, head.num_outputs, gain=0.01)
+        enabled = {part.name: part.name not in roles.raw and settings.normalize_observations for part in roles.parts}
+        normalizers = {part.name: Normalizer.blank((part.num_statistics,), enabled[part.name]) for part in roles.parts}
+        blank = cls({}, normalizers, head, roles, network)
+        log_std = jnp.full(head.low.shape, settings.initial_log_std, jnp.float32)
+        return blank.replace(params={"network": blank.init_network(network, key), "log_std": log_std})
+
+    def init_network(self, network: Network, key: jax.Array) -> dict[str, Any]:
+        parts = {part.name: jnp.zeros_like(part.example()) for part in self.roles.parts}
+        return network.init(key, self.inputs(network, parts))
+
+    def inputs(self, network: Network, parts: Parts) -> Parts:
+        """What `network` sees of one observation's parts."""
+        return {
+            part.name: self.normalizers[part.name].standardize(part.encode(parts[part.name]))
+            for part in self.roles.named(network.inputs)
         }
-        return cls(params, Normalizer.centred_on(jnp.zeros(size, jnp.float32), False), head, layout, activation)
 
-    def features(self, obs: Any) -> jax.Array:
-        return self.normalizer.standardize(self.observation_layout.flatten(obs))
+    def distribution(self, outputs: jax.Array, parts: Parts) -> Distribution:
+        """Sampling, the loss and evaluation all come through here, and so share the mask."""
+        flags = [parts[name].ravel().astype(bool) for name in self.roles.mask]
+        return self.head.distribution(outputs, self.params["log_std"], jnp.concatenate(flags) if flags else None)
 
-    def distribution(self, features: jax.Array) -> Distribution:
-        outputs = apply_mlp(self.params["network"], self.activation, features)
-        return self.head.distribution(outputs, self.params["log_std"])
+    def consider(self, memory: Any, parts: Parts) -> tuple[Any, Distribution]:
+        memory, outputs = self.network.step(self.params["network"], memory, self.inputs(self.network, parts))
+        return memory, self.distribution(outputs, parts)
+
+    def init(self) -> Any:
+        return self.network.blank_memory()
 
     def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any]:
-        distribution = self.distribution(self.features(obs))
+        carry, distribution = self.consider(carry, self.roles.read(obs, self.roles.actor + self.roles.mask))
         return carry, self.head.to_env(distribution.mode() if self.deterministic else distribution.sample(key))

@@ -1,4 +1,4 @@
-"""The learning curve."""
+"""The learning curve, and what all plots share."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -6,39 +6,60 @@ from typing import Any
 
 import numpy as np
 
+_EVALUATED = {"episode return": "eval_return_mean", "success rate": "eval_success_once"}
+
+
+def panels(title: str, count: int, width: float = 6) -> tuple[Any, list[Any]]:
+    """A figure with `count` plots, three to a row."""
+    from matplotlib.figure import Figure  # slow to import; without pyplot it needs no display
+
+    rows, columns = -(-count // 3), min(count, 3)
+    figure = Figure(figsize=(width * columns, 4 * rows), dpi=120, layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    all_axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+    for axes in all_axes:
+        axes.grid(alpha=0.3)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure, all_axes
+
+
+def count_steps(axes: Any, last: int) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    axes.set(xlabel="env steps", xlim=(0, last))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
 
 def plot_learning_curve(rows: Sequence[Mapping[str, Any]], title: str, path: Path) -> None:
     """Draw the return of training episodes, and their success where the task reports it."""
-    from matplotlib.figure import Figure  # slow to import; without pyplot it needs no display
-    from matplotlib.ticker import EngFormatter
-
-    panels = {"episode return": ["episode_return"]}
+    shown = {"episode return": ["episode_return"]}
     if "success_once" in rows[0]:
-        panels["success rate"] = ["success_once", "success_at_end"]
+        shown["success rate"] = ["success_once", "success_at_end"]
     ended = [row for row in rows if row["episodes"]]
     steps, weights = (np.array([row[name] for row in ended]) for name in ("env_steps", "episodes"))
 
-    figure = Figure(figsize=(6 * len(panels), 4), dpi=120, layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    for axes, (label, names) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        axes.set(xlabel="env steps", ylabel=label, xlim=(0, rows[-1]["env_steps"]))
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.grid(alpha=0.3)
-        axes.spines[["top", "right"]].set_visible(False)
+    figure, all_axes = panels(title, len(shown))
+    for axes, (label, names) in zip(all_axes, shown.items(), strict=True):
+        axes.set_ylabel(label)
+        count_steps(axes, rows[-1]["env_steps"])
         if not ended:
             axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
             continue
         for index, name in enumerate(names):
             values = np.array([row[name] for row in ended])
             axes.plot(steps, values, ".", color=f"C{index}", alpha=0.3, markersize=4, clip_on=False)
-            axes.plot(steps, _smooth(values, weights), color=f"C{index}", label=name.replace("_", " "))
+            axes.plot(steps, smooth(values, weights), color=f"C{index}", label=name.replace("_", " "))
+        if evaluated := [row for row in rows if np.isfinite(row.get(_EVALUATED[label], np.nan))]:
+            points = [row["env_steps"] for row in evaluated], [row[_EVALUATED[label]] for row in evaluated]
+            axes.plot(*points, "o", color="black", markersize=4, label="evaluation", clip_on=False)
         if len(names) > 1:
             axes.set_ylim(-0.02, 1.02)
+        if len(names) > 1 or evaluated:
             axes.legend(frameon=False)
     figure.savefig(path)
 
 
-def _smooth(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def smooth(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """A centred mean over about a twentieth of the run, in which every episode counts equally."""
     window = np.ones(2 * (len(values) // 40) + 1)
     return np.convolve(values * weights, window, "same") / np.convolve(weights, window, "same")

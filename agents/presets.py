@@ -19,9 +19,27 @@ _GENERAL = _preset(500_000, 16, 128, epochs=10, minibatches=16)
 _PRESETS = {
     "Acrobot-v1": _preset(500_000, 32, 64, epochs=4, minibatches=8, learning_rate=3e-3),
     "CartPole-v1": _preset(100_000, 16, 32, epochs=10, minibatches=2, learning_rate=2e-3, gamma=0.98, **_RAW),
+    "CartPoleNoVel-v1": _preset(
+        300_000, 16, 32, epochs=10, minibatches=2, learning_rate=1e-3, gamma=0.98, memory_size=32, sequence_length=16
+    ),
+    "Catch-v0": _preset(30_000, 32, 14, epochs=4, minibatches=4, learning_rate=1e-3, gamma=0.95, entropy_coef=0.01),
     "MountainCar-v0": _preset(1_000_000, 32, 32, epochs=4, minibatches=4, learning_rate=3e-3, gae_lambda=0.98),
     "MountainCarContinuous-v0": _preset(300_000, 32, 64, epochs=4, minibatches=8, learning_rate=2e-3, gamma=0.995),
     "Pendulum-v1": _preset(300_000, 16, 64, epochs=8, minibatches=4, learning_rate=1e-3, gamma=0.95),
+    "HalfCheetah-v4": _preset(
+        1_000_000,
+        16,
+        128,
+        epochs=10,
+        minibatches=16,
+        hidden_sizes=(128, 128),
+        activation="relu",
+        gamma=0.98,
+        gae_lambda=0.92,
+        initial_log_std=-1,
+    ),
+    "Hopper-v4": _preset(1_000_000, 16, 128, epochs=10, minibatches=16),
+    "MiniGrid-DoorKey-5x5-v0": _preset(150_000, 16, 64, epochs=10, minibatches=8, learning_rate=5e-4),
     # Tuned on PushCube.
     "maniskill/": _preset(
         250_000,

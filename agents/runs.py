@@ -1,34 +1,45 @@
-"""Run folders. docs/training.md describes the format; reading one never runs code from it."""
+"""Run folders. docs/runs.md describes the format; reading one never runs code from it."""
 
-import csv
+import contextlib
 import dataclasses
 import importlib.metadata
+import itertools
 import json
 import math
 import os
 import platform
 import re
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import fenv
 
+from . import checkpoints, migrations
 from .actor import Actor
+from .checkpoints import Checkpoint
+from .files import without_nan, write_json
+from .networks import Module
 from .ppo import PPO, TrainState
+from .settings import ENCODERS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CHECKPOINTS, BEST = "checkpoints", "best"
 _VERSIONED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "envpool", "mani_skill", "torch")
 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """What config.json holds."""
+    """What config.json holds.
+
+    Attributes:
+        env_id: Empty if the env was built by hand.
+        encoders: By setting, the class names of the user's own modules. They are never imported.
+        changes: For each resume that changed a setting, the env steps by then and the former values.
+    """
 
     env_id: str
     env_options: dict[str, Any]
@@ -36,44 +47,74 @@ class Run:
     ppo: PPO
     observation_space: fenv.spaces.Space
     action_space: fenv.spaces.Space
+    encoders: dict[str, str] = dataclasses.field(default_factory=dict)
+    changes: tuple[dict[str, Any], ...] = ()
+
+    def settings(self) -> dict[str, Any]:
+        """As plain data, with the keys spelt out, so that later defaults cannot change what the run means."""
+        roles = self.ppo.roles(self.observation_space, self.action_space)
+        images = [part.name for part in roles.parts if part.is_image]
+        keys = {"actor_keys": roles.actor, "critic_keys": roles.critic, "image_keys": images, "mask_keys": roles.mask}
+        settings = vars(self.ppo) | keys | {name: self.encoders.get(name) for name in ENCODERS}
+        own = {name: type(module).__name__ for name in ENCODERS if (module := getattr(self.ppo, name)) is not None}
+        return {field.name: plain((settings | own)[field.name]) for field in dataclasses.fields(PPO)}  # type: ignore[arg-type]
 
 
-def check_free(folder: Path) -> None:
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
-        raise FileExistsError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+def plain(value: Any) -> Any:
+    """A setting as JSON holds it."""
+    value = list(value) if isinstance(value, tuple) else value
+    value = np.asarray(value).tolist() if isinstance(value, np.generic | np.ndarray | jax.Array) else value
+    return "inf" if value == math.inf else value
 
 
-def create(folder: Path | None, run: Run) -> Path:
-    """Claim `folder`, or the first free name under runs/, and write the settings there."""
-    folder = _new_default_folder(run) if folder is None else folder
-    check_free(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    settings = {field.name: getattr(run.ppo, field.name) for field in dataclasses.fields(run.ppo)}  # type: ignore[arg-type]
-    config = {
+def check_free(folder: Path, marker: str = "config.json") -> None:
+    # A draft is all that a kill during the very first write leaves.
+    if folder.exists() and not (folder.is_dir() and all(path.suffix == ".draft" for path in folder.iterdir())):
+        resume = ", or add --resume to go on with it" if (folder / marker).exists() else ""
+        raise FileExistsError(f"{folder} already exists and is not an empty folder. Choose another --out{resume}.")
+
+
+def _default_folders(stem: str) -> Iterator[Path]:
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "-", stem)
+    return (Path("runs", stem if attempt == 1 else f"{stem}-{attempt}") for attempt in itertools.count(1))
+
+
+def latest_default_folder(stem: str) -> Path:
+    return [next(_default_folders(stem)), *itertools.takewhile(Path.exists, _default_folders(stem))][-1]
+
+
+def next_default_folder(stem: str) -> Path:
+    return next(itertools.filterfalse(os.path.lexists, _default_folders(stem)))
+
+
+def claim_default_folder(stem: str) -> Path:
+    """Runs that start together each get their own."""
+    while True:
+        with contextlib.suppress(FileExistsError):
+            (folder := next_default_folder(stem)).mkdir(parents=True)
+            return folder
+
+
+def config_of(run: Run) -> dict[str, Any]:
+    try:
+        json.dumps(run.env_options)
+    except TypeError as error:
+        raise TypeError(f"env_options are stored as JSON, but: {error}. Build the env, and pass that.") from None
+    return {
         "format_version": FORMAT_VERSION,
         "env_id": run.env_id,
         "env_options": run.env_options,
         "seed": run.seed,
-        "ppo": {name: "inf" if value == math.inf else value for name, value in settings.items()},
+        "ppo": run.settings(),
+        "changes": list(run.changes),
         "observation_space": run.observation_space.to_json(),
         "action_space": run.action_space.to_json(),
         "versions": {"fenv": fenv.__version__, "python": platform.python_version(), **_versions()},
     }
-    with (folder / "config.json").open("x", encoding="utf-8") as file:  # "x": of two racing runs, one fails
-        file.write(json.dumps(config, indent=2) + "\n")
-    return folder
 
 
-def _new_default_folder(run: Run) -> Path:
-    stem, attempt = f"{re.sub(r'[^A-Za-z0-9_-]+', '-', run.env_id)}-seed{run.seed}", 1
-    Path("runs").mkdir(exist_ok=True)
-    while True:
-        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
-        try:
-            folder.mkdir()
-            return folder
-        except FileExistsError:
-            attempt += 1
+def write_config(folder: Path, run: Run) -> None:
+    write_json(folder / "config.json", config_of(run))
 
 
 def _versions() -> dict[str, str]:
@@ -86,92 +127,73 @@ def _versions() -> dict[str, str]:
     return versions
 
 
+def exists(folder: Path) -> bool:
+    return (folder / "config.json").is_file()
+
+
 def read(folder: Path) -> Run:
     path = folder / "config.json"
-    if not path.is_file():
+    if not exists(folder):
         raise FileNotFoundError(f"{folder} has no config.json. Give a folder that `fenv train` wrote.")
     try:
-        config = json.loads(path.read_bytes())
-        if config["format_version"] != FORMAT_VERSION:
-            raise ValueError(
-                f"its format_version is {config['format_version']!r}, and this fenv reads {FORMAT_VERSION}. "
-                "Upgrade fenv"
-            )
-        settings: dict[str, Any] = {
-            name: math.inf if value == "inf" else value for name, value in config["ppo"].items()
-        }
-        ppo = PPO(**settings)
-        spaces = (fenv.spaces.from_json(config[name]) for name in ("observation_space", "action_space"))
-        return Run(str(config["env_id"]), dict(config["env_options"]), int(config["seed"]), ppo, *spaces)
+        return run_from(json.loads(path.read_bytes()))
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"Cannot read {path}: {reason}.") from error
 
 
-def append_metrics(folder: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    """A value that does not exist, such as a return before any episode has ended, is an empty cell."""
-    with (folder / "metrics.csv").open("a", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        if file.tell() == 0:
-            writer.writeheader()
-        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows)
-
-
-def _cell(value: Any) -> Any:
-    if isinstance(value, float):
-        return "" if math.isnan(value) else f"{value:.7g}"
-    return value
+def run_from(config: Mapping[str, Any]) -> Run:
+    if (version := config["format_version"]) not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"its format_version is {version!r}, and this fenv reads up to {FORMAT_VERSION}. Upgrade fenv")
+    observed, acted = (fenv.spaces.from_json(config[name]) for name in ("observation_space", "action_space"))
+    settings: dict[str, Any] = {name: math.inf if value == "inf" else value for name, value in config["ppo"].items()}
+    encoders = {name: str(label) for name in ENCODERS if (label := settings.pop(name, None))}
+    ppo = PPO(**migrations.current_settings(settings, version, observed))
+    env = str(config["env_id"]), dict(config["env_options"])
+    return Run(*env, int(config["seed"]), ppo, observed, acted, encoders, tuple(config.get("changes", ())))
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    strict = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in summary.items()}
-    (folder / "summary.json").write_text(json.dumps(strict, indent=2) + "\n", encoding="utf-8")
+    write_json(folder / "summary.json", without_nan(summary))
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
-    """A flat dict of a pytree's leaves, under names such as `actor.params.log_std`."""
-    named = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in named}
-
-
-def _checkpoints(folder: Path) -> list[Path]:
-    """The complete checkpoints, oldest first. One that is still being written has a longer name."""
-    return sorted((p for p in folder.glob("checkpoints/*") if p.name.isdecimal()), key=lambda p: int(p.name))
+def learnt(state: TrainState) -> TrainState:
+    """`state` without its envs, for where they cannot be stored."""
+    return state.replace(rollout=None, episodes=None)
 
 
 def save_checkpoint(folder: Path, state: TrainState, env_steps: int) -> None:
-    """Store all that was learnt, then drop the older checkpoint. The envs' own state is not stored."""
-    import orbax.checkpoint as ocp  # slow to import
-
-    learnt = _by_name(state.replace(rollout=None, episodes=None, key=jax.random.key_data(state.key)))
-    arrays = {name: np.asarray(leaf) for name, leaf in learnt.items() if leaf.size}  # Orbax refuses empty arrays
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        checkpointer.save((folder / "checkpoints" / str(env_steps)).absolute(), arrays)
-    for older in _checkpoints(folder)[:-1]:
-        shutil.rmtree(older)
+    checkpoints.save(folder / CHECKPOINTS, env_steps, checkpoints.to_arrays(state))
 
 
-def load_policy(run_dir: str | os.PathLike, deterministic: bool = True) -> fenv.Policy:
-    """The policy of a run's newest checkpoint, with its normaliser. The env's simulator is not needed."""
-    import orbax.checkpoint as ocp
+def newest_checkpoint(folder: Path, run: Run, shelf: str = CHECKPOINTS) -> Checkpoint | None:
+    checkpoint = checkpoints.newest(folder / shelf)
+    return checkpoint and migrations.current_checkpoint(checkpoint, run.observation_space)
 
+
+def load_policy(
+    run_dir: str | os.PathLike, deterministic: bool = True, *, best: bool = False, actor_encoder: Module | None = None
+) -> fenv.Policy:
+    """The policy of a run's newest checkpoint, with its normaliser. The env's simulator is not needed.
+
+    Args:
+        run_dir: A run folder.
+        deterministic: Take the likeliest action, rather than sampling.
+        best: Take the policy that scored best in the periodic evaluations.
+        actor_encoder: The module that the run was trained with, if that was your own.
+    """
     folder = Path(run_dir).expanduser()
     run = read(folder)
-    if not (checkpoints := _checkpoints(folder)):
+    if (name := run.encoders.get("actor_encoder")) and actor_encoder is None:
+        raise ValueError(
+            f"This run's actor has an encoder of its own, {name!r}, and a run folder holds no code. "
+            "Give it again: actor_encoder=... in Python, or --actor-encoder MODULE:CLASS."
+        )
+    checkpoint = newest_checkpoint(folder, run, BEST if best else CHECKPOINTS)
+    if checkpoint is None and best:
+        raise FileNotFoundError(f"{folder} has no best policy: that is kept only by training with --eval-every.")
+    if checkpoint is None:
         raise FileNotFoundError(f"{folder} has no checkpoint: its training stopped before the first was saved.")
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            stored = checkpointer.restore(checkpoints[-1].absolute())
-    except Exception as error:
-        raise ValueError(f"Cannot read {checkpoints[-1]}, which is damaged or incomplete: {error}") from error
-
-    layout = run.observation_space, run.action_space, run.ppo.hidden_sizes, run.ppo.activation
-    expected = jax.eval_shape(lambda: Actor.untrained(jax.random.key(0), *layout))
-    leaves = []
-    for name, leaf in _by_name({"actor": expected}).items():
-        array = stored.get(name) if leaf.size else np.zeros(leaf.shape)
-        if array is None or np.shape(array) != leaf.shape:
-            found = "is missing" if array is None else f"has shape {np.shape(array)}"
-            raise ValueError(f"In {checkpoints[-1]}, {name} {found}, but config.json implies {leaf.shape}.")
-        leaves.append(jnp.asarray(array, leaf.dtype))
-    return jax.tree.unflatten(jax.tree.structure(expected), leaves).replace(deterministic=deterministic)
+    settings, spaces = run.ppo.replace(actor_encoder=actor_encoder), (run.observation_space, run.action_space)
+    template = jax.eval_shape(lambda: {"actor": Actor.untrained(jax.random.key(0), settings, *spaces)})
+    return checkpoints.from_arrays(checkpoint, template)["actor"].replace(deterministic=deterministic)

@@ -7,13 +7,28 @@ import jax
 import numpy as np
 
 import fenv
+from fenv.spaces import Space
 
-from .networks import ACTIVATIONS
+from .actions import ActionHead
+from .networks import ACTIVATIONS, Module, Network
+from .observations import Roles
 
 DEFAULT_NUM_ENVS = 64
 MAX_BATCH = 2**26
 MAX_HIDDEN_SIZE = 2**14
+MAX_UPDATES = 2**31 - 1
 
+WHOLE_NUMBERS = (
+    "total_steps",
+    "num_envs",
+    "num_steps",
+    "num_epochs",
+    "num_minibatches",
+    "memory_size",
+    "sequence_length",
+)
+KEY_LISTS = ("actor_keys", "critic_keys", "image_keys", "mask_keys", "raw_keys")
+ENCODERS = ("actor_encoder", "critic_encoder")
 _SWITCHES = ("anneal_learning_rate", "normalize_observations", "normalize_rewards", "bootstrap_terminations")
 _RANGES = {
     "learning_rate": (0, math.inf),
@@ -25,6 +40,7 @@ _RANGES = {
     "max_grad_norm": (0, math.inf),
     "target_kl": (0, math.inf),
     "initial_log_std": (-20, 20),
+    "adaptive_kl": (0, math.inf),
 }
 
 
@@ -38,7 +54,7 @@ class Settings(fenv.Struct):
         num_epochs: Passes over each update's experience.
         num_minibatches: Gradient steps per pass.
         hidden_sizes: The layers of the actor, and of the separate critic.
-        activation: "tanh" or "relu".
+        activation: "tanh", "relu" or "elu".
         learning_rate: Adam's step size.
         anneal_learning_rate: Lower the learning rate linearly to 0 at total_steps.
         gamma: The discount.
@@ -52,6 +68,16 @@ class Settings(fenv.Struct):
         normalize_observations: Standardise observations by running statistics.
         normalize_rewards: Scale rewards by the running deviation of their discounted sum.
         bootstrap_terminations: Value the final observation after a termination too, as ManiSkill does.
+        adaptive_kl: Raise and lower the learning rate to hold the KL near this, in place of annealing. 0 is off.
+        memory_size: The size of a GRU in the actor, and of one in the critic. 0 is no memory.
+        sequence_length: The steps that a memory's gradient reaches back over. By default num_steps.
+        actor_keys: The parts of the observation that the actor sees. By default "policy", or all but the critic's.
+        critic_keys: Those that the critic sees. By default "critic" or "privileged_state", or else all.
+        image_keys: Those that go through a CNN. By default, images of at least 16 pixels a side.
+        mask_keys: Those that say which discrete actions are allowed. By default "action_mask".
+        raw_keys: Those that are never normalised.
+        actor_encoder: A Flax module in place of the actor's encoders: from a dict of inputs to one vector.
+        critic_encoder: The same for the critic.
     """
 
     total_steps: int = fenv.static(default=500_000)
@@ -74,21 +100,37 @@ class Settings(fenv.Struct):
     normalize_observations: bool = True
     normalize_rewards: bool = True
     bootstrap_terminations: bool = False
+    adaptive_kl: float = 0.0
+    memory_size: int = fenv.static(default=0)
+    sequence_length: int | None = fenv.static(default=None)
+    actor_keys: tuple[str, ...] | None = fenv.static(default=None)
+    critic_keys: tuple[str, ...] | None = fenv.static(default=None)
+    image_keys: tuple[str, ...] | None = fenv.static(default=None)
+    mask_keys: tuple[str, ...] | None = fenv.static(default=None)
+    raw_keys: tuple[str, ...] = fenv.static(default=())
+    actor_encoder: Module | None = fenv.static(default=None)
+    critic_encoder: Module | None = fenv.static(default=None)
 
     def __post_init__(self) -> None:
         if self.target_kl is None:
             object.__setattr__(self, "target_kl", math.inf)
         super().__post_init__()
         counts = ["total_steps", "num_steps", "num_epochs", "num_minibatches"]
-        counts += [] if self.num_envs is None else ["num_envs"]
-        tidied: dict[str, Any] = {name: _count(name, getattr(self, name), 2**53) for name in counts}
+        counts += [name for name in ("num_envs", "sequence_length") if getattr(self, name) is not None]
+        tidied: dict[str, Any] = {name: whole_number(name, getattr(self, name), 2**53) for name in counts}
         if not isinstance(self.hidden_sizes, tuple | list):
             raise TypeError(f"hidden_sizes is {self.hidden_sizes!r}, but must be a tuple such as (64, 64).")
-        tidied["hidden_sizes"] = tuple(_count("A hidden size", size, MAX_HIDDEN_SIZE) for size in self.hidden_sizes)
+        tidied["hidden_sizes"] = tuple(whole_number("A hidden size", n, MAX_HIDDEN_SIZE) for n in self.hidden_sizes)
+        tidied["memory_size"] = whole_number("memory_size", self.memory_size, MAX_HIDDEN_SIZE, least=0)
+        tidied |= {name: _keys(name, getattr(self, name)) for name in KEY_LISTS}
+        tidied["raw_keys"] = tidied["raw_keys"] or ()
         for name, value in tidied.items():
             object.__setattr__(self, name, value)
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"activation is {self.activation!r}, but must be one of {list(ACTIVATIONS)}.")
+        for name in ENCODERS:
+            if not isinstance(getattr(self, name), Module | None):
+                raise TypeError(f"{name} is {getattr(self, name)!r}, but must be an instance of a flax.linen.Module.")
         for name in _SWITCHES:
             value = getattr(self, name)
             if not isinstance(value, bool | np.bool_ | np.ndarray | jax.Array):
@@ -96,33 +138,74 @@ class Settings(fenv.Struct):
         for name, (low, high) in _RANGES.items():
             _check_range(name, getattr(self, name), low, high)
 
-    def batch_shape(self, env: fenv.Env) -> tuple[int, int]:
-        """`(num_steps, num_envs)` of one update's experience in `env`."""
-        num_envs = self.num_envs or env.num_envs or DEFAULT_NUM_ENVS
-        size = self.num_steps * num_envs
-        batch = f"A batch of {num_envs} envs x {self.num_steps} steps = {size} samples"
+    def batch_shape(self, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
+        """`(num_steps, num_envs)` of one update's experience in `env`, on each of `num_devices` devices."""
+        num_envs, left_over = divmod(self.num_envs or env.num_envs or DEFAULT_NUM_ENVS, num_devices)
+        if left_over:
+            raise ValueError(
+                f"{num_envs * num_devices + left_over} envs do not split over {num_devices} devices. "
+                f"Set num_envs to a multiple, such as {(num_envs + 1) * num_devices}."
+            )
+        size, length = self.num_steps * num_envs, self.steps_per_sequence
+        batch = f"A {'batch' if num_devices == 1 else 'share'} of {num_envs} envs x {self.num_steps} steps"
         if size > MAX_BATCH:
-            raise ValueError(f"{batch} is above the limit of {MAX_BATCH:,}. Lower num_envs or num_steps.")
-        if size % self.num_minibatches or size < 2 * self.num_minibatches:
-            fitting = [count for count in range(1, min(size // 2, 4096) + 1) if size % count == 0]
+            raise ValueError(
+                f"{batch} = {size} samples is above the limit of {MAX_BATCH:,}. Lower num_envs or num_steps."
+            )
+        if self.num_steps % length:
+            raise ValueError(f"sequence_length is {length}, but must divide num_steps, which is {self.num_steps}.")
+        units = size // length
+        if units % self.num_minibatches or size < 2 * self.num_minibatches:
+            fitting = [count for count in range(1, min(size // 2, 4096) + 1) if units % count == 0]
             closest = sorted(sorted(fitting, key=lambda count: abs(count - self.num_minibatches))[:3])
             advice = f"Set num_minibatches to one of {closest}" if closest else "Raise num_envs or num_steps"
             raise ValueError(
-                f"{batch} does not split into {self.num_minibatches} equal minibatches of at least 2. {advice}."
+                f"{batch} = {units} {'samples' if length == 1 else 'sequences'} does not split into "
+                f"{self.num_minibatches} equal minibatches of at least 2 samples. {advice}."
             )
         return self.num_steps, num_envs
 
+    @property
+    def steps_per_sequence(self) -> int:
+        """Minibatches are drawn as sequences. Without a memory, each is a single step."""
+        return (self.sequence_length or self.num_steps) if self.memory_size else 1
+
     def num_updates(self, env: fenv.Env) -> int:
-        return max(1, self.total_steps // math.prod(self.batch_shape(env)))
+        batch = math.prod(self.batch_shape(env))
+        if self.total_steps // batch > MAX_UPDATES:
+            raise ValueError(f"total_steps is {self.total_steps:,}, but the limit is {MAX_UPDATES * batch:,}.")
+        return max(1, self.total_steps // batch)
+
+    def roles(self, observation_space: Space, action_space: Space) -> Roles:
+        return Roles.assign(
+            observation_space,
+            sum(ActionHead.for_space(action_space).choice_sizes),
+            actor=self.actor_keys,
+            critic=self.critic_keys,
+            images=self.image_keys,
+            mask=self.mask_keys,
+            raw=self.raw_keys,
+        )
+
+    def network(self, inputs: tuple[str, ...], encoder: Module | None, outputs: int, gain: float) -> Network:
+        return Network(inputs, encoder, self.memory_size, self.hidden_sizes, self.activation, outputs, gain)
 
 
-def _count(name: str, value: Any, most: int) -> int:
+def whole_number(name: str, value: Any, most: int, least: int = 1) -> int:
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a shape, so it cannot be traced or swept with vmap. Loop over it instead.")
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-    if not (is_number and 1 <= value <= most and value == int(value)):
-        raise ValueError(f"{name} is {value!r}, but must be a whole number from 1 to {most:,}.")
+    if not (is_number and least <= value <= most and value == int(value)):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} to {most:,}.")
     return int(value)
+
+
+def _keys(name: str, value: Any) -> tuple[str, ...] | None:
+    if value is None or isinstance(value, str):
+        return value if value is None else (value,)
+    if not (isinstance(value, tuple | list) and all(isinstance(key, str) for key in value)):
+        raise TypeError(f"{name} is {value!r}, but must be a list of keys, such as ('rgb', 'state').")
+    return tuple(value)
 
 
 def _check_range(name: str, value: Any, low: float, high: float) -> None:

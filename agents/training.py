@@ -1,124 +1,173 @@
-"""Training into a run folder, in chunks of about a second, since nothing can interrupt a running XLA loop."""
+"""The loop that trains into a run folder: chunks of updates, with logs, evaluations and checkpoints between them."""
 
 import contextlib
+import dataclasses
 import math
-import signal
 import sys
-import threading
 import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm import tqdm
 
 import fenv
 
-from . import runs
-from .plots import plot_learning_curve
-from .ppo import PPO, Metrics, TrainState
+from . import checkpoints, runs
+from .chunks import deferred_signals, next_count, progress_bar, raise_signal
+from .devices import Trainer
+from .logbook import Logbook, Row, rows_of
+from .ppo import TrainState
+from .scoring import score
 
-_MAX_CHUNK = 256
-_CHUNK_SECONDS = 0.5
-_CHECKPOINT_SECONDS = 60.0
-# The leading columns of metrics.csv, after env_steps and seconds.
-_FIRST_COLUMNS = ("episodes", "episode_return", "episode_length", "success_once", "success_at_end")
-
-
-@jax.jit
-def _run_chunk(ppo: PPO, env: fenv.Env, state: TrainState, count: int) -> tuple[TrainState, Metrics]:
-    """`count` updates. It is traced, so chunks of any length share one compilation."""
-    update = jax.jit(PPO.update)  # traced once, for the shapes and for the loop
-    shapes = jax.eval_shape(update, ppo, env, state)[1]
-    log = jax.tree.map(lambda metric: jnp.zeros(_MAX_CHUNK, metric.dtype), shapes)
-
-    def logged_update(index: jax.Array, carry: tuple[TrainState, Metrics]) -> tuple[TrainState, Metrics]:
-        state, metrics = update(ppo, env, carry[0])
-        return state, jax.tree.map(lambda column, value: column.at[index].set(value), carry[1], metrics)
-
-    return jax.lax.fori_loop(0, count, logged_update, (state, log))
+_STALLED_UPDATES = 10
 
 
-def _chunks(ppo: PPO, env: fenv.Env, state: TrainState) -> Iterator[tuple[TrainState, list[dict[str, Any]]]]:
-    """Yield the state and the rows of metrics.csv after each chunk."""
-    batch, total, started = math.prod(ppo.batch_shape(env)), ppo.num_updates(env), time.monotonic()
-    done, count = 0, 1
-    while done < total:
-        count, before = min(count, total - done), time.monotonic() - started
-        state, log = _run_chunk(ppo, env, state, count)
-        log = jax.device_get(log)
-        if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((state.actor.params, state.critic))):
-            raise FloatingPointError(
-                f"The weights became NaN or infinite after step {done * batch:,}; the run folder ends there. "
-                "Try fenv.check_env on the env, or a lower --learning-rate."
-            )
-        each = (time.monotonic() - started - before) / count
-        names = [name for name in _FIRST_COLUMNS if name in log] + sorted(set(log) - set(_FIRST_COLUMNS))
-        rows = [
-            {"env_steps": (done + i + 1) * batch, "seconds": round(before + (i + 1) * each, 3)}
-            | {name: log[name][i].item() for name in names}
-            for i in range(count)
-        ]
-        yield state, rows
-        done += count
-        count = max(1, min(_MAX_CHUNK, int(_CHUNK_SECONDS / max(each, 1e-6))))
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What happens between the chunks. `fit` explains each field."""
+
+    seed: int
+    eval_every: int | None
+    eval_episodes: int
+    eval_env: fenv.Env | None
+    checkpoint_seconds: float
+    tensorboard: bool
+    callback: Callable[[Row], object] | None
+    progress: bool
 
 
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C only sets the event, so that the chunk ends and is saved. A second ends the process."""
-    interrupted = threading.Event()
-    if threading.current_thread() is not threading.main_thread():
-        yield interrupted
-        return
+class Training:
+    """A run in progress. However `finish` ends, the last whole chunk is saved."""
 
-    def defer(*_: object) -> None:
-        interrupted.set()
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    def __init__(self, trainer: Trainer, plan: Plan, folder: Path, state: TrainState, env_steps: int):
+        self.trainer, self.plan, self.folder, self.state = trainer, plan, folder, state
+        self._batch = math.prod(trainer.ppo.batch_shape(trainer.env))
+        self._total = trainer.ppo.num_updates(trainer.env)
+        self._done = self._saved = env_steps // self._batch
+        self._stalled, self._warned = 0, set[str]()
+        self._log = Logbook(folder, env_steps, plan.tensorboard, plan.callback) if trainer.leads else None
+        self._best = _best_score(folder) if self._log else math.inf
+        self._origin = time.monotonic() - (self._log.rows[-1]["seconds"] if self._log and self._log.rows else 0)
 
-    previous = signal.signal(signal.SIGINT, defer)
-    try:
-        yield interrupted
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    @property
+    def env_steps(self) -> int:
+        return self._done * self._batch
 
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._origin
 
-def train_into(folder: Path, title: str, ppo: PPO, env: fenv.Env, state: TrainState) -> tuple[TrainState, int]:
-    """Train on from `state`, and return the last state and its env steps.
+    @property
+    def policy(self) -> fenv.Policy:
+        return self.trainer.gathered(self.trainer.ppo.policy(self.state))
 
-    However training ends, the last finished chunk is saved.
-    """
-    total = ppo.num_updates(env) * math.prod(ppo.batch_shape(env))
-    history: list[dict[str, Any]] = []
-    steps, saved_steps, saved_at = 0, 0, time.monotonic()
-    bar = tqdm(total=total, unit=" steps", unit_scale=True, mininterval=0.2 if sys.stderr.isatty() else 10)
-    with _deferred_interrupt() as interrupted:
+    def finish(self, title: str) -> Row:
+        """Train to the end, and return the final evaluation."""
+        bar = progress_bar(self._total * self._batch, self.env_steps, self.plan.progress and self.trainer.leads)
+        with deferred_signals() as signals, contextlib.ExitStack() as on_exit:
+            if self._log:
+                on_exit.callback(self._log.close, title)
+            try:
+                with bar:
+                    self._run_chunks(bar, signals)
+            except BaseException:
+                self._save_what_can_be()
+                raise
+        return self._evaluate()
+
+    def _run_chunks(self, bar: tqdm, signals: list[int]) -> None:
+        count, saved_at = 1, time.monotonic()
+        while self._done < self._total:
+            count, before = min(count, self._next_pause() - self._done), self.seconds
+            rows = self._advance(count)
+            pace = next_count((self.seconds - before) / count)
+            _show(bar, rows)
+            self._report(rows)
+
+            is_due = time.monotonic() - saved_at > self.plan.checkpoint_seconds or self._done == self._total
+            count, is_due, stop = self.trainer.largest(pace, is_due, max(signals, default=0))
+            if is_due or stop:
+                self._save()
+                saved_at = time.monotonic()
+            raise_signal(stop)
+
+    def _next_pause(self) -> int:
+        """The update after which the next evaluation is due: the first to reach a multiple of `eval_every`."""
+        if not (every := self.plan.eval_every):
+            return self._total
+        return min(self._total, -(-(self.env_steps // every + 1) * every // self._batch))
+
+    def _advance(self, count: int) -> list[Row]:
+        before, pause = self.seconds, self._next_pause()
+        state, metrics = self.trainer.advance(self.state, count)
+        steps = [(self._done + 1 + index) * self._batch for index in range(count)]
+        rows = rows_of(metrics, steps, np.linspace(before, self.seconds, count + 1)[1:])
+        self._watch_for_nan(rows)
+        self.state, self._done = state, self._done + count
+        self._evaluation_is_due = bool(self.plan.eval_every) and self._done == pause
+        return rows
+
+    def _report(self, rows: list[Row]) -> None:
         try:
-            for state, rows in _chunks(ppo, env, state):  # noqa: B020
-                history += rows
-                runs.append_metrics(folder, rows)
-                steps = rows[-1]["env_steps"]
-                _show(bar, rows)
-                if interrupted.is_set():
-                    raise KeyboardInterrupt
-                if time.monotonic() - saved_at > _CHECKPOINT_SECONDS:
-                    runs.save_checkpoint(folder, state, steps)
-                    saved_steps, saved_at = steps, time.monotonic()
+            if self._evaluation_is_due:
+                rows[-1] |= {f"eval_{name.removeprefix('eval_')}": value for name, value in self._evaluate().items()}
+                if self.plan.eval_env is None and not self.trainer.env.is_pure and self._done < self._total:
+                    self.state = self.trainer.restart(self.state)  # the evaluation has used the simulator
         finally:
-            bar.close()
-            if steps > saved_steps:
-                runs.save_checkpoint(folder, state, steps)
-            if 0 < steps < total:
-                print(f"Stopped early. {folder} holds the first {steps:,} steps.", file=sys.stderr)
-            if history:
-                plot_learning_curve(history, title, folder / "learning_curve.png")
-    return state, steps
+            if self._log:
+                self._log.add(rows)
+
+    def _evaluate(self) -> Row:
+        policy, plan = self.policy, self.plan
+        scores = score(plan.eval_env or self.trainer.env, policy, plan.seed, plan.eval_episodes)
+        if plan.eval_every and scores["eval_return_mean"] > self._best:
+            self._best = scores["eval_return_mean"]
+            arrays = checkpoints.to_arrays({"actor": policy, "score": np.array(self._best)})
+            checkpoints.save(self.folder / runs.BEST, self.env_steps, arrays, keep=1)
+        return scores
+
+    def _save(self) -> None:
+        state = self.trainer.gathered(self.state if self.trainer.env.is_pure else runs.learnt(self.state))
+        if self.trainer.leads:
+            runs.save_checkpoint(self.folder, state, self.env_steps)
+        self._saved = self._done
+
+    def _save_what_can_be(self) -> None:
+        # Saving takes every process, and after an error in one the others cannot be counted on.
+        if self._done > self._saved and not self.trainer.is_distributed:
+            with contextlib.suppress(OSError):  # the error that stopped training says more
+                self._save()
+        if self._saved and self.trainer.leads:
+            kept = f"{self.folder} holds {self._saved * self._batch:,} steps"
+            print(f"Stopped. {kept}; go on with --resume, or resume=True.", file=sys.stderr)
+
+    def _watch_for_nan(self, rows: list[Row]) -> None:
+        for row in rows:
+            is_stalled = row["nonfinite_steps"] == self._batch or row["nonfinite_gradients"]
+            self._stalled = self._stalled + 1 if is_stalled else 0
+            if self._stalled >= min(_STALLED_UPDATES, self._total):
+                cause = "gradients. Try a lower --learning-rate"
+                cause = cause if row["nonfinite_gradients"] else "steps of the env. Try fenv.check_env on it"
+                raise FloatingPointError(f"By step {row['env_steps']:,}, training met only NaN or infinite {cause}.")
+        for name in {"nonfinite_steps", "nonfinite_gradients"} - self._warned:
+            if any(row[name] for row in rows) and self.trainer.leads:
+                self._warned.add(name)
+                warnings.warn(f"NaN or infinite values are being left out. See {name} in metrics.csv.", stacklevel=1)
 
 
-def _show(bar: tqdm, rows: list[dict[str, Any]]) -> None:
+def _best_score(folder: Path) -> float:
+    try:
+        best = checkpoints.newest(folder / runs.BEST)
+    except ValueError as error:
+        warnings.warn(f"{error} The next evaluation becomes the best.", stacklevel=1)
+        checkpoints.set_aside_after(folder / runs.BEST, 0)
+        return -math.inf
+    return float(best.arrays["score"]) if best else -math.inf
+
+
+def _show(bar: tqdm, rows: list[Row]) -> None:
     if ended := [row for row in rows if row["episodes"]]:
         labels = {"episode_return": "return", "success_once": "success"}
         episodes = sum(row["episodes"] for row in ended)

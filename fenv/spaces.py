@@ -189,8 +189,12 @@ class MultiDiscrete(_ArraySpace):
 
     def flatten(self, value: Any) -> jax.Array:
         sizes = self.nvec.ravel()
-        positions = (self.cast(value, "observation") - self.low).ravel() + np.cumsum(sizes, dtype=np.int32)
-        return jnp.zeros(sizes.sum(), jnp.float32).at[positions - sizes].set(1.0)
+        values = np.arange(sizes.max(), dtype=np.int32)[None]
+        # A comparison, since the ONNX converter has no rule for the scatter that would set the ones.
+        one_hots = ((self.cast(value, "observation") - self.low).reshape(-1, 1) == values).astype(jnp.float32)
+        if np.all(sizes == sizes[0]):
+            return one_hots.ravel()
+        return jnp.concatenate([one_hots[row, :size] for row, size in enumerate(sizes.tolist())])
 
     def to_json(self) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": self.nvec.tolist(), "start": self.low.tolist()}

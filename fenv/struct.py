@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .checks import suggest
+
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Mark a field that sets a shape or a Python branch. It must be hashable, and a new value recompiles."""
@@ -48,7 +50,8 @@ def field_names(struct: Struct | type[Struct]) -> list[str]:
 
 def check_field_names(cls: type[Struct], names: Any) -> None:
     if unknown := sorted(set(names) - set(field_names(cls))):
-        raise TypeError(f"{cls.__name__} has no setting {unknown[0]!r}. Its settings are {field_names(cls)}.")
+        close = suggest(unknown[0], field_names(cls))
+        raise TypeError(f"{cls.__name__} has no setting {unknown[0]!r}.{close} Its settings are {field_names(cls)}.")
 
 
 def set_fields(struct: Struct, **values: Any) -> None:

@@ -15,7 +15,7 @@ from PIL import Image
 from test_runs import STORED, edit_config
 from toys import KEY, count_compilations
 
-from fenv_agents import load_policy
+from fenv_agents import load_policy, runs
 from fenv_agents.cli import main
 
 QUICK = ["--total-steps", "1e3", "--eval-episodes", "2", "--hidden-sizes", "4"]
@@ -45,7 +45,7 @@ def test_cartpole_is_solved_and_the_folder_is_whole(cartpole):
     assert "success_once" not in summary
     assert [int(row["env_steps"]) for row in rows] == list(range(512, summary["env_steps"] + 1, 512))
     assert all((row["episode_return"] == "") == (row["episodes"] == "0") for row in rows)
-    assert [path.name for path in (cartpole / "checkpoints").iterdir()] == [str(summary["env_steps"])]
+    assert (cartpole / "checkpoints" / str(summary["env_steps"])).is_dir()
     assert Image.open(cartpole / "learning_curve.png").size == (720, 480)
 
 
@@ -125,6 +125,19 @@ def test_a_run_folder_cannot_choose_what_is_imported(tmp_path, monkeypatch, caps
         ("train CartPole-v1 --env-option gravity=9,8", "gravity is '9,8', but must be a number"),
         ("train CartPole-v1 --env-option gravity=None", "gravity is None"),
         ("train CartPole-v1 --import nowhere", "--import nowhere"),
+        ("train", "No env was given"),
+        ("train CartPole-v1 --config nowhere.toml", "nowhere.toml"),
+        ("train CartPole-v1 --actor-encoder Mine", "MODULE:CLASS"),
+        ("train Catch-v0 --num-envs 1e6 --num-steps 64", "Training needs about"),
+        ("train CartPole-v1 --coordinator nowhere", "must be HOST:PORT"),
+        ("sweep CartPole-v1 --vary learning_rat=1,2", "Did you mean 'learning_rate'"),
+        ("sweep CartPole-v1 --vary gamma=0.9..0.99", "Say how many to draw"),
+        ("sweep CartPole-v1 --vary gamma=0.9,99", "gamma is 99.0"),
+        ("sweep CartPole-v1 --vary learning_rate=log:0..1 --samples 2", "0 < low < high"),
+        ("sweep CartPole-v1 --vary env.gravty=1,2", "no setting 'gravty'"),
+        ("sweep CartPole-v1 --vary num_minibatches=2,7", "does not split into 7"),
+        ("sweep CartPole-v1 --vary gamma=0.9..1 --samples 60000", "the limit is 65,536"),
+        ("sweep CartPole-v1 --metric success_once", "reports no success"),
         ("eval nowhere", "has no config.json"),
     ],
 )
@@ -154,7 +167,7 @@ def test_another_back_end_keeps_the_control_rate_and_names_what_it_drops(tmp_pat
 
 def test_a_run_that_turns_to_nan_fails_and_stores_no_nan_weights(tmp_path, capsys):
     assert main(["train", "Pendulum-v1", *QUICK, "--env-option", "gravity=NaN", "--out", "run"]) == 1
-    assert "weights became NaN" in capsys.readouterr().err
+    assert "met only NaN" in capsys.readouterr().err
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["config.json"]
 
 
@@ -171,3 +184,51 @@ def test_ctrl_c_keeps_what_was_trained(tmp_path):
             process.kill()
     assert (tmp_path / "run" / "checkpoints" / read_metrics(tmp_path / "run")[-1]["env_steps"]).is_dir()
     assert load_policy("run")((), KEY, np.zeros(4))[1] in (0, 1)
+
+
+CONFIG = """env = "Pendulum-v1"  # é
+total-steps = 1e3
+eval_episodes = 2
+seed = 500_000
+hidden_sizes = [4]
+gamma = 0.5
+
+[ppo]
+learning_rate = "1e-4"
+entropy_coef = 1
+
+[env_options]
+gravity = 3
+max_episode_steps = 1e1
+"""
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_a_config_file_lies_between_the_preset_and_the_flags(tmp_path, encoding, newline):
+    (tmp_path / "my.toml").write_text(CONFIG, encoding=encoding, newline=newline)
+    assert main(["train", "--config", "my.toml", "--gamma", "0.7", "--env-option", "mass=2", "--out", "run"]) == 0
+    run = runs.read(tmp_path / "run")
+    assert (run.env_id, run.seed) == ("Pendulum-v1", 500_000)
+    assert run.env_options == {"gravity": 3, "max_episode_steps": 10, "mass": 2}
+    settings = {"total_steps": 1000, "gamma": 0.7, "learning_rate": 1e-4, "entropy_coef": 1, "num_epochs": 8}
+    assert settings.items() <= run.settings().items()
+    assert json.loads((tmp_path / "run" / "summary.json").read_text())["eval_episodes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rte = 0.1", "unknown key 'learning_rte'. Did you mean 'learning_rate'"),
+        ("[env_option]\ngravty = 1", "Did you mean 'gravity'"),
+        ("num_envs = 1.5", "num_envs is 1.5, but must be a whole number"),
+        ("gamma = '0,9'", "gamma is '0,9', but must be a number"),
+        ("resume = True", "line 1"),
+        ("num-envs = 2\nnum_envs = 4", "gives num_envs twice"),
+        ("[env_options]\nday = 2020-01-01", "holds a date"),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, capsys, text, message):
+    (tmp_path / "my.toml").write_text(text)
+    assert main(["train", "CartPole-v1", "--config=my.toml"]) == 1
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["my.toml"]

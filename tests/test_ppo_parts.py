@@ -50,9 +50,9 @@ def test_advantages_equal_their_definition(seed, gamma, decay):
 @given(st.integers(0, 999), st.sampled_from([0, 1000]), st.sampled_from([1, 8, 32]))
 def test_running_statistics_equal_those_of_all_the_data(seed, offset, batches):
     data = (offset + np.random.default_rng(seed).normal(size=(32, 2)) * [1, 5]).astype(np.float32)
-    normalizer = Normalizer.centred_on(jnp.asarray(data[0]), True)
+    normalizer = Normalizer.blank((2,), True).replace(mean=jnp.asarray(data[0]))
     for batch in np.split(data, batches):
-        normalizer = normalizer.updated(batch)
+        normalizer = normalizer.updated(jnp.asarray(batch), jnp.ones(len(batch), bool))
     np.testing.assert_allclose(normalizer.mean, data.mean(0, np.float64), atol=1e-3)
     np.testing.assert_allclose(normalizer.variance, data.var(0, np.float64), rtol=1e-3)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import fenv
 from fenv import TimeStep
-from fenv.spaces import Box, Dict, Discrete
+from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
 from fenv.wrappers import AutoReset, TimeLimit
 
 KEY = jax.random.key(0)
@@ -129,3 +129,28 @@ def bridged_counter(num_envs=4, *, kind=CounterSimulator, ends_at=NEVER, marked=
     simulator = kind(num_envs, ends_at, marked, fails_at)
     with fenv.bridge.from_simulator(lambda _: simulator, num_envs, **options) as env:
         yield env, simulator
+
+
+class Everything(fenv.Env):
+    """A part for each of PPO's roles, and an action of each kind. The mask allows two of the three gears."""
+
+    observation_space = Dict(
+        action_mask=Box(0, 1, (7,), bool),
+        critic=Box(-np.inf, np.inf, (2,)),
+        level=Discrete(3, start=1),
+        sensors=Dict(camera=Box(0, 255, (2, 16, 16), np.uint8), joints=Box(-np.inf, np.inf, (2,))),
+    )
+    action_space = Dict(gear=Discrete(3, start=-1), grip=MultiDiscrete([2, 2]), move=Box([0, -np.inf], [10, np.inf]))
+
+    def reset(self, key):
+        return key, TimeStep.of(self.observe(key))
+
+    def observe(self, key):
+        obs = self.observation_space.sample(key)
+        obs["sensors"]["joints"] += 1000
+        return obs | {"action_mask": jnp.arange(7) != obs["level"] - 1}
+
+    def step(self, key, action):
+        allowed, key = self.observe(key)["action_mask"][action["gear"] + 1], jax.random.split(key)[0]
+        reward = jnp.where(allowed, action["move"][0] / 10, -1e6)
+        return key, TimeStep.of(self.observe(key), reward, jax.random.bernoulli(key, 0.2))

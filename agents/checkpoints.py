@@ -1,0 +1,135 @@
+"""Pytrees on disk, as Orbax checkpoints of named arrays. A shelf is a folder of them, named by env steps."""
+
+import shutil
+import urllib.parse
+import warnings
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+_CHECKSUM = "checksum"
+
+
+class Checkpoint(NamedTuple):
+    path: Path
+    arrays: Arrays
+
+    @property
+    def env_steps(self) -> int:
+        return int(self.path.name)
+
+
+def quoted(name: str) -> str:
+    """Keys of observations and states may hold slashes, which a store would take for folders."""
+    return urllib.parse.quote(name, safe="")
+
+
+def unquoted(name: str) -> str:
+    return urllib.parse.unquote(name)
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    """A flat dict of a pytree's leaves, under names such as `actor.params.log_std`."""
+    named = jax.tree.leaves_with_path(tree)
+    return {quoted(jax.tree_util.keystr(path, simple=True, separator=".")): leaf for path, leaf in named}
+
+
+def is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def to_arrays(tree: Any) -> Arrays:
+    leaves = {name: leaf for name, leaf in _by_name(tree).items() if leaf.size}  # Orbax refuses empty arrays
+    return {name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for name, leaf in leaves.items()}
+
+
+def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
+    """A pytree like `template`, which may hold shapes alone, with the checkpoint's values."""
+
+    def restore(name: str, leaf: Any) -> Any:
+        held_as = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+        array = checkpoint.arrays.get(name) if leaf.size else np.zeros(held_as.shape)
+        if array is None or np.shape(array) != held_as.shape:
+            found = "is missing" if array is None else f"has shape {np.shape(array)}"
+            raise ValueError(
+                f"In {checkpoint.path}, {unquoted(name)} {found}, but config.json implies "
+                f"{held_as.shape}. Use the env and the networks that the run was trained with."
+            )
+        array = jax.numpy.asarray(array, held_as.dtype)
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+
+    return jax.tree.unflatten(jax.tree.structure(template), [restore(*pair) for pair in _by_name(template).items()])
+
+
+def _checksum(arrays: Arrays) -> int:
+    total = 0
+    for name in sorted(arrays):
+        total = zlib.crc32(np.asarray(arrays[name]).tobytes(), zlib.crc32(name.encode(), total))
+    return total
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # slow to import
+
+    # Each process of a distributed run acts alone here, rather than waiting for the others.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+
+def on_shelf(shelf: Path) -> list[Path]:
+    """The finished checkpoints, oldest first. One that is still being written has a longer name."""
+    return sorted((path for path in shelf.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
+
+
+def save(shelf: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
+    """Write under another name, rename, and only then drop all but the newest `keep`."""
+    path = shelf / str(env_steps)
+    try:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(path.absolute(), arrays | {_CHECKSUM: np.array(_checksum(arrays), np.uint32)}, force=True)
+    except Exception as error:
+        reason = str(error).partition(" [")[0]
+        raise OSError(f"Cannot write {path}; earlier checkpoints are whole. Is the disk full? {reason}") from error
+    finally:
+        for unfinished in shelf.glob("*.orbax-checkpoint-tmp*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+    for older in on_shelf(shelf)[:-keep]:
+        shutil.rmtree(older)
+
+
+def _read(path: Path) -> Checkpoint:
+    with _checkpointer() as checkpointer:
+        arrays = dict(checkpointer.restore(path.absolute()))
+    if _CHECKSUM in arrays and int(arrays.pop(_CHECKSUM)) != _checksum(arrays):
+        raise ValueError("its checksum differs")
+    return Checkpoint(path, arrays)
+
+
+def newest(shelf: Path) -> Checkpoint | None:
+    """The newest checkpoint that can be read, or None if none was ever finished."""
+    problems: list[str] = []
+    for path in reversed(on_shelf(shelf)):
+        try:
+            checkpoint = _read(path)
+        except Exception as error:
+            problems.append(f"{path} is damaged or incomplete ({str(error).partition(' [')[0][:200]})")
+            continue
+        if problems:
+            warnings.warn(f"{'; '.join(problems)}. Using {path} instead.", stacklevel=2)
+        return checkpoint
+    if problems:
+        raise ValueError(f"No checkpoint can be read: {'; '.join(problems)}.")
+    return None
+
+
+def set_aside_after(shelf: Path, env_steps: int) -> None:
+    """Rename the damaged checkpoints that `newest` passed over, so that they displace no sound one."""
+    for path in on_shelf(shelf):
+        if int(path.name) > env_steps:
+            shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
+            path.rename(aside)

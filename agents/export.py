@@ -1,0 +1,122 @@
+"""The actor as an ONNX model, checked against onnxruntime before it is written."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.extend
+import jax.numpy as jnp
+import numpy as np
+
+import fenv
+from fenv.spaces import Box
+
+from .actor import Actor
+from .extras import import_extra
+from .files import replace_file
+from .observations import Part, parts_of
+
+_OPSET = 18
+_MEMORY = "memory"
+# Of an action's or a memory's size, or of 1 if that is smaller.
+_TOLERANCE = 1e-4
+# Two choices can tie within rounding, and the runtimes may then pick differently.
+_TIES = 0.002
+
+
+def export_onnx(policy: fenv.Policy, path: str | os.PathLike) -> dict[str, Any]:
+    """Write the deterministic actor, from raw observations to env-ready actions.
+
+    Returns the model's inputs and outputs in order, and the largest difference that the check saw.
+    """
+    if not isinstance(policy, Actor):
+        raise TypeError(f"Expected a policy from PPO.policy, fit or load_policy, got a {type(policy).__name__}.")
+    path = Path(path).expanduser()
+    if path.suffix != ".onnx" or not path.parent.is_dir():
+        raise ValueError(f"Cannot write {path}: give a name that ends in .onnx, in a folder that exists.")
+    runtime, converter = import_extra("onnxruntime", "onnx"), import_extra("jax2onnx", "onnx")
+
+    parts = policy.roles.named(policy.roles.actor + policy.roles.mask)
+    actions = ["action" if not part.path else f"action/{part.name}" for part in parts_of(policy.head.layout)]
+    memory = [_MEMORY] if policy.network.memory_size else []
+    inputs, outputs = [part.name for part in parts] + memory, actions + [f"next_{name}" for name in memory]
+    if len({*inputs, *outputs}) < len(inputs + outputs):
+        raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
+
+    def act(*arrays: jax.Array) -> list[jax.Array]:
+        named = dict(zip(inputs, arrays, strict=True))
+        carry, distribution = policy.consider(arrays[-1] if memory else (), named)
+        return jax.tree.leaves((policy.head.to_env(distribution.mode()), carry))
+
+    examples = _examples(policy, parts)
+    with jax.default_matmul_precision("highest"):
+        expected = jax.device_get(jax.jit(jax.vmap(act))(*examples))
+    model = _convert(converter, act, examples, inputs, outputs)
+    interface = {"inputs": _describe(inputs, examples), "outputs": _describe(outputs, expected)}
+    model.metadata_props.add(key="fenv", value=json.dumps(interface))
+    serialized = model.SerializeToString()
+
+    session = runtime.InferenceSession(serialized, providers=["CPUExecutionProvider"])
+    actual = session.run(outputs, dict(zip(inputs, examples, strict=True)))
+    difference = max(map(_checked_difference, outputs, expected, actual))
+    replace_file(path, serialized)
+    return interface | {"checked_observations": len(examples[0]), "largest_difference": difference}
+
+
+def _convert(converter: Any, function: Any, examples: list[np.ndarray], inputs: list[str], outputs: list[str]) -> Any:
+    # While it traces, the converter swaps Flax's layers for ones that vmap cannot batch. So it gets a finished trace.
+    traced = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(function)(*(array[0] for array in examples)))
+    shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in examples]
+    for logger in ("jax2onnx", "onnx_ir"):
+        logging.getLogger(logger).setLevel(logging.ERROR)
+    with jax.numpy_rank_promotion("allow"):
+        model = converter.to_onnx(jax.vmap(traced), shapes, opset=_OPSET, input_names=inputs, output_names=outputs)
+    # Constants that nothing reads would make every runtime warn.
+    read = {name for node in model.graph.node for name in node.input}
+    has_subgraphs = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
+    for unused in [constant for constant in model.graph.initializer if constant.name not in read and not has_subgraphs]:
+        model.graph.initializer.remove(unused)
+    return model
+
+
+def _examples(policy: Actor, parts: list[Part]) -> list[np.ndarray]:
+    """Observations spread as the normalisers have seen them, and memories."""
+    rng, count = np.random.default_rng(0), 32 if any(part.is_image for part in parts) else 1000
+
+    def draw(part: Part) -> np.ndarray:
+        shape, dtype, space = (count, *part.space.shape), part.example().dtype, part.space
+        if not isinstance(space, Box):
+            return rng.integers(space.low, space.high, shape, dtype, endpoint=True)
+        if part.name in policy.roles.mask or dtype == np.bool_:
+            return (rng.random(shape) < 0.5).astype(dtype)
+        if part.is_image and dtype == np.uint8:
+            return rng.integers(0, 256, shape, dtype)
+        normalizer = jax.device_get(policy.normalizers[part.name])
+        mean, variance = (x.mean() if part.is_image else x.reshape(shape[1:]) for x in jax.tree.leaves(normalizer)[:2])
+        return np.clip(rng.normal(mean, np.sqrt(variance), shape), space.low, space.high).astype(dtype)
+
+    memory = rng.uniform(-1, 1, (count, policy.network.memory_size)).astype(np.float32)
+    return [draw(part) for part in parts] + ([memory] if memory.size else [])
+
+
+def _describe(names: list[str], arrays: list[np.ndarray]) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "shape": ["batch", *array.shape[1:]], "dtype": array.dtype.name}
+        for name, array in zip(names, arrays, strict=True)
+    ]
+
+
+def _checked_difference(name: str, expected: np.ndarray, actual: np.ndarray) -> float:
+    is_float = jnp.issubdtype(expected.dtype, jnp.floating)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        problem = f"is {actual.dtype}{list(actual.shape)} rather than {expected.dtype}{list(expected.shape)}"
+    elif not is_float and (share := np.mean(actual != expected)) > _TIES:
+        problem = f"differs in {share:.1%} of the choices"
+    elif is_float and not np.all(np.abs(actual - expected) <= _TOLERANCE * max(1, np.abs(expected).max())):
+        problem = f"differs by up to {np.abs(actual - expected).max():.2g}"
+    else:
+        return float(np.abs(actual - expected).max()) if is_float else 0.0
+    raise ValueError(f"Nothing was written: under onnxruntime, {name} {problem}. An encoder may use what ONNX lacks.")

@@ -1,0 +1,82 @@
+"""Where a run's metrics go: metrics.csv, TensorBoard, the user's callback and the learning curve."""
+
+import csv
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .extras import import_extra
+from .files import csv_text, replace_file
+from .plots import plot_learning_curve
+
+Row = dict[str, Any]
+_FIRST_COLUMNS = ("episodes", "episode_return", "episode_length", "success_once", "success_at_end")
+
+
+def rows_of(metrics: Mapping[str, np.ndarray], env_steps: Any, seconds: Any) -> list[Row]:
+    """One row for each of `env_steps`, from the metrics' first values."""
+    names = [name for name in _FIRST_COLUMNS if name in metrics] + sorted(set(metrics) - set(_FIRST_COLUMNS))
+    return [
+        {"env_steps": steps, "seconds": round(float(seconds[i]), 3)} | {name: metrics[name][i].item() for name in names}
+        for i, steps in enumerate(env_steps)
+    ]
+
+
+class Logbook:
+    """Opening one drops the rows after `env_steps`, which a resumed run will write again."""
+
+    def __init__(
+        self, folder: Path, env_steps: int = 0, tensorboard: bool = False, callback: Callable[[Row], Any] | None = None
+    ):
+        self._folder, self._path, self._callback = folder, folder / "metrics.csv", callback
+        self.rows = [row for row in _read_rows(self._path) if row["env_steps"] <= env_steps]
+        self._columns = list(self.rows[0]) if self.rows else []
+        if self._path.exists():
+            self._rewrite()
+        self._board = None
+        if tensorboard:
+            writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
+            self._board = writer(str(folder.absolute() / "tensorboard"), purge_step=env_steps + 1, flush_secs=10)
+
+    def add(self, rows: list[Row]) -> None:
+        self.rows += rows
+        if new := [name for name in rows[-1] if name not in self._columns]:
+            self._columns += new
+            self._rewrite()
+        else:
+            with self._path.open("a", newline="", encoding="utf-8") as file:
+                file.write(csv_text(self._columns, rows, header=False))
+        for row in rows if self._board or self._callback else ():
+            present = {name: value for name, value in row.items() if not math.isnan(value)}
+            for name in present.keys() - {"env_steps"} if self._board else ():
+                self._board.add_scalar(name, present[name], row["env_steps"])  # type: ignore[union-attr]
+            if self._callback:
+                self._callback(present)
+
+    def close(self, title: str) -> None:
+        if self._board:
+            self._board.close()
+        if self.rows:
+            plot_learning_curve(self.rows, title, self._folder / "learning_curve.png")
+
+    def _rewrite(self) -> None:
+        replace_file(self._path, csv_text(self._columns, self.rows) if self.rows else "")
+
+
+def _read_rows(path: Path) -> list[Row]:
+    if not path.exists():
+        return []
+    # A kill may have left half a line.
+    whole_lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]
+    try:
+        rows = [{name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(whole_lines)]
+        return [row | {name: row[name] for name in ("env_steps", "seconds", "episodes")} for row in rows]
+    except (KeyError, TypeError, ValueError, AttributeError, csv.Error) as error:
+        raise ValueError(f"Cannot read {path} ({error}). Move it away to resume without the earlier rows.") from error
+
+
+def _number(cell: str) -> int | float:
+    return int(cell) if cell.isdecimal() else float(cell or "nan")

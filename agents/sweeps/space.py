@@ -1,0 +1,130 @@
+"""From a search space to its points, and from a point to a PPO and an env."""
+
+import dataclasses
+import itertools
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+import fenv
+
+from ..ppo import PPO
+from ..settings import ENCODERS, WHOLE_NUMBERS, whole_number
+from ..spelling import did_you_mean
+
+MAX_MEMBERS = 2**16
+ENV_PREFIX = "env."
+SAMPLERS = ("sobol", "random")
+
+Point = dict[str, Any]
+Space = Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """Values to draw between `low` and `high`: evenly, or with `log`, evenly in their logarithm."""
+
+    low: float
+    high: float
+    log: bool = False
+
+    def __post_init__(self) -> None:
+        least = 0 if self.log else -math.inf
+        are_numbers = all(isinstance(end, int | float | np.number) for end in (self.low, self.high))
+        if not (are_numbers and least < self.low < self.high < math.inf):
+            raise ValueError(f"{self} needs finite numbers with {'0 < ' if self.log else ''}low < high.")
+
+    def at(self, share: float) -> float:
+        value = self.low * (self.high / self.low) ** share if self.log else self.low + (self.high - self.low) * share
+        return float(np.clip(float(f"{value:.6g}"), self.low, self.high))  # a table then shows the very value
+
+
+def points_of(space: Space, samples: int | None, sampler: str, seed: int) -> tuple[list[Point], tuple[int, ...]]:
+    """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges."""
+    if not isinstance(space, Mapping):
+        return _listed(space), (len(space),)
+    _check_names(space)
+    ranges = {name: values for name, values in space.items() if isinstance(values, Range)}
+    grid = {name: _as_list(name, values) for name, values in space.items() if name not in ranges}
+    if bool(ranges) != (samples is not None):
+        advice = f"Say how many to draw for {list(ranges)}" if ranges else "With no range to draw from, leave it out"
+        raise ValueError(f"samples is {samples}. {advice}.")
+    counts = [whole_number("samples", samples, MAX_MEMBERS)] if ranges else []
+    shape = (*map(len, grid.values()), *counts)
+    check_size(math.prod(shape))
+    draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]
+    points = [
+        dict(zip(grid, values, strict=True)) | draw for values in itertools.product(*grid.values()) for draw in draws
+    ]
+    return [{name: point[name] for name in space} for point in points], shape
+
+
+def check_size(members: int) -> None:
+    if members > MAX_MEMBERS:
+        raise ValueError(f"This sweep has {members:,} members, and the limit is {MAX_MEMBERS:,}. Draw from ranges.")
+
+
+def _listed(points: Any) -> list[Point]:
+    if not (isinstance(points, Sequence) and points and all(isinstance(point, Mapping) for point in points)):
+        raise TypeError(f"A search space is a dict of lists and ranges, or a list of dicts, but got {points!r}.")
+    if any(point.keys() != points[0].keys() for point in points):
+        raise ValueError(f"Every point must give the same settings, as the first does: {list(points[0])}.")
+    _check_names(points[0])
+    return [{name: _plain(value) for name, value in point.items()} for point in points]
+
+
+def _check_names(names: Any) -> None:
+    known = [name for name in vars(PPO()) if name not in ENCODERS]
+    for name in names:
+        if name not in known and not str(name).startswith(ENV_PREFIX):
+            raise ValueError(
+                f"Cannot sweep {name!r}.{did_you_mean(str(name), known)} "
+                f"Give a setting of PPO, or one of the env as {ENV_PREFIX}{name}."
+            )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic | jax.Array):
+        value = value.tolist()
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _as_list(name: str, values: Any) -> list[Any]:
+    if not isinstance(values := _plain(values), tuple | range) or not values:
+        raise TypeError(f"{name} is swept over {values!r}, but needs a list of values or a Range.")
+    check_size(len(values))
+    return [_plain(value) for value in values]
+
+
+def _draws(ranges: dict[str, Range], count: int, sampler: str, seed: int) -> list[Point]:
+    if sampler not in SAMPLERS:
+        raise ValueError(f"sampler is {sampler!r}, but must be one of {SAMPLERS}.")
+    if sampler == "random":
+        shares = np.random.default_rng(seed).random((count, len(ranges)))
+    else:
+        from scipy.stats import qmc  # slow to import
+
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # it prefers powers of 2
+            shares = qmc.Sobol(len(ranges), seed=seed).random(count)
+
+    def value(name: str, share: float) -> float:
+        drawn = ranges[name].at(share)
+        return round(drawn) if name in (*WHOLE_NUMBERS, f"{ENV_PREFIX}max_episode_steps") else drawn
+
+    return [{name: value(name, share) for name, share in zip(ranges, row, strict=True)} for row in shares]
+
+
+def env_settings(point: Point) -> dict[str, Any]:
+    return {name.removeprefix(ENV_PREFIX): value for name, value in point.items() if name.startswith(ENV_PREFIX)}
+
+
+def ppo_at(ppo: PPO, point: Point) -> PPO:
+    return ppo.replace(**{name: value for name, value in point.items() if not name.startswith(ENV_PREFIX)})
+
+
+def env_at(env: fenv.Env, point: Point) -> fenv.Env:
+    return env.replace(**changes) if (changes := env_settings(point)) else env

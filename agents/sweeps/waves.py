@@ -1,0 +1,106 @@
+"""Dividing a sweep's members into waves: those that train together, in one program."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+import fenv
+
+from .. import footprint
+from ..ppo import PPO
+
+# The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
+_SHARE_OF_MEMORY = 0.4
+
+
+class Member(NamedTuple):
+    number: int
+    ppo: PPO
+    env: fenv.Env
+    seed: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Wave:
+    """`size` is the vmap's. Copies of the first member fill it, so that a group's waves share a compilation."""
+
+    members: list[Member]
+    size: int
+    num_devices: int
+    swept_env_leaves: frozenset[int]
+
+    @property
+    def slots(self) -> list[Member]:
+        return self.members + self.members[:1] * (self.size - len(self.members))
+
+    @property
+    def batch(self) -> int:
+        """Env steps of one member's update."""
+        return math.prod(self.members[0].ppo.batch_shape(self.members[0].env))
+
+    @property
+    def num_updates(self) -> int:
+        return self.members[0].ppo.num_updates(self.members[0].env)
+
+
+def grouped(members: Sequence[Member]) -> list[list[Member]]:
+    """Members whose settings and envs differ only in the values of leaves."""
+    groups: dict[Any, list[Member]] = {}
+    for member in members:
+        leaves, structure = jax.tree.flatten((member.ppo, member.env))
+        groups.setdefault((structure, tuple(map(np.shape, leaves))), []).append(member)
+    return list(groups.values())
+
+
+def share_of_simulator(num_envs: int, members: int) -> int:
+    if num_envs % members:
+        counts = [count for count in range(1, num_envs + 1) if num_envs % count == 0]
+        raise ValueError(
+            f"{members} members cannot split a simulator of {num_envs} envs. Make it with num_envs="
+            f"{_nearest_multiples(num_envs, members)}, or train "
+            f"{' or '.join(map(str, sorted(sorted(counts, key=lambda count: abs(count - members))[:2])))} members."
+        )
+    return num_envs // members
+
+
+def _nearest_multiples(value: int, of: int) -> str:
+    below = value - value % of
+    return f"{below} or {below + of}" if below else str(of)
+
+
+def wave_size(group: list[Member], max_members: int | None) -> int:
+    """As many members as fit, spread evenly over the fewest waves."""
+    _, ppo, env, _ = group[0]
+    _, num_envs = ppo.batch_shape(env)
+    needs = ppo._footprint(env, num_envs)
+    if simulated := env.unwrapped.num_envs:
+        if simulated % num_envs:
+            raise ValueError(
+                f"Members of {num_envs} envs cannot split a simulator of {simulated}. Make it with num_envs="
+                f"{_nearest_multiples(simulated, num_envs)}, or leave the PPO's num_envs out."
+            )
+        footprint.check_fits({purpose: size * (simulated // num_envs) for purpose, size in needs.items()})
+        return simulated // num_envs
+    footprint.check_fits(needs)
+    # CPU devices share one memory.
+    memories = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
+    fitting = memories * max(1, int(min(len(group), _SHARE_OF_MEMORY * footprint.capacity() / sum(needs.values()))))
+    return evenly(len(group), min(fitting, max_members or fitting))
+
+
+def evenly(members: int, most: int) -> int:
+    return math.ceil(members / math.ceil(members / most))
+
+
+def waves_of(group: list[Member], size: int, may_pad: bool) -> list[Wave]:
+    devices = 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
+    if not may_pad:
+        devices = max(count for count in range(1, devices + 1) if size % count == 0)
+    padded = math.ceil(size / devices) * devices
+    columns = zip(*(jax.tree.leaves(member.env) for member in group), strict=True)
+    swept = frozenset(index for index, column in enumerate(columns) if len({*map(id, column)}) > 1)
+    return [Wave(group[start : start + size], padded, devices, swept) for start in range(0, len(group), size)]

@@ -1,0 +1,65 @@
+"""How a sweep's time and memory grow, and how it compares with the same runs one after another.
+
+    python benchmarks/sweeps.py
+
+Each measurement is a new process, and includes compilation. Exits with 1 if a target is missed.
+"""
+
+import json
+import resource
+import subprocess
+import sys
+import time
+
+SETTINGS = {"total_steps": 50_000, "num_envs": 4, "num_steps": 128, "num_epochs": 4, "num_minibatches": 4}
+EPISODES = 16
+
+
+def measure(kind, members):
+    import jax
+    import numpy as np
+
+    import fenv
+    from fenv_agents import PPO, sweep
+
+    ppo, env, rates = PPO(**SETTINGS), fenv.make("CartPole-v1"), np.geomspace(1e-4, 1e-2, members).tolist()
+
+    def run(ppo, env):
+        key = jax.random.key(0)
+        return fenv.evaluate(env, ppo.policy(ppo.train(env, key)[0]), key, EPISODES).returns.mean()
+
+    started = time.perf_counter()
+    if kind == "sweep":
+        scores = sweep(ppo, env, {"learning_rate": rates}, eval_episodes=EPISODES, progress=False).scores
+    else:
+        scores, program = [], jax.jit(run)
+        for rate in rates:
+            if kind == "compiling each":
+                jax.clear_caches()
+            scores.append(float(program(ppo.replace(learning_rate=rate), env)))
+    seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"seconds": seconds, "peak": peak, "score": float(np.mean(scores))}))
+
+
+def in_a_new_process(kind, members):
+    result = json.loads(subprocess.check_output([sys.executable, __file__, kind, str(members)]))
+    print(
+        f"{members} members, {kind}: {result['seconds']:.0f} s, {result['peak']:.0f} MiB, mean return {result['score']:.0f}",
+        flush=True,
+    )
+    return result
+
+
+if __name__ == "__main__" and sys.argv[1:]:
+    measure(sys.argv[1], int(sys.argv[2]))
+elif __name__ == "__main__":
+    small, medium, large = (in_a_new_process("sweep", members) for members in (16, 64, 160))
+    growth = {name: large[name] / small[name] for name in ("seconds", "peak")}
+    print(f"10x the members: {growth['seconds']:.1f}x the time, {growth['peak']:.1f}x the memory (target: at most 10x)")
+    once, each = (
+        in_a_new_process(kind, 64)["seconds"] / medium["seconds"] for kind in ("compiling once", "compiling each")
+    )
+    print(
+        f"The sweep is {each:.1f}x as fast as runs that each compile (target: 4x), and {once:.1f}x if they compile once"
+    )
+    sys.exit(max(growth.values()) > 10 or each < 4)
