@@ -9,7 +9,7 @@ from .conformance import EnvCheckError, check_env
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .policy import Policy, as_policy
-from .registry import from_gymnasium, make, register, registered
+from .registry import from_gymnasium, from_isaaclab, make, register, registered
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
 from .video import record
@@ -31,6 +31,7 @@ __all__ = [
     "envs",
     "evaluate",
     "from_gymnasium",
+    "from_isaaclab",
     "make",
     "record",
     "register",

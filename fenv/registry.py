@@ -22,6 +22,7 @@ class _Entry:
 
 
 _ENTRIES: dict[str, _Entry] = {}
+_PACKAGES_OF_EXTRAS = {"envpool": "envpool", "gymnasium": "gymnasium", "maniskill": "mani_skill"}
 
 
 def register(
@@ -109,12 +110,15 @@ def _make_native(
 
 
 def _load_bridge(name: str) -> ModuleType:
-    """Import a bridge only when it is used: each one imports its simulator, and is named after its extra."""
-    require_extra({"maniskill": "mani_skill"}.get(name, name), extra=name)
+    """Import a bridge only when it is used, since it may import its simulator."""
+    if name in _PACKAGES_OF_EXTRAS:
+        require_extra(_PACKAGES_OF_EXTRAS[name], extra=name)
     return importlib.import_module(f".bridge.{name}", __package__)
 
 
 def _make_bridged(bridge: str, name: str, /, num_envs: int = 1, **options: Any) -> Env:
+    if bridge == "gymnasium" and options.get("python") is not None:
+        return _load_bridge("gym").make(name, "gymnasium", num_envs=num_envs, **options)
     return _load_bridge(bridge).make(name, num_envs=num_envs, **options)
 
 
@@ -134,10 +138,22 @@ def from_gymnasium(
     return _load_bridge("gymnasium").from_gymnasium(source, num_envs, num_workers, info_keys, **options)
 
 
+def from_isaaclab(env: Any, *, log_keys: Any = (), main_thread: bool = False, **options: Any) -> Env:
+    """Bridge an Isaac Lab env that is already built. It is closed with the result; Kit is left running.
+
+    Args:
+        env: A Direct or manager-based env, as `gymnasium.make` returns it.
+        log_keys: Keys of `extras["log"]` that the task writes too seldom for a trial episode end to show.
+        main_thread: Keep to the main thread even without Kit.
+        **options: Those of `fenv.bridge.from_simulator`.
+    """
+    return _load_bridge("isaaclab").from_isaaclab(env, log_keys, main_thread, **options)
+
+
 register("Acrobot-v1", envs.Acrobot, max_episode_steps=500)
 register("CartPole-v1", envs.CartPole, max_episode_steps=500)
 register("MountainCar-v0", envs.MountainCar, max_episode_steps=200)
 register("MountainCarContinuous-v0", envs.MountainCarContinuous, max_episode_steps=999)
 register("Pendulum-v1", envs.Pendulum, max_episode_steps=200)
-for _bridge in ("envpool", "gymnasium", "maniskill"):
+for _bridge in ("envpool", "gym", "gymnasium", "isaacgym", "isaaclab", "maniskill"):
     register(f"{_bridge}/", functools.partial(_make_bridged, _bridge))

@@ -1,5 +1,7 @@
 """A stateful simulator as an ordinary `Env`."""
 
+import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +14,9 @@ from ..env import Env, TimeStep
 from ..spaces import Space
 from ..struct import Struct, static
 from ..wrappers.episodes import as_names
-from . import handle, main_thread, transports
+from . import devices, handle, main_thread, transports
 from .episodes import EpisodeOptions, Host, start_episodes
+from .foreign import ForeignSimulator, Recipe, as_recipe, find_python
 from .pool import Pool
 from .primitive import call_simulator
 from .simulator import Simulator
@@ -40,6 +43,7 @@ class BridgedEnv(Env):
     def reset(self, key: jax.Array) -> tuple[BridgeState, TimeStep]:
         out = self._call("reset", 0, {"seed": seed_from_key(key)}, token=scalar(np.int32))
         info = jax.tree.map(jnp.zeros_like, self.spec.outputs("step")["info"])
+        info |= {key: jax.tree.map(lambda zero: zero + jnp.nan, info[key]) for key in self.spec.sparse_info}
         return BridgeState(out["token"], out["snapshot"]), TimeStep.of(out["obs"], info=info)
 
     def step(self, state: BridgeState, action: Any) -> tuple[BridgeState, TimeStep]:
@@ -120,6 +124,7 @@ BRIDGE_OPTIONS = (
     "rewind",
     "transport",
     "timeout",
+    "python",
 )
 
 
@@ -131,7 +136,7 @@ def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, An
 
 
 def from_simulator(
-    factory: Callable[[int], Simulator],
+    factory: Callable[[int], Simulator] | str | Recipe,
     num_envs: int = 1,
     num_workers: int = 0,
     *,
@@ -141,6 +146,7 @@ def from_simulator(
     rewind: bool = False,
     transport: str = "auto",
     timeout: float | None = 300.0,
+    python: str | os.PathLike | None = None,
 ) -> Env:
     """Bridge a batched simulator.
 
@@ -154,9 +160,8 @@ def from_simulator(
         rewind: Keep a snapshot in the state, so that any state can be stepped, any number of times.
         transport: "dlpack" shares buffers, "host" copies through NumPy, "auto" shares where it can.
         timeout: Seconds after which a silent worker counts as hung; None waits for ever.
+        python: Another interpreter for the workers, at least one. `factory` is then named, as "module:name".
     """
-    if not callable(factory):
-        raise TypeError(f"Expected a function from num_envs to a Simulator, got {factory!r}.")
     num_envs = check_count("num_envs", num_envs, most=MAX_BRIDGED_ENVS)
     num_workers = check_count("num_workers", num_workers, least=0, most=min(num_envs, MAX_WORKERS))
     if max_episode_steps is not None:
@@ -168,9 +173,17 @@ def from_simulator(
     frame_skip = check_count("frame_skip", frame_skip)
     options = EpisodeOptions(max_episode_steps, frame_skip, as_names(last_info), bool(rewind))
 
+    if python is not None:
+        # Those workers only step. The episode contract is kept on this side.
+        foreign = as_recipe(factory), find_python(python), max(num_workers, 1), timeout
+        factory, num_workers = functools.partial(ForeignSimulator, *foreign), 0
+    if not callable(factory):
+        raise TypeError(f"Expected a function from num_envs to a Simulator, got {factory!r}.")
     host: Host
     if num_workers:
         host = Pool(factory, num_envs, num_workers, options, timeout)
     else:
         host = main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
-    return BridgedEnv(handle.Handle(host).number, host.spec, transport)
+    env = BridgedEnv(handle.Handle(host).number, host.spec, transport)
+    devices.leave_memory_for(*host.devices)
+    return env

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..spaces import Dict, Space
 from ..wrappers.episodes import LAST_SUCCESS, check_info_names
+from . import devices
 from .arrays import own_copy, to_numpy, write
 from .simulator import Simulator
 from .spec import Operation, Spec, allocate, narrow, space_of_rows
@@ -26,6 +27,7 @@ class Host(Protocol):
     """Where the envs live: `Episodes` in this process, or a `Pool` of workers with one each."""
 
     spec: Spec
+    devices: tuple[str | None, ...]
     needs_main_thread: bool
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
@@ -43,7 +45,9 @@ class Episodes:
         self._options = options
         self._limit = options.max_episode_steps or simulator.max_episode_steps
         self._readings = {*options.last_info, *simulator.last_info, LAST_SUCCESS}
-        self._copy = functools.partial(own_copy, torch_device=simulator.torch_device)
+        self.devices = tuple(map(devices.pinned, (simulator.torch_device, simulator.render_device)))
+        self._call = devices.fence(self.devices)
+        self._copy = functools.partial(own_copy, torch_device=self.devices[0])
         self._elapsed = np.zeros(simulator.num_envs, np.int32)
         self._seeds = np.zeros(simulator.num_envs, np.int32)
         check_info_names("last_info", options.last_info, simulator.info_space.spaces)
@@ -55,8 +59,9 @@ class Episodes:
             action_space=narrow(simulator.action_space),
             info_space=narrow(Dict(info | {LAST_SUCCESS: info["success"]} if self._adds_last_success else info)),
             snapshot_space=self._snapshot_space() if options.rewind else None,
-            torch_device=simulator.torch_device,
+            torch_device=self.devices[0],
             render_fps=simulator.render_fps / options.frame_skip,
+            sparse_info=tuple(simulator.sparse_info),
         )
         if options.rewind:
             self._check_rewind()
@@ -67,7 +72,7 @@ class Episodes:
         if inputs.get("snapshot"):
             self._restore(inputs["snapshot"])
         if operation == "render":
-            return np.ascontiguousarray(to_numpy(self.simulator.render()))
+            return np.ascontiguousarray(to_numpy(self._call(self.simulator.render)))
         if operation == "reset":
             self._reset(inputs["seed"], outputs)
         else:
@@ -81,20 +86,20 @@ class Episodes:
     def _reset(self, seeds: Any, out: dict[str, Any]) -> None:
         self._seeds[:] = to_numpy(seeds)
         self._elapsed[:] = 0
-        write(out["obs"], self.simulator.reset(self._seeds.copy()), "observation")
+        write(out["obs"], self._call(self.simulator.reset, self._seeds.copy()), "observation")
 
     def _step(self, action: Any, out: dict[str, Any]) -> None:
-        done = self._record(self.simulator.step(self._copy(action)), out, None)
+        done = self._record(self._call(self.simulator.step, self._copy(action)), out, None)
         for _ in range(self._options.frame_skip - 1):
             if done.all():
                 break
-            result = self.simulator.step_rows(~done, self._copy(action))
+            result = self._call(self.simulator.step_rows, ~done, self._copy(action))
             done = self._record(result, out, ~done)
         write(out["obs"], out["final_obs"], "observation")
         if np.count_nonzero(done):
             self._seeds[done] = _next_seeds(self._seeds[done])
             self._elapsed[done] = 0
-            fresh = self.simulator.reset_rows(done.copy(), self._seeds.copy())
+            fresh = self._call(self.simulator.reset_rows, done.copy(), self._seeds.copy())
             write(out["obs"], fresh, "observation", done)
 
     def _record(self, result: tuple, out: dict[str, Any], rows: np.ndarray | None) -> np.ndarray:
@@ -115,15 +120,15 @@ class Episodes:
         return to_numpy(out["terminated"] | out["truncated"])
 
     def _snapshot(self) -> dict[str, Any]:
-        return {"simulator": self.simulator.snapshot(), "elapsed": self._elapsed, "seed": self._seeds}
+        return {"simulator": self._call(self.simulator.snapshot), "elapsed": self._elapsed, "seed": self._seeds}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         self._elapsed[:] = to_numpy(snapshot["elapsed"])
         self._seeds[:] = to_numpy(snapshot["seed"])
-        self.simulator.restore(self._copy(snapshot["simulator"]))
+        self._call(self.simulator.restore, self._copy(snapshot["simulator"]))
 
     def _snapshot_space(self) -> Space:
-        self.simulator.reset(self._seeds.copy())
+        self._call(self.simulator.reset, self._seeds.copy())
         try:
             return space_of_rows(self._snapshot())
         except NotImplementedError as reason:

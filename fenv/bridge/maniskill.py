@@ -1,7 +1,6 @@
 """ManiSkill: one batched scene on CUDA, or one scene per env on the CPU."""
 
 import functools
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from .. import spaces
 from ..checks import suggest
 from ..env import Env
-from . import gym_spaces, vulkan
+from . import devices, gym_spaces, vulkan
 from .arrays import write
 from .env import from_simulator, split_options
 from .instances import Instances, split_rows
@@ -31,7 +30,8 @@ class Scene(Simulator):
     def __init__(self, task: Any, kwargs: dict[str, Any], ignore_terminations: bool, rewind: bool, num_envs: int):
         vulkan.require_device()
         self.env = task.make(num_envs=num_envs, **kwargs)
-        if num_envs > 1 and self.env.reconfiguration_freq != 0:
+        self._rebuilds_scene = self.env.reconfiguration_freq != 0
+        if num_envs > 1 and self._rebuilds_scene:
             self.env.close()
             raise ValueError("A batched scene cannot be rebuilt while some envs run on. Set reconfiguration_freq=0.")
         self._ignore_terminations = ignore_terminations
@@ -39,6 +39,7 @@ class Scene(Simulator):
         self.reseeds_every_episode = rewind or num_envs == 1
         self.num_envs = num_envs
         self.torch_device = str(self.env.device)
+        self.render_device = _render_gpu(self.env)
         self.max_episode_steps = task.max_episode_steps
         self.render_fps = float(self.env.control_freq)
         obs, info = self.env.reset(seed=0)
@@ -57,13 +58,13 @@ class Scene(Simulator):
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         options = {"env_idx": torch.as_tensor(np.flatnonzero(mask), device=self.env.device)}
         seed_list = _seed_list(seeds, mask)
-        targets = jax.tree.map(torch.clone, self.env.agent.get_controller_state())
+        # A partial reset also resets the controller targets of the envs that are still running.
+        targets = {} if mask.all() else jax.tree.map(torch.clone, self.env.agent.get_controller_state())
         # Objects are placed with torch's global generator. Unseeded, NumPy's go on from the last full reset.
         with torch.random.fork_rng():
             torch.manual_seed(seed_list[0])
             obs, _ = self.env.reset(seed=seed_list if self.reseeds_every_episode else None, options=options)
-        # A partial reset also resets the controller targets of the envs that are still running.
-        if jax.tree.leaves(targets) and not mask.all():
+        if jax.tree.leaves(targets):
             write(targets, self.env.agent.get_controller_state(), "controller state", mask)
             self.env.agent.set_controller_state(targets)
         return obs
@@ -78,7 +79,7 @@ class Scene(Simulator):
         return self.env.render_rgb_array()
 
     def snapshot(self) -> dict[str, Any]:
-        if self.env.reconfiguration_freq != 0:
+        if self._rebuilds_scene:
             raise NotImplementedError("this task rebuilds its scene between episodes, which no snapshot holds")
         return {"scene": self.env.get_state_dict(), "task": {name: vars(self.env)[name] for name in self._task_state}}
 
@@ -112,6 +113,11 @@ class Scene(Simulator):
 
     def close(self) -> None:
         self.env.close()
+
+
+def _render_gpu(env: Any) -> str | None:
+    device = env.backend.render_device
+    return f"cuda:{device.cuda_id}" if device is not None and device.is_cuda() and torch.cuda.is_available() else None
 
 
 def _seed_list(seeds: np.ndarray, mask: np.ndarray) -> list[int]:
@@ -169,16 +175,37 @@ def _registered_tasks() -> dict[str, Any]:
     return REGISTERED_ENVS
 
 
-def make(name: str, /, ignore_terminations: bool = False, **options: Any) -> Env:
+def _set_backend(keywords: dict[str, Any], part: str, engine: str, device: str | None) -> None:
+    """Say `sim_device` or `render_device` in ManiSkill's words."""
+    if device is None:
+        return
+    if f"{part}_backend" in keywords:
+        raise ValueError(f"{part}_device and {part}_backend say the same thing. Give one of them.")
+    keywords[f"{part}_backend"] = (
+        f"{engine}_{devices.check_device(f'{part}_device', device, torch.cuda.device_count())}"
+    )
+
+
+def make(
+    name: str,
+    /,
+    ignore_terminations: bool = False,
+    sim_device: str | None = None,
+    render_device: str | None = None,
+    **options: Any,
+) -> Env:
     tasks = _registered_tasks()
     if name not in tasks:
         raise ValueError(f"ManiSkill has no task {name!r}.{suggest(name, tasks)}")
     ours, theirs = split_options(options)
     theirs.setdefault("obs_mode", "state")
+    _set_backend(theirs, "sim", "physx", sim_device)
+    _set_backend(theirs, "render", "sapien", render_device)
     if theirs.get("sim_backend", "auto") == "auto":
         use_cuda = torch.cuda.is_available() and not ours.get("num_workers")
         theirs["sim_backend"] = "physx_cuda" if use_cuda else "physx_cpu"
-    theirs.setdefault("render_backend", "gpu" if torch.cuda.is_available() else "cpu")
+    _, colon, gpu = theirs["sim_backend"].partition(":")
+    theirs.setdefault("render_backend", f"gpu{colon}{gpu}" if torch.cuda.is_available() else "cpu")
     rewind = bool(ours.get("rewind"))
     make_scene = functools.partial(Scene, tasks[name], theirs, ignore_terminations, rewind)
     if "cpu" in theirs["sim_backend"]:
@@ -190,6 +217,5 @@ def make(name: str, /, ignore_terminations: bool = False, **options: Any) -> Env
         return from_simulator(functools.partial(_cpu_batch, make_scene), **ours)
     if ours.get("num_workers"):
         raise ValueError("On CUDA, ManiSkill is one batched scene. Leave num_workers out, or use physx_cpu.")
-    # JAX would otherwise take 75% of the card when it starts. Once it has, this changes nothing.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    devices.leave_memory_for("cuda")
     return from_simulator(make_scene, **ours)

@@ -19,8 +19,10 @@ class Simulator(abc.ABC):
         action_space: Of one env.
         info_space: The `info` keys that reach JAX.
         last_info: The `info` keys that are readings: under `frame_skip`, they are not added up.
+        sparse_info: The `info` keys that are NaN on steps with nothing to report, and so after a reset.
         max_episode_steps: The task's time limit, if the bridge is to apply it.
         torch_device: None to exchange NumPy arrays, or the device of the torch tensors to exchange.
+        render_device: A second GPU that some of those tensors come from, such as camera images.
         needs_main_thread: Whether every call must come from the main thread. See `fenv.run`.
         render_fps: Steps per second of real time.
     """
@@ -30,8 +32,10 @@ class Simulator(abc.ABC):
     action_space: Space
     info_space: Dict = Dict()
     last_info: tuple[str, ...] = ()
+    sparse_info: tuple[str, ...] = ()
     max_episode_steps: int | None = None
     torch_device: str | None = None
+    render_device: str | None = None
     needs_main_thread: bool = False
     render_fps: float = 30.0
 

@@ -24,6 +24,7 @@ class Spec:
     snapshot_space: Space | None
     torch_device: str | None
     render_fps: float
+    sparse_info: tuple[str, ...] = ()
 
     def inputs(self, operation: Operation) -> dict[str, Any]:
         """The nested shapes and dtypes that one env passes in."""

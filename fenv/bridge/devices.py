@@ -1,0 +1,93 @@
+"""Sharing GPUs between JAX and a simulator: naming them, ordering their streams, and leaving memory."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import transports
+
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+MEMORY_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+MEMORY_ADVICE = (
+    f"Set {PREALLOCATE}=false before JAX first uses the GPU, or give JAX a share of its own with "
+    f"{MEMORY_FRACTIONS[0]}=0.25."
+)
+
+
+def check_device(option: str, device: Any, num_gpus: int | None = None) -> str:
+    """`device` as "cpu" or "cuda:N"."""
+    if not (match := re.fullmatch(r"cpu|cuda(?::(\d+))?", str(device))):
+        raise ValueError(f"{option} is {device!r}, but must be 'cpu', 'cuda' or 'cuda:N'.")
+    if match[0] == "cpu":
+        return "cpu"
+    index = int(match[1] or 0)
+    if num_gpus is not None and index >= num_gpus:
+        known = ", ".join(repr(name) for name in ["cpu", *(f"cuda:{gpu}" for gpu in range(num_gpus))])
+        raise ValueError(f"{option} is {device!r}, but torch sees only {known}. Choose one, or run fenv doctor.")
+    return f"cuda:{index}"
+
+
+def is_cuda(device: str | None) -> bool:
+    return device is not None and device.startswith("cuda")
+
+
+def pinned(device: str | None) -> str | None:
+    """A bare "cuda" means each thread's current GPU, and XLA's threads have their own. Name this thread's."""
+    torch = sys.modules.get("torch")
+    if device == "cuda" and torch and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return device and str(device)
+
+
+def fence(devices: Sequence[str | None]) -> Callable[..., Any]:
+    """A function that calls a simulator's method, with its GPUs idle before and after.
+
+    The simulator may work on any stream, so nothing less than the whole device can be waited for. The
+    first wait lets it see its action and reuse its buffers; the second lets the bridge read its results.
+    """
+    gpus = list(dict.fromkeys(filter(is_cuda, devices)))
+
+    def call(method: Callable[..., Any], *arguments: Any) -> Any:
+        if not gpus:
+            return method(*arguments)
+        import torch
+
+        with torch.cuda.device(gpus[0]):
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+            result = method(*arguments)
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+        return result
+
+    return call
+
+
+def leave_memory_for(*devices: str | None) -> None:
+    """Keep JAX from taking 75% of a GPU that a simulator is on, or warn if that is too late."""
+    if not any(map(is_cuda, devices)) or any(name in os.environ for name in MEMORY_FRACTIONS):
+        return
+    if not transports.started_devices():
+        os.environ.setdefault(PREALLOCATE, "false")
+    elif jax_hoards_memory():
+        warnings.warn(
+            f"JAX has started, and reserves 75% of each GPU's memory, so the simulator may run out. {MEMORY_ADVICE} "
+            "Making the env before any JAX array also works.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def jax_hoards_memory() -> bool:
+    """Whether a started JAX takes its default share up front."""
+    gpus = [device for device in transports.started_devices() if device.platform == "gpu"]
+    if not gpus or any(name in os.environ for name in MEMORY_FRACTIONS):
+        return False
+    # The variable may have been set after JAX read it, so ask the allocator too.
+    pools = [gpu.memory_stats() or {} for gpu in gpus]
+    is_full = any(pool.get("pool_bytes", 0) > 0.9 * pool.get("bytes_limit", float("inf")) for pool in pools)
+    on_demand = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "platform"
+    return is_full or not (on_demand or os.environ.get(PREALLOCATE) in ("false", "False", "0"))

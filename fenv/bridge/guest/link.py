@@ -1,0 +1,104 @@
+"""A worker's end of its link with the parent process, under any interpreter."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import gc
+import mmap
+import os
+import select
+import signal
+import sys
+import time
+import traceback
+from multiprocessing.connection import Connection
+from typing import Any, Callable, Iterator
+
+DONE, _MESSAGE_FOLLOWS = b"d", b"m"
+_SPIN_SECONDS = 0.003
+
+
+def serve(job: Any, channel: int, lifeline: int, memory: int, stack_log: int) -> None:
+    """Do the parent's bidding until it closes.
+
+    `job.start(message)` builds the envs and describes them, `job.attach(arrays, first_row)` gets its rows
+    of the shared memory, and `job.run(command)` obeys one byte.
+    """
+    for descriptor in (channel, lifeline, memory, stack_log):
+        os.set_inheritable(descriptor, False)
+    _end_with_parent(lifeline)
+    # Stacks for the parent to report: after a crash, and on request when this process hangs.
+    faulthandler.enable(stack_log)
+    faulthandler.register(signal.SIGUSR1, stack_log)
+    parent = Connection(channel)
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has closed
+        if _answer(parent, job.start, parent.recv_bytes()):
+            with contextlib.closing(job):
+                layout, rows = parent.recv()
+                job.attach(map_arrays(memory, layout, rows), rows.start)
+                gc.freeze()  # the collector need never again walk what was imported and built
+                for command in _commands(channel):
+                    _answer(parent, job.run, command)
+
+
+def map_arrays(descriptor: int, layout: Any, rows: slice) -> Any:
+    """Some rows of the shared arrays. `layout` nests dicts and tuples around lists of shape, dtype and offset."""
+    import numpy as np  # late, so that its absence is reported like any other error
+
+    memory = mmap.mmap(descriptor, 0)
+
+    def view(part: Any) -> Any:
+        if isinstance(part, dict):
+            return {key: view(inner) for key, inner in part.items()}
+        if isinstance(part, tuple):
+            return tuple(map(view, part))
+        shape, dtype, offset = part
+        return np.ndarray(shape, dtype, memory, offset)[rows]
+
+    return view(layout)
+
+
+def _end_with_parent(lifeline: int) -> None:
+    """Have the kernel signal this process group when the parent's end of the pipe closes.
+
+    A watching thread would not do: it never runs while an env is stuck in C with the GIL held.
+    """
+    import fcntl
+
+    # SIGIO is fatal by default on Linux, and ignored elsewhere.
+    on_sigio = signal.SIG_DFL if sys.platform == "linux" else lambda *_: os.killpg(0, signal.SIGKILL)
+    signal.signal(signal.SIGIO, on_sigio)
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _commands(descriptor: int) -> Iterator[int]:
+    """Commands until the parent closes.
+
+    A worker stays awake a moment after each. Asleep, it would pay to wake its core, and the kernel
+    would often wake two workers on the same one.
+    """
+    poller = select.poll()
+    poller.register(descriptor, select.POLLIN)
+    while True:
+        bedtime = time.perf_counter() + _SPIN_SECONDS
+        while not poller.poll(0) and time.perf_counter() < bedtime:
+            os.sched_yield()
+        command = os.read(descriptor, 1)
+        if not command:
+            return
+        yield command[0]
+
+
+def _answer(channel: Connection, work: Callable[[Any], Any], argument: Any) -> bool:
+    """Reply with the result, or with the error's kind, message and traceback. Returns whether it went well."""
+    try:
+        status, payload = "ok", work(argument)
+    except Exception as error:
+        kind = next(cls for cls in type(error).__mro__ if cls.__module__ == "builtins")
+        status, payload = "error", (kind.__name__, f"{type(error).__name__}: {error}", traceback.format_exc())
+    os.write(channel.fileno(), DONE if payload is None else _MESSAGE_FOLLOWS)
+    if payload is not None:
+        channel.send((status, payload))
+    return status == "ok"

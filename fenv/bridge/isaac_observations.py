@@ -1,0 +1,74 @@
+"""Observing an Isaac Lab env between two of its own observations, without changing what it sees later."""
+
+import contextlib
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import torch
+
+# Isaac Lab's classes that advance whenever they are given an observation.
+_MEMORIES = {"CircularBuffer", "DelayBuffer", "ModifierBase", "NoiseModel"}
+_SEARCH_DEPTH = 3
+
+
+def observer(env: Any) -> Any:
+    """A function that returns what `env` would observe if its step ended now.
+
+    Isaac Lab's own `compute_final_obs` is absent from 2.3, leaves the newest frame out of histories, and
+    advances filters and frame stacks twice for the envs that run on. This advances them, and winds them back.
+    """
+    manager = getattr(env, "observation_manager", None)
+    if manager is None:
+        owners = [env]
+    else:
+        owners = [manager, *(term.func for group in manager._group_obs_class_term_cfgs.values() for term in group)]
+    holders = {id(holder): holder for owner in owners for holder in (owner, *_memories(owner, _SEARCH_DEPTH))}
+
+    def observe() -> Any:
+        with _wound_back(list(holders.values())):
+            obs = _observe_direct(env) if manager is None else manager.compute(update_history=True)
+            return jax.tree.map(torch.clone, obs)
+
+    return observe
+
+
+def _observe_direct(env: Any) -> Any:
+    if hasattr(env, "_compute_observations"):
+        return env._compute_observations()
+    obs = env._get_observations()  # 2.3 adds the noise inside `step`
+    if env.cfg.observation_noise_model:
+        obs = {**obs, "policy": env._observation_noise_model(obs["policy"])}
+    return obs
+
+
+def _memories(owner: Any, depth: int) -> Iterator[Any]:
+    if any(cls.__name__ in _MEMORIES for cls in type(owner).__mro__):
+        yield owner
+        depth = max(depth, 1)  # a delay keeps a buffer of its own
+    if depth and not isinstance(owner, type | types.ModuleType):
+        parts = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
+        for part in owner if isinstance(owner, list) else list(parts.values()):
+            yield from _memories(part, depth - 1)
+
+
+@contextlib.contextmanager
+def _wound_back(holders: list[Any]) -> Iterator[None]:
+    """Afterwards, each holder's attributes are what they were, and so are the contents of its tensors."""
+    attributes = [dict(vars(holder)) for holder in holders]
+    tensors = [value for saved in attributes for value in saved.values() if _is_writable(value)]
+    copies = [(tensor._version, tensor.clone()) for tensor in tensors]
+    try:
+        yield
+    finally:
+        # Only those that torch saw change: the others may be views that the physics has refreshed.
+        changed = [(t, copy) for t, (version, copy) in zip(tensors, copies, strict=True) if t._version != version]
+        for tensor, copy in changed:
+            tensor.copy_(copy)
+        for holder, saved in zip(holders, attributes, strict=True):
+            vars(holder).update(saved)
+
+
+def _is_writable(value: Any) -> bool:
+    return torch.is_tensor(value) and not (value.is_inference() or value.requires_grad or 0 in value.stride())
