@@ -6,6 +6,7 @@ The public API is what the `__all__` of this package and of its listed submodule
 from . import bridge, envs, spaces, wrappers
 from .bridge.main_thread import run
 from .conformance import EnvCheckError, check_env
+from .diagnosis import doctor
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .policy import Policy, as_policy
@@ -28,6 +29,7 @@ __all__ = [
     "bridge",
     "check_env",
     "continue_rollout",
+    "doctor",
     "envs",
     "evaluate",
     "from_gymnasium",

@@ -1,21 +1,45 @@
 import functools
 import importlib.util
 import os
+from pathlib import Path
 
-import hypothesis
 import jax
 import pytest
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-hypothesis.settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
-hypothesis.settings.load_profile("quick")
+# Tests share the GPU with torch, and with the processes that they start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
+    from hypothesis import settings
+
+    settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
+    settings.load_profile("quick")
+
+ROOT = Path(__file__).parent.parent
+# Only the Isaac Lab environment has these. The double of IsaacGymEnvs reads its configs with the real Hydra.
+ISAAC_PACKAGES = {"isaaclab", "hydra"}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "isaac: belongs to `make test-isaac`; simulator('isaaclab') implies it")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(marker.args[0] in ISAAC_PACKAGES for marker in item.iter_markers("simulator")):
+            item.add_marker("isaac")
+        elif item.get_closest_marker("isaac"):
+            item.add_marker(pytest.mark.simulator("isaaclab"))
 
 
 @functools.cache
 def why_unavailable(package):
+    if package.startswith("gym-"):
+        return None if (ROOT / f".venv-{package}" / "stamp").exists() else f"{package} is absent: run `make old-gym`"
     if importlib.util.find_spec(package) is None:
-        return f"{package} is not installed: run `make install`"
+        return f"{package} is not installed: run `make {'test-isaac' if package in ISAAC_PACKAGES else 'install'}`"
     if package == "mani_skill":
         from fenv.bridge.vulkan import require_device
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import unittest.mock
 import warnings
 import weakref
 
@@ -242,6 +243,11 @@ def test_a_new_env_of_the_same_shape_compiles_nothing():
         assert first_env(steps.terminated) == [False, False, True]
 
 
+def run_on_two_devices(program):
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.path.dirname(__file__)}
+    return subprocess.run([sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True)
+
+
 def test_sharded_inputs_are_refused_rather_than_crashing_xla():
     program = """
 import jax, numpy as np, toys
@@ -250,18 +256,40 @@ keys = jax.device_put(toys.keys(4), jax.sharding.NamedSharding(mesh, jax.shardin
 with toys.bridged_counter() as (env, _):
     jax.jit(jax.vmap(env.reset))(keys)
 """
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.path.dirname(__file__)}
-    result = subprocess.run([sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True)
+    result = run_on_two_devices(program)
     assert result.returncode == 1
     assert "one process per device" in result.stderr
+
+
+def test_the_learner_may_be_on_any_of_jaxs_devices():
+    program = """
+import jax, numpy as np, toys
+first, second = jax.devices()
+for transport in ("dlpack", "host"):
+    with toys.bridged_counter(transport=transport) as (env, _):
+        for device in (second, first, second):
+            steps = toys.rollout(env, toys.IDLE, jax.device_put(toys.KEY, device), num_steps=3)
+            assert steps.obs.devices() == {device} and steps.final_obs[-1, 0, 0] == 3
+        with jax.default_device(second):
+            assert toys.rollout(env, toys.IDLE, jax.random.key(0), num_steps=3).obs.devices() == {second}
+        state, _ = jax.vmap(env.reset)(jax.device_put(toys.keys(4), first))
+        _, timestep = jax.vmap(env.step)(state, jax.device_put(np.zeros(4, np.int32), second))
+        assert timestep.obs.devices() == {second} and timestep.obs[0, 0] == 1
+"""
+    result = run_on_two_devices(program)
+    assert result.returncode == 0, result.stderr
 
 
 class OnCuda(CounterSimulator):
     torch_device = "cuda:0"
 
 
+class OnSecondGpu(CounterSimulator):
+    torch_device = "cuda:1"
+
+
 def lowered_for(platform, env):
-    return jax.jit(jax.vmap(env.reset)).trace(keys(4)).lower(lowering_platforms=(platform,)).as_text()
+    return rollout.trace(env, IDLE, KEY, num_steps=8).lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -271,23 +299,32 @@ def lowered_for(platform, env):
         ("cpu", CounterSimulator, "host", "xla_ffi_python_cpu_callback"),
         ("cpu", OnCuda, "auto", "xla_ffi_python_cpu_callback"),
         ("cuda", OnCuda, "auto", "xla_buffer_python_gpu_callback"),
+        ("cuda", OnSecondGpu, "auto", "xla_buffer_python_gpu_callback"),
+        ("cuda", OnCuda, "host", "xla_ffi_python_gpu_callback"),
+        ("cuda", CounterSimulator, "auto", "xla_ffi_python_gpu_callback"),
     ],
 )
-def test_the_transport_follows_the_devices(platform, kind, wanted, target):
+def test_the_transport_of_a_rollout_follows_the_devices(platform, kind, wanted, target, absent_back_end):
     with bridged_counter(kind=kind, transport=wanted) as (env, _):
         text = lowered_for(platform, env)
-    assert text.count("custom_call @xla_") == text.count(f"custom_call @{target}") == 1
+    assert text.count("custom_call @xla_") == text.count(f"custom_call @{target}") == 2  # the reset, and the step
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_cpu_simulator_under_an_accelerator_takes_the_host_transport(platform, monkeypatch):
-    # JAX cannot finish a host callback for a back end that is absent, so stop where it would begin.
-    def stop(*_, **__):
-        raise NotImplementedError("host callback")
+@pytest.mark.parametrize("kind", [CounterSimulator, OnCuda])
+def test_a_rollout_on_a_tpu_takes_the_host_transport(kind, absent_back_end):
+    with bridged_counter(kind=kind) as (env, _):
+        text = lowered_for("tpu", env)
+    assert "custom_call @xla_" not in text
+    assert absent_back_end.make_python_callback_from_host_send_and_recv.call_count == 2
+    assert text.count("stablehlo.send") + text.count("stablehlo.recv") == text.count("is_host_transfer = true") > 0
 
-    monkeypatch.setattr(jax.interpreters.mlir, "emit_python_callback", stop)
-    with bridged_counter() as (env, _), pytest.raises(NotImplementedError, match="host callback"):
-        lowered_for(platform, env)
+
+@pytest.fixture
+def absent_back_end(monkeypatch):
+    """JAX asks for the platform's client to lower a host callback, though only to register the function."""
+    client = unittest.mock.Mock()
+    monkeypatch.setattr(jax.interpreters.mlir.ModuleContext, "get_backend", lambda *_, **__: client)
+    return client
 
 
 def test_dlpack_is_refused_across_devices():

@@ -2,7 +2,11 @@
 
 import dataclasses
 import functools
+import json
+import subprocess
+import sys
 import warnings
+import weakref
 from collections.abc import Callable
 
 import chex
@@ -12,7 +16,8 @@ import numpy as np
 import pytest
 from gym_toys import GymCounter, Messy
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from toys import KEY, CounterSimulator, keys
+from isaac_toys import CARTPOLES, cartpole, open_isaac_env
+from toys import KEY, CounterSimulator, gym_python, keys
 
 import fenv
 
@@ -90,6 +95,61 @@ def maniskill_loop(seed, limit):
     return reset, lambda action: tuple(value[0].numpy() for value in env.step(action.copy())[:4])
 
 
+# Old Gym's own loop, under its own Python. A line in is an action, or null to reset.
+OLD_GYM_LOOP = """
+import gym, json, numpy, sys
+name, seed, limit = json.loads(sys.argv[1])
+env = gym.wrappers.TimeLimit(gym.make(name).unwrapped, limit)
+env.seed(seed)
+for action in map(json.loads, sys.stdin):
+    result = env.reset() if action is None else env.step(numpy.float32(action) if type(action) is list else action)
+    print(json.dumps(result, default=lambda value: value.tolist()), flush=True)
+"""
+
+
+def old_gym(version, name):
+    def build(seed, limit):
+        command = [gym_python(version), "-W", "ignore", "-c", OLD_GYM_LOOP, json.dumps([name, seed, limit])]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+        def ask(action=None):
+            print(json.dumps(action), file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        def step(action):
+            obs, reward, done, info = ask(action.tolist())
+            timed_out = info.get("TimeLimit.truncated", False)
+            return np.array(obs), reward, done and not timed_out, timed_out
+
+        def reset():
+            return np.array(ask())
+
+        weakref.finalize(step, process.communicate)
+        return reset, step
+
+    return Backend(f"gym-{version}", by_id(f"gym/{name}", python=gym_python(version)), build)
+
+
+def isaac_loop(seed, limit):
+    """One row of the open simulation, driven directly, with Isaac Lab's own final observations."""
+    import torch
+
+    seeds = [int(fenv.bridge.seed_from_key(key)) for key in keys(NUM_ENVS)]
+    env, row, latest = open_isaac_env(), seeds.index(seed), []
+
+    def of_row(obs):
+        return {"policy": obs["policy"][row].numpy().copy()}
+
+    def step(action):
+        env.cfg.compute_final_obs = True
+        obs, reward, terminated, truncated, extras = env.step(torch.tensor(action).repeat(NUM_ENVS, 1))
+        env.cfg.compute_final_obs, latest[:] = False, [obs]
+        last = extras["final_obs"] if terminated[row] or truncated[row] else obs
+        return of_row(last), reward[row].item(), terminated[row].item(), truncated[row].item()
+
+    return lambda: of_row(latest[0] if latest else env.reset(seed=seeds[0])[0]), step
+
+
 def without_text(obs):
     return {
         "last": {"gear": obs["last"]["gear"], "arm": tuple(map(np.asarray, obs["last"]["arm"]))},
@@ -156,6 +216,17 @@ BACKENDS = {
     "envpool-atari": envpool_id("Pong-v5"),
     "envpool-minigrid": envpool_id("MiniGrid-DoorKey-5x5-v0"),
     "maniskill": Backend("mani_skill", by_id("maniskill/PushCube-v1", sim_backend="physx_cpu"), maniskill_loop),
+    "gym-0.19": old_gym("0.19", "Pendulum-v0"),
+    "gym-0.23": old_gym("0.23", "CartPole-v1"),
+    "gymnasium-as-guest": dataclasses.replace(
+        gym_id("Blackjack-v1"), make=by_id("gymnasium/Blackjack-v1", python=sys.executable), has_workers=False
+    ),
+    **{
+        f"isaaclab-{workflow}": Backend(
+            "isaaclab", functools.partial(cartpole, workflow), isaac_loop, has_workers=False
+        )
+        for workflow in CARTPOLES
+    },
 }
 
 

@@ -50,7 +50,8 @@ def heavy_rollout(env, num_steps):
     """XLA keeps a light loop on the calling thread, which would hide the problem."""
 
     def act(weights, key, obs):
-        return (jnp.tanh((weights + obs[0]) @ weights).sum() > 0).astype(jnp.int32)
+        total = jnp.tanh((weights + jax.tree.leaves(obs)[0][0]) @ weights).sum()
+        return jnp.full(env.action_space.shape, total < 0, env.action_space.dtype)
 
     policy = fenv.as_policy(jax.tree_util.Partial(act, np.ones((256, 256), np.float32)))
     return rollout(env, policy, KEY, num_steps=num_steps)

@@ -1,6 +1,7 @@
 """Tiny envs with known answers. A counter observes its step index, 0 at reset, and pays 1 a step."""
 
 import contextlib
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +28,11 @@ def random_policy(env):
 
 def keys(count):
     return jax.random.split(KEY, count)
+
+
+def gym_python(version):
+    """The Python 3.8 that `make old-gym` gave that version of Gym."""
+    return str(Path(__file__).parent.parent / f".venv-gym-{version}" / "bin" / "python")
 
 
 def first_env(array):

@@ -68,9 +68,9 @@ def fence(devices: Sequence[str | None]) -> Callable[..., Any]:
 
 def leave_memory_for(*devices: str | None) -> None:
     """Keep JAX from taking 75% of a GPU that a simulator is on, or warn if that is too late."""
-    if not any(map(is_cuda, devices)) or any(name in os.environ for name in MEMORY_FRACTIONS):
+    if not any(map(is_cuda, devices)):
         return
-    if not transports.started_devices():
+    if not transports.started_devices() and settings_preallocate():
         os.environ.setdefault(PREALLOCATE, "false")
     elif jax_hoards_memory():
         warnings.warn(
@@ -81,13 +81,19 @@ def leave_memory_for(*devices: str | None) -> None:
         )
 
 
-def jax_hoards_memory() -> bool:
-    """Whether a started JAX takes its default share up front."""
-    gpus = [device for device in transports.started_devices() if device.platform == "gpu"]
-    if not gpus or any(name in os.environ for name in MEMORY_FRACTIONS):
-        return False
-    # The variable may have been set after JAX read it, so ask the allocator too.
-    pools = [gpu.memory_stats() or {} for gpu in gpus]
-    is_full = any(pool.get("pool_bytes", 0) > 0.9 * pool.get("bytes_limit", float("inf")) for pool in pools)
+def settings_preallocate() -> bool:
+    """Whether JAX, started now, would take its default share of a GPU up front."""
     on_demand = os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "platform"
-    return is_full or not (on_demand or os.environ.get(PREALLOCATE) in ("false", "False", "0"))
+    return not (_share_is_chosen() or on_demand or os.environ.get(PREALLOCATE) in ("false", "False", "0"))
+
+
+def jax_hoards_memory() -> bool:
+    """Whether JAX has started, and takes that share."""
+    pools = [device.memory_stats() or {} for device in transports.started_devices() if device.platform == "gpu"]
+    # The variable may have been set after JAX read it, so ask the allocator too.
+    is_full = any(pool.get("pool_bytes", 0) > 0.9 * pool.get("bytes_limit", float("inf")) for pool in pools)
+    return bool(pools) and (settings_preallocate() or (is_full and not _share_is_chosen()))
+
+
+def _share_is_chosen() -> bool:
+    return any(name in os.environ for name in MEMORY_FRACTIONS)

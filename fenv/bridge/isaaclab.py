@@ -216,6 +216,8 @@ def _config(request: _Request, device: str, num_envs: int, **parsing: Any) -> An
     if config.seed is None:
         config.seed = 0  # what is drawn once, at start-up, would otherwise differ from run to run
     config = isaac_config.edited(config, request.cfg)
+    if config.scene.num_envs != num_envs:
+        raise ValueError(f"cfg changes the batch. Leave that out, and pass num_envs={config.scene.num_envs}.")
     if request.max_episode_steps is not None:
         # The task's own limit, so that its logs count time-outs. It rounds up, so stay just below.
         config.episode_length_s = (request.max_episode_steps - 1e-6) * config.sim.dt * config.decimation

@@ -76,6 +76,10 @@ def _compiled(*arrays: Any, call: _Call, batch: tuple[int, ...]) -> Any:
 
 
 def _run_eagerly(*arrays: Any, call: _Call, batch: tuple[int, ...]) -> Any:
+    # The simulator is on neither device, so an action from one and a state from another are no conflict.
+    homes = [array.devices() for array in arrays if isinstance(array, jax.Array) and array.committed]
+    if all(len(home) == 1 for home in homes) and any(home != homes[0] for home in homes):
+        arrays = jax.device_put(arrays, *homes[0])
     with jax.disable_jit(False):
         return _compiled(*arrays, call=call, batch=batch)
 

@@ -44,19 +44,18 @@ def serve(job: Any, channel: int, lifeline: int, memory: int, stack_log: int) ->
 
 def map_arrays(descriptor: int, layout: Any, rows: slice) -> Any:
     """Some rows of the shared arrays. `layout` nests dicts and tuples around lists of shape, dtype and offset."""
+    return _views(mmap.mmap(descriptor, 0), layout, rows)
+
+
+def _views(memory: mmap.mmap, layout: Any, rows: slice) -> Any:
     import numpy as np  # late, so that its absence is reported like any other error
 
-    memory = mmap.mmap(descriptor, 0)
-
-    def view(part: Any) -> Any:
-        if isinstance(part, dict):
-            return {key: view(inner) for key, inner in part.items()}
-        if isinstance(part, tuple):
-            return tuple(map(view, part))
-        shape, dtype, offset = part
-        return np.ndarray(shape, dtype, memory, offset)[rows]
-
-    return view(layout)
+    if isinstance(layout, dict):
+        return {key: _views(memory, part, rows) for key, part in layout.items()}
+    if isinstance(layout, tuple):
+        return tuple(_views(memory, part, rows) for part in layout)
+    shape, dtype, offset = layout
+    return np.ndarray(shape, dtype, memory, offset)[rows]
 
 
 def _end_with_parent(lifeline: int) -> None:

@@ -1,0 +1,7 @@
+name: AfterPhysics
+env:
+  numEnvs: ${num_envs}
+  episodeLength: 6
+  clipObservations: 100.0
+sim:
+  pipeline: ${pipeline}
