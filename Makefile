@@ -1,18 +1,25 @@
 PYTHON ?= python3
-# Installed before ManiSkill, which would otherwise pull whichever torch is newest.
+# Installed first, and by pip: ManiSkill would otherwise pull whichever torch is newest.
 TORCH ?= torch==2.13.0
+DEVICE ?= cuda
 TASK := CartPole-v1
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := -m pip install --quiet --no-compile
+UV := .venv-uv/stamp
+INSTALL := bash scripts/pip-install.sh
+# What Isaac Lab needs to run on Newton. Its own list would bring Python 3.12 and a CUDA torch.
+NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
+	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test lint install vulkan test-jax-versions
+.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions
 
 train: .venv/core.stamp
 	$(BIN)/fenv train $(TASK)
 
 test: install
 	-@$(MAKE) --no-print-directory vulkan
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	-@$(MAKE) --no-print-directory old-gym
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not isaac"
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,18 +31,51 @@ install: .venv/dev.stamp
 vulkan: .venv/dev.stamp
 	@bash scripts/install-vulkan.sh .venv
 
-test-jax-versions:
+old-gym: .venv-gym-0.19/stamp .venv-gym-0.23/stamp
+
+isaac: .venv-isaac/stamp
+
+# Only the files that mention Isaac are collected, since others import simulators that are not there.
+test-isaac: isaac
+	.venv-isaac/bin/pytest -p no:cacheprovider -m isaac $$(grep -rli --include='test_*.py' isaac tests)
+
+test-gpu:
+	bash scripts/test-gpu.sh "$(PYTHON)" "$(DEVICE)"
+
+test-jax-versions: $(UV)
 	PYTHON=$(PYTHON) bash scripts/test-jax-versions.sh
 
-$(BIN)/python:
+.venv/bin/python .venv-uv/bin/python .venv-isaac/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fenv needs Python 3.11 or newer: make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(@:/bin/python=)
 
-.venv/core.stamp: pyproject.toml | $(BIN)/python
-	$(PIP) --editable .
+$(UV): | .venv-uv/bin/python
+	.venv-uv/bin/python $(PIP) uv
 	touch $@
 
-.venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(PIP) "$(TORCH)"
-	$(PIP) --editable ".[dev]"
+.venv/core.stamp: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL) .venv --editable .
+	touch $@
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/python $(UV)
+	$(BIN)/python $(PIP) "$(TORCH)"
+	$(INSTALL) .venv --editable ".[dev]"
 	touch $@ .venv/core.stamp
+
+.venv-isaac/stamp: pyproject.toml | .venv-isaac/bin/python $(UV)
+	.venv-isaac/bin/python $(PIP) "$(TORCH)"
+	$(INSTALL) .venv-isaac $(NEWTON) --editable ".[test,gymnasium]"
+	.venv-isaac/bin/python $(PIP) --no-deps --ignore-requires-python isaaclab==3.0.0
+	touch $@
+
+.venv-gym-0.23/stamp: | $(UV)
+	python=$$(bash scripts/find-python.sh 3.8) && "$$python" -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) gym==0.23.1 pygame==2.1.0
+	touch $@
+
+# Newer tools refuse this release's metadata.
+.venv-gym-0.19/stamp:
+	python=$$(bash scripts/find-python.sh 3.8) && "$$python" -m venv $(@D)
+	$(@D)/bin/python $(PIP) pip==24.0 setuptools==65.5.0 wheel==0.38.4
+	$(@D)/bin/python $(PIP) --no-build-isolation gym==0.19.0
+	touch $@

@@ -18,6 +18,9 @@ class GymEnvs:
         self, num_envs: int, package: str, env_id: str, keywords: dict[str, Any], info_keys: Any, lifts_limit: bool
     ):
         self._gym = importlib.import_module(package)
+        registrar, _, env_id = env_id.rpartition(":")
+        if registrar:  # Gym 0.23 lost this form of id
+            importlib.import_module(registrar)
         version = tuple(int(part) for part in self._gym.__version__.split(".")[:2])
         self._is_old = package == "gym" and version < (0, 26)
         self._info_defaults = self._choose_info(info_keys, env_id, keywords)

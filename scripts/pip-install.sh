@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Install packages into the virtual environment $1. uv does it in seconds, and shares files between
+# environments. It does not read pip's settings, so pip takes over if it fails.
+set -euo pipefail
+python=$1/bin/python
+shift
+.venv-uv/bin/uv pip install --quiet --python "$python" "$@" && exit 0
+echo "uv could not install this, so trying pip." >&2
+.venv-uv/bin/python -m pip --python "$python" install --quiet --no-compile "$@"
