@@ -72,6 +72,8 @@ def x64(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def drop_compiled_programs():
+def compile_quickly(request):
+    """Most tests spend their time compiling. Those of PPO train, so they keep XLA's optimisations."""
+    jax.config.update("jax_disable_most_optimizations", not request.path.name.startswith("test_ppo"))
     yield
     jax.clear_caches()

@@ -1,6 +1,7 @@
 """Real Isaac Lab 3 on Newton. test_contract.py compares both workflows with a plain loop."""
 
 import contextlib
+import re
 import threading
 
 import gymnasium
@@ -164,3 +165,9 @@ def test_a_worker_holds_a_second_simulation():
 def test_bad_input(task, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fenv.make(f"isaaclab/{task}", **options)
+
+
+def test_the_example_in_the_manual(pytestconfig, capsys):
+    page = (pytestconfig.rootpath / "docs" / "isaac.md").read_text()
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], {})
+    assert 0 < float(capsys.readouterr().out.split()[-1]) <= 300

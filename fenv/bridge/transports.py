@@ -158,7 +158,7 @@ def is_tracing() -> bool:
 
 def thread_settings() -> Callable[[], None]:
     """A function that gives another thread this one's JAX contexts, such as `jax.default_device`."""
-    states = [state for state in _config.config._value_holders.values() if hasattr(state, "get_local")]
+    states: list[Any] = [state for state in _config.config._value_holders.values() if hasattr(state, "get_local")]
     values = [state.get_local() for state in states]
 
     def adopt() -> None:
