@@ -44,14 +44,14 @@ def test_every_reset_timing_gives_the_same_episodes(task):
     assert np.argwhere(steps.terminated).tolist() == [[1, 1], [2, 1]]
     assert np.argwhere(steps.truncated).tolist() == [[4, 0], [7, 1]]
     np.testing.assert_array_equal(steps.final_obs["critic"], -steps.final_obs["policy"])
-    # The start that the policy saw is the one that was then stepped: no env is reset twice.
+    # The start that the policy saw is the one that was then stepped: a second reset draws no other.
     starts = np.concatenate([first.obs["policy"][None], steps.obs["policy"][:-1]])[..., 1]
     np.testing.assert_array_equal(steps.final_obs["policy"][..., 1], starts)
     assert len(np.unique(starts)) == 5
 
 
 @needs_double
-@pytest.mark.parametrize("task", ["AfterPhysics", "SameStep"])
+@pytest.mark.parametrize("task", TIMINGS)
 def test_a_longer_limit_a_frame_skip_and_an_edited_config(task):
     with make(task, max_episode_steps=8, frame_skip=3, cfg={"env.clipObservations": 7.0}) as env:
         _, steps = play(env, [0], 4)

@@ -116,6 +116,7 @@ print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
     ("options", "message"),
     [
         ({"cfg": {"rewards.alive.func": "os:system"}}, "names code"),
+        ({"cfg": {"class_type": "my-tasks.arm:Arm"}}, "names code"),
         ({"cfg": {"events": {"terms": ["lambda env: 0"]}}}, "names code"),
         ({"cfg": {"sim.__class__": 1}}, "no setting '__class__'"),
         ({"cfg": Ellipsis}, "dict of dotted paths"),

@@ -213,6 +213,29 @@ def test_bad_input(name, options, message):
         fenv.make(f"maniskill/{name}", sim_backend="physx_cpu", **options)
 
 
+def test_devices_become_maniskills_backends(monkeypatch):
+    import torch
+
+    from fenv.bridge import maniskill
+
+    def backends(**devices):
+        keywords = fenv.make("maniskill/PushCube-v1", **devices).args[1]
+        return keywords["sim_backend"], keywords["render_backend"]
+
+    with fenv.make("maniskill/PushCube-v1", sim_device="cpu", render_device="cpu") as env:
+        assert env.spec.torch_device == "cpu"
+    # From here on, a double of a machine with two GPUs, on which nothing is built.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(maniskill, "from_simulator", lambda factory, **_: factory)
+    assert backends(sim_device="cuda", render_device="cuda:1") == ("physx_cuda:0", "sapien_cuda:1")
+    assert backends(sim_device="cuda:1") == ("physx_cuda:1", "gpu:1")
+    with pytest.raises(ValueError, match="sees only 'cpu', 'cuda:0', 'cuda:1'"):
+        backends(render_device="cuda:2")
+    with pytest.raises(ValueError, match="Give one of them"):
+        backends(sim_device="cpu", sim_backend="physx_cpu")
+
+
 def test_a_missing_vulkan_device_is_explained(tmp_path):
     command = [sys.executable, "-m", "fenv_agents", "train", "maniskill/PushCube-v1"]
     settings = os.environ | dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))

@@ -8,7 +8,7 @@ from typing import Any
 from ..checks import suggest
 
 # Isaac Lab imports and calls what such text names.
-_NAMES_CODE = re.compile(r"\s*(lambda\b.*|[\w.{}]+:[A-Za-z_][\w.]*)\s*", re.DOTALL)
+_NAMES_CODE = re.compile(r"\s*(lambda\b.*|[^:]+:\s*[^\W\d][\w.]*)\s*", re.DOTALL)
 
 
 def check_edits(edits: Any) -> None:

@@ -206,6 +206,8 @@ def make(
         theirs["sim_backend"] = "physx_cuda" if use_cuda else "physx_cpu"
     _, colon, gpu = theirs["sim_backend"].partition(":")
     theirs.setdefault("render_backend", f"gpu{colon}{gpu}" if torch.cuda.is_available() else "cpu")
+    if "cpu" not in theirs["sim_backend"] or str(theirs["render_backend"]).startswith(("gpu", "cuda", "sapien_cuda")):
+        devices.leave_memory_for("cuda")
     rewind = bool(ours.get("rewind"))
     make_scene = functools.partial(Scene, tasks[name], theirs, ignore_terminations, rewind)
     if "cpu" in theirs["sim_backend"]:
@@ -217,5 +219,4 @@ def make(
         return from_simulator(functools.partial(_cpu_batch, make_scene), **ours)
     if ours.get("num_workers"):
         raise ValueError("On CUDA, ManiSkill is one batched scene. Leave num_workers out, or use physx_cpu.")
-    devices.leave_memory_for("cuda")
     return from_simulator(make_scene, **ours)

@@ -1,7 +1,7 @@
 """An IsaacGymEnvs task, whichever way it times its resets.
 
-Most tasks return an episode's last observation, and reset during the next step. Some reset within the
-step that ends it. Here both give the last observation, and begin anew before they are stepped again.
+Most tasks return an episode's last observation, and reset during the next step, before or after its
+physics. Some reset within the step that ends it. Here all give the last observation, and then the new start.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import inspect
 import random
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -74,10 +75,20 @@ class IsaacGymTask:
         self.torch_device = env.device
         self.render_fps = 1 / (env.dt * env.control_freq_inv)
         self.action_space = values.box([env.num_acts], low=-1, high=1)
+        is_on_gpu = self.torch_device != "cpu"
+        self._generator = (
+            self._torch.cuda.default_generators[self._torch.device(env.device).index]
+            if is_on_gpu
+            else self._torch.default_generator
+        )
         self._before_reset: Any = None
-        # Every env starts out flagged, so the first step resets them. `reset` only returns a buffer of zeros.
-        self._obs = self._groups(env.step(env.zero_actions())[0])
+        self._draw_of_reset: Any = None
         self._restarted = np.zeros(env.num_envs, bool)
+        # One step with every env flagged shows the timing: a reset before the physics leaves a count of 1.
+        env.reset_buf[:] = 1
+        with mock.patch.object(env, "reset_idx", wraps=self._reset_idx) as spy:
+            self._obs = self._groups(env.step(env.zero_actions())[0])
+        self._resets_before_physics = spy.called and bool((env.progress_buf == 1).all())
         groups = {name: values.box(group.shape[1:]) for name, group in self._obs.items()}
         self.observation_space = {"type": "Dict", "spaces": groups}
 
@@ -101,8 +112,10 @@ class IsaacGymTask:
         waiting = mask & ~self._restarted
         if waiting.any():
             rows = self._torch.as_tensor(np.flatnonzero(waiting), device=self.torch_device)
+            self._env.reset_buf[rows] = 1  # domain randomisation redraws the flagged envs alone
+            self._draw_of_reset = self._generator.get_state()
             self._reset_idx(*[rows] * (1 + self._takes_goals))
-            self._env.reset_buf[rows] = 0
+            self._env.reset_buf[rows] = int(self._resets_before_physics)
             self._env.progress_buf[rows] = 0
             for name, group in self._observe().items():
                 self._obs[name][waiting] = group[waiting]
@@ -110,14 +123,14 @@ class IsaacGymTask:
 
     def step(self, action: Any) -> tuple[Any, ...]:
         env, self._before_reset = self._env, None
-        env.reset_idx = self._observe_and_reset
+        env.reset_idx = self._repeat_reset if self._resets_before_physics else self._observe_and_reset
         try:
             obs, reward, done, _ = env.step(action)
         finally:
             env.reset_idx = self._reset_idx
         self._obs, done = self._groups(obs), values.to_numpy(done) != 0
         last_obs, progress = self._obs, values.to_numpy(env.progress_buf)
-        # No flag is left standing, so a reset inside the next step can only be for an end in that step.
+        # Left standing, a flag would spend the next step on a reset.
         env.reset_buf[:] = 0
         self._restarted = done & (progress == 0) & (self._before_reset is not None)
         if self._restarted.any():
@@ -133,3 +146,16 @@ class IsaacGymTask:
         if self._before_reset is None:
             self._before_reset = self._observe(), values.to_numpy(self._env.progress_buf).copy()
         return self._reset_idx(*args, **kwargs)
+
+    def _repeat_reset(self, *args: Any, **kwargs: Any) -> Any:
+        """Draw the start that `reset_rows` showed, again.
+
+        Such tasks hand a reset to the physics themselves, merged with new goals: of several such calls
+        in one step, Isaac Gym may keep only the last. So ours served only to show the start.
+        """
+        present = self._generator.get_state()
+        self._generator.set_state(self._draw_of_reset)
+        try:
+            return self._reset_idx(*args, **kwargs)
+        finally:
+            self._generator.set_state(present)

@@ -35,7 +35,8 @@ def describe(space: Any, name: str, dropped: list[str]) -> Any:
         return {"type": "Dict", "spaces": {key: part for key, part in parts.items() if part}}
     if "Tuple" in kinds:
         places = [describe(part, f"{name}[{place}]", dropped) for place, part in enumerate(space.spaces)]
-        return {"type": "Tuple", "spaces": places} if all(places) else None
+        if all(places):  # otherwise the whole tuple goes
+            return {"type": "Tuple", "spaces": places}
     dropped.append(f"{name} ({type(space).__name__})")
     return None
 

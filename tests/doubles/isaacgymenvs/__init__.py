@@ -36,8 +36,8 @@ class VecTask:
         return self.obs_dict
 
     def step(self, actions):
-        self.fails = actions[:, 0] > 0.5
         self.pre_physics_step()
+        self.fails = actions[:, 0] > 0.5
         self.physics[:, 0] += 1
         self.progress_buf += 1
         self.post_physics_step()
@@ -47,16 +47,18 @@ class VecTask:
     def at_limit(self):
         return self.progress_buf >= self.max_episode_length - 1
 
-    def reset_flagged(self, copies=1):
+    def reset_flagged(self):
         if len(ids := self.reset_buf.nonzero().flatten()):
-            self.reset_idx(*[ids] * copies)
+            self.reset_idx(ids)
 
     def reset_idx(self, env_ids):
+        assert self.reset_buf[env_ids].all(), "domain randomisation would skip these envs"
         self.physics[env_ids, 0], self.physics[env_ids, 1] = 0, torch.rand(len(env_ids))
         self.progress_buf[env_ids] = 0
         self.reset_buf[env_ids] = 0
 
     def compute_observations(self):
+        assert hasattr(self, "fails"), "real tasks observe their last action"
         self.obs_buf[:], self.states_buf[:] = self.physics, -self.physics
 
     def pre_physics_step(self):
@@ -77,10 +79,21 @@ class AfterPhysics(VecTask):
 
 
 class BeforePhysics(VecTask):
-    """Like the hand tasks."""
+    """Like Ingenuity and the hand tasks: what `reset_idx` writes is lost unless the step hands it to the physics."""
+
+    simulated = None
 
     def pre_physics_step(self):
-        self.reset_flagged(copies=2)
+        ids = self.reset_buf.nonzero().flatten()
+        if len(ids):
+            self.reset_idx(ids, ids)
+        if self.simulated is not None:
+            self.simulated[ids] = self.physics[ids]
+            self.physics[:] = self.simulated
+
+    def post_physics_step(self):
+        self.simulated = self.physics.clone()
+        super().post_physics_step()
 
     def reset_idx(self, env_ids, goal_env_ids):
         super().reset_idx(env_ids)
