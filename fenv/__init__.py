@@ -6,10 +6,11 @@ The public API is what the `__all__` of this package and of its listed submodule
 from . import bridge, envs, spaces, wrappers
 from .bridge.main_thread import run
 from .conformance import EnvCheckError, check_env
+from .diagnosis import doctor
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .policy import Policy, as_policy
-from .registry import from_gymnasium, make, register, registered
+from .registry import from_gymnasium, from_isaaclab, make, register, registered
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
 from .video import record
@@ -28,9 +29,11 @@ __all__ = [
     "bridge",
     "check_env",
     "continue_rollout",
+    "doctor",
     "envs",
     "evaluate",
     "from_gymnasium",
+    "from_isaaclab",
     "make",
     "record",
     "register",
