@@ -87,19 +87,20 @@ def on_shelf(shelf: Path) -> list[Path]:
 
 
 def save(shelf: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
-    """Write under another name, rename, and only then drop all but the newest `keep`."""
+    """Write under another name, rename, and only then drop all but this and the `keep - 1` before it."""
     path = shelf / str(env_steps)
     try:
         with _checkpointer() as checkpointer:
-            checkpointer.save(path.absolute(), arrays | {_CHECKSUM: np.array(_checksum(arrays), np.uint32)}, force=True)
+            checkpointer.save(path.absolute(), arrays | {_CHECKSUM: np.array(_checksum(arrays), np.uint32)})
     except Exception as error:
         reason = str(error).partition(" [")[0]
         raise OSError(f"Cannot write {path}; earlier checkpoints are whole. Is the disk full? {reason}") from error
     finally:
         for unfinished in shelf.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished, ignore_errors=True)
-    for older in on_shelf(shelf)[:-keep]:
-        shutil.rmtree(older)
+    kept = [other for other in on_shelf(shelf) if int(other.name) <= env_steps][-keep:]
+    for other in set(on_shelf(shelf)) - set(kept):
+        shutil.rmtree(other)
 
 
 def _read(path: Path) -> Checkpoint:

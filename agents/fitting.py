@@ -96,7 +96,8 @@ def fit(
     with contextlib.ExitStack() as stack:
         trainer = _trainer(stack, ppo, env, options, data_parallel)
         spaces = trainer.env.observation_space, trainer.env.action_space
-        run = runs.Run(env_id, recorded(options), plan.seed, trainer.ppo, *spaces)
+        reporting = {name: getattr(plan, name) for name in runs.REPORTING}
+        run = runs.Run(env_id, recorded(options), plan.seed, trainer.ppo, *spaces, reporting=reporting)
         if stored and folder and trainer.leads:
             stack.enter_context(locked(folder))
         # Whatever can be wrong with the settings shows here, before anything is written.

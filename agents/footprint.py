@@ -60,10 +60,11 @@ def capacity() -> float:
     return min(limits)
 
 
-def check_fits(needs: dict[str, int]) -> None:
+def check_fits(needs: dict[str, int], more_advice: str = "") -> None:
     if (needed := sum(needs.values())) > (available := capacity()):
         shares = ", ".join(f"{size / 2**30:.1f} for {purpose}" for purpose, size in needs.items())
         raise MemoryError(
             f"Training needs about {needed / 2**30:.1f} GiB ({shares}), but the device has {available / 2**30:.1f}. "
             "Lower num_envs or num_steps to shrink the rollout, or raise num_minibatches to shrink the activations."
+            + more_advice
         )

@@ -160,7 +160,9 @@ def _image_names(parts: list[Part], keys: Keys) -> tuple[str, ...]:
 
 
 def _mask_names(parts: list[Part], keys: Keys, num_choices: int) -> tuple[str, ...]:
-    names = _under(parts, [_MASK]) if keys is None else _select(parts, "mask_keys", keys)
+    names = _under(parts, [_MASK])
+    if keys is not None:  # their order is that of the choices
+        names = tuple(dict.fromkeys(name for key in keys for name in _select(parts, "mask_keys", [key])))
     size = sum(math.prod(part.space.shape) for part in parts if part.name in names)
     if not names or size == num_choices:
         return names

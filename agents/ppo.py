@@ -163,13 +163,14 @@ class PPO(Settings):
     def _descend(
         self, state: TrainState, samples: _Samples, minibatches: jax.Array, rate: jax.Array, axis_name: AxisName
     ) -> tuple[TrainState, Metrics]:
-        def step(carry: tuple, rows: jax.Array) -> tuple[tuple, tuple[Metrics, jax.Array, jax.Array]]:
+        def step(carry: tuple, index: jax.Array) -> tuple[tuple, tuple[Metrics, jax.Array, jax.Array]]:
             (params, optimizer, scale), going = carry
-            batch = jax.tree.map(lambda leaf: leaf[rows], samples)
+            batch = jax.tree.map(lambda leaf: leaf[minibatches[index]], samples)
             loss = lambda params: self._loss(state.with_params(params).agent, batch, axis_name)  # noqa: E731
             gradients, metrics = total(jax.grad(loss, has_aux=True)(params), axis_name)
             directions, next_optimizer = self._optimizer().update(gradients, optimizer)
-            next_scale = adapted_scale(self, scale, metrics["approx_kl"])
+            # The first minibatch meets the policy that collected it, so its KL says nothing.
+            next_scale = jnp.where(index == 0, scale, adapted_scale(self, scale, metrics["approx_kl"]))
             next_params = jax.tree.map(lambda old, direction: old - rate * next_scale * direction, params, directions)
             # Masked rather than branched, so that vmap can sweep target_kl.
             goes_on = going & ~(metrics["approx_kl"] > self.target_kl)
@@ -178,8 +179,11 @@ class PPO(Settings):
             learnt = jax.tree.map(keep, (next_params, next_optimizer, next_scale), carry[0])
             return (learnt, goes_on), (metrics, going, goes_on & ~finite)
 
-        start = (state.params, state.optimizer, state.rate_scale), jnp.array(True)
-        ((params, optimizer, scale), _), (metrics, counted, dropped) = jax.lax.scan(step, start, minibatches)
+        start, steps = (
+            ((state.params, state.optimizer, state.rate_scale), jnp.array(True)),
+            jnp.arange(len(minibatches)),
+        )
+        ((params, optimizer, scale), _), (metrics, counted, dropped) = jax.lax.scan(step, start, steps)
         means = {name: jnp.mean(values, where=counted) for name, values in metrics.items()}
         means |= {"learning_rate": rate * scale, "nonfinite_gradients": dropped.sum(dtype=jnp.int32)}
         return state.with_params(params).replace(optimizer=optimizer, rate_scale=scale), means

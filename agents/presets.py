@@ -16,6 +16,8 @@ def _preset(total_steps: int, envs: int, steps: int, *, epochs: int, minibatches
 
 _RAW = {"normalize_observations": False, "normalize_rewards": False}
 _GENERAL = _preset(500_000, 16, 128, epochs=10, minibatches=16)
+# Tuned on Isaac Lab's cartpole.
+_ISAAC = _preset(1_500_000, 512, 16, epochs=5, minibatches=8, learning_rate=1e-3)
 _PRESETS = {
     "Acrobot-v1": _preset(500_000, 32, 64, epochs=4, minibatches=8, learning_rate=3e-3),
     "CartPole-v1": _preset(100_000, 16, 32, epochs=10, minibatches=2, learning_rate=2e-3, gamma=0.98, **_RAW),
@@ -40,6 +42,8 @@ _PRESETS = {
     ),
     "Hopper-v4": _preset(1_000_000, 16, 128, epochs=10, minibatches=16),
     "MiniGrid-DoorKey-5x5-v0": _preset(150_000, 16, 64, epochs=10, minibatches=8, learning_rate=5e-4),
+    "isaaclab/": _ISAAC,
+    "isaacgym/": _ISAAC,
     # Tuned on PushCube.
     "maniskill/": _preset(
         250_000,
@@ -48,6 +52,7 @@ _PRESETS = {
         epochs=8,
         minibatches=8,
         hidden_sizes=(128, 128),
+        anneal_learning_rate=False,
         gamma=0.8,
         gae_lambda=0.9,
         target_kl=0.1,

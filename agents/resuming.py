@@ -1,5 +1,6 @@
 """Going on with a stored run: what may change, and what is restored."""
 
+import contextlib
 import dataclasses
 import warnings
 from pathlib import Path
@@ -37,11 +38,14 @@ def continued(folder: Path, stored: Run, given: Run, env_steps: int) -> Run:
 
 def restored(checkpoint: Checkpoint, fresh: TrainState, env_is_pure: bool) -> tuple[TrainState, bool]:
     """The stored state, and whether its envs are the stored ones too. If not, they are those of `fresh`."""
-    if env_is_pure and "episodes.length" in checkpoint.arrays:
-        return checkpoints.from_arrays(checkpoint, fresh), True
     state = checkpoints.from_arrays(checkpoint, runs.learnt(fresh))
+    if env_is_pure:
+        with contextlib.suppress(ValueError):  # it holds none, or new options have changed their state's layout
+            return checkpoints.from_arrays(checkpoint, fresh), True
     reason = (
-        "The checkpoint holds no envs, so they" if env_is_pure else "A simulator cannot be stored, so the simulator"
+        "The checkpoint holds no envs like these, so they"
+        if env_is_pure
+        else "A simulator cannot be stored, so the simulator"
     )
     warnings.warn(f"{reason} restarted with new episodes: the result will differ from an unbroken run's.", stacklevel=2)
     return state.replace(rollout=fresh.rollout, episodes=fresh.episodes), False

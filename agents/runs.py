@@ -27,6 +27,7 @@ from .ppo import PPO, TrainState
 from .settings import ENCODERS
 
 FORMAT_VERSION = 2
+REPORTING = ("eval_every", "eval_episodes", "checkpoint_seconds", "tensorboard")
 CHECKPOINTS, BEST = "checkpoints", "best"
 _VERSIONED = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "gymnasium", "envpool", "mani_skill", "torch")
 
@@ -38,6 +39,7 @@ class Run:
     Attributes:
         env_id: Empty if the env was built by hand.
         encoders: By setting, the class names of the user's own modules. They are never imported.
+        reporting: How the run is evaluated, saved and logged, as keywords of `fit`.
         changes: For each resume that changed a setting, the env steps by then and the former values.
     """
 
@@ -48,6 +50,7 @@ class Run:
     observation_space: fenv.spaces.Space
     action_space: fenv.spaces.Space
     encoders: dict[str, str] = dataclasses.field(default_factory=dict)
+    reporting: dict[str, Any] = dataclasses.field(default_factory=dict)
     changes: tuple[dict[str, Any], ...] = ()
 
     def settings(self) -> dict[str, Any]:
@@ -106,6 +109,7 @@ def config_of(run: Run) -> dict[str, Any]:
         "env_options": run.env_options,
         "seed": run.seed,
         "ppo": run.settings(),
+        "reporting": run.reporting,
         "changes": list(run.changes),
         "observation_space": run.observation_space.to_json(),
         "action_space": run.action_space.to_json(),
@@ -150,7 +154,8 @@ def run_from(config: Mapping[str, Any]) -> Run:
     encoders = {name: str(label) for name in ENCODERS if (label := settings.pop(name, None))}
     ppo = PPO(**migrations.current_settings(settings, version, observed))
     env = str(config["env_id"]), dict(config["env_options"])
-    return Run(*env, int(config["seed"]), ppo, observed, acted, encoders, tuple(config.get("changes", ())))
+    reporting = {name: value for name, value in config.get("reporting", {}).items() if name in REPORTING}
+    return Run(*env, int(config["seed"]), ppo, observed, acted, encoders, reporting, tuple(config.get("changes", ())))
 
 
 def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:

@@ -137,6 +137,10 @@ class Settings(fenv.Struct):
                 raise TypeError(f"{name} is {value!r}, but must be True or False.")
         for name, (low, high) in _RANGES.items():
             _check_range(name, getattr(self, name), low, high)
+        if isinstance(self.adaptive_kl, float) and self.adaptive_kl and self.num_epochs * self.num_minibatches == 1:
+            raise ValueError(
+                "adaptive_kl needs at least 2 gradient steps an update. Raise num_epochs or num_minibatches."
+            )
 
     def batch_shape(self, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
         """`(num_steps, num_envs)` of one update's experience in `env`, on each of `num_devices` devices."""

@@ -90,6 +90,7 @@ class Training:
             count, is_due, stop = self.trainer.largest(pace, is_due, max(signals, default=0))
             if is_due or stop:
                 self._save()
+                self.trainer.largest(0)  # no process may leave before the checkpoint is whole
                 saved_at = time.monotonic()
             raise_signal(stop)
 
@@ -125,10 +126,14 @@ class Training:
         if plan.eval_every and scores["eval_return_mean"] > self._best:
             self._best = scores["eval_return_mean"]
             arrays = checkpoints.to_arrays({"actor": policy, "score": np.array(self._best)})
-            checkpoints.save(self.folder / runs.BEST, self.env_steps, arrays, keep=1)
+            # A resumed run may beat its best at the very same step, and the old one stays until the new is whole.
+            is_taken = (self.folder / runs.BEST / str(self.env_steps)).exists()
+            checkpoints.save(self.folder / runs.BEST, self.env_steps + is_taken, arrays, keep=1)
         return scores
 
     def _save(self) -> None:
+        if self._saved == self._done:
+            return
         state = self.trainer.gathered(self.state if self.trainer.env.is_pure else runs.learnt(self.state))
         if self.trainer.leads:
             runs.save_checkpoint(self.folder, state, self.env_steps)

@@ -11,12 +11,15 @@ import json
 import statistics
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
+
+from fenv_agents.presets import preset_for
 
 
 class Task(NamedTuple):
@@ -44,7 +47,8 @@ TASKS = {
 
 
 def trained(runs, env_id, seed):
-    folder = runs / f"{env_id.replace('/', '-')}-seed{seed}"
+    preset = zlib.crc32(repr(preset_for(env_id)).encode())  # so that a changed preset is trained anew
+    folder = runs / f"{env_id.replace('/', '-')}-{preset:08x}-seed{seed}"
     if not (folder / "summary.json").exists():
         flags = ["--seed", str(seed), "--out", folder, "--resume"]
         result = subprocess.run([sys.executable, "-m", "fenv_agents", "train", env_id, *flags], capture_output=True)

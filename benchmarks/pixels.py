@@ -61,6 +61,6 @@ elif __name__ == "__main__":
         f"Observations {observations:.0f} MiB, activations {activations:.0f}, peak {peak:.0f}, estimate {estimate:.0f}"
     )
     print(
-        f"Beyond the activations, the peak is {(peak - activations) / observations:.2f}x the observations (budget: 1.5x)"
+        f"Less the activations, the peak is {(peak - activations) / observations:.2f}x the observations (budget: 1.5x)"
     )
     sys.exit(peak > 1.5 * observations + activations)

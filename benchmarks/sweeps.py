@@ -43,10 +43,8 @@ def measure(kind, members):
 
 def in_a_new_process(kind, members):
     result = json.loads(subprocess.check_output([sys.executable, __file__, kind, str(members)]))
-    print(
-        f"{members} members, {kind}: {result['seconds']:.0f} s, {result['peak']:.0f} MiB, mean return {result['score']:.0f}",
-        flush=True,
-    )
+    figures = "{seconds:.0f} s, {peak:.0f} MiB, mean return {score:.0f}".format(**result)
+    print(f"{members} members, {kind}: {figures}", flush=True)
     return result
 
 

@@ -114,6 +114,17 @@ def test_a_run_folder_cannot_choose_what_is_imported(tmp_path, monkeypatch, caps
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("command", ["eval run", "record run", "train --out run --resume"])
+def test_a_run_folder_cannot_choose_an_interpreter(tmp_path, capsys, command):
+    (tmp_path / "planted").write_text("#!/bin/sh\ntouch ran")
+    (tmp_path / "planted").chmod(0o755)
+    folder = shutil.copytree(STORED / "format-1", tmp_path / "run")
+    edit_config(folder, env_id="gymnasium/CartPole-v1", env_options={"python": str(tmp_path / "planted")})
+    assert main(command.split()) == 1
+    assert "repeat it with --env-option python=" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -3,12 +3,14 @@
 import csv
 import errno
 import json
+import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -42,6 +44,12 @@ def assert_same_run(folder, other):
     assert rows_in(folder) == rows_in(other)
 
 
+def command_line(*arguments):
+    """A new process that compiles as this one does, since optimisations change the rounding."""
+    level = {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.values["jax_disable_most_optimizations"])}
+    return subprocess.Popen([sys.executable, "-m", "fenv_agents", *arguments], env=os.environ | level)
+
+
 class Stop(Exception):
     pass
 
@@ -72,8 +80,8 @@ def halfway(tmp_path):
 
 
 def test_half_a_run_and_a_new_process_equal_the_whole_bit_for_bit(unbroken, halfway):
-    command = ["train", "--out", halfway, "--resume", "--eval-every", "640", "--eval-episodes", "2"]
-    subprocess.run([sys.executable, "-m", "fenv_agents", *command], check=True, capture_output=True)
+    command = ["train", "--out", halfway, "--resume"]
+    assert command_line(*command).wait() == 0
     assert_same_run(halfway, unbroken.folder)
     assert (
         json.loads((halfway / "summary.json").read_text())["eval_return_mean"] == unbroken.summary["eval_return_mean"]
@@ -131,7 +139,7 @@ def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
 
     def run_until_it_has_moved_on(has_moved_on, number, seconds):
         command = ["train", "--out", folder, "--resume", "--checkpoint-seconds", seconds]
-        with subprocess.Popen([sys.executable, "-m", "fenv_agents", *command]) as process:
+        with command_line(*command) as process:
             try:
                 while process.poll() is None and not has_moved_on():
                     time.sleep(0.02)
@@ -242,6 +250,12 @@ def test_the_best_policy_the_callback_and_tensorboard(tmp_path):
         event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
         logged.update((event.step, one.simple_value) for one in event.summary.value if one.tag == "eval_return_mean")
     assert logged == pytest.approx(scores)
+
+
+def test_a_new_best_replaces_one_from_a_later_step(tmp_path):
+    for env_steps, score in [(5000, 1.0), (4000, 2.0)]:
+        checkpoints.save(tmp_path, env_steps, {"score": np.array(score)}, keep=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["4000"]
 
 
 def test_a_run_of_format_1_can_be_trained_further(tmp_path):

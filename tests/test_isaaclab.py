@@ -6,14 +6,13 @@ import threading
 
 import gymnasium
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from isaac_toys import CARTPOLES, ROBOT_FILE, cartpole, offline, open_isaac_env
 from toys import KEY, keys, random_policy, rollout
 
 import fenv
-from fenv_agents import PPO
+from fenv_agents import PPO, sweep
 
 pytestmark = [pytest.mark.simulator("isaaclab"), pytest.mark.filterwarnings("ignore::FutureWarning")]
 # Unbounded actions, of which the large ones soon drive a cart off its rail, each at its own time.
@@ -71,14 +70,10 @@ class TestBothWorkflows:
         assert pushed(env)[1].done.any()
 
     def test_one_simulation_serves_a_sweep_and_then_its_evaluation(self, env):
-        def train_and_score(rate):
-            ppo = PPO(num_envs=2, num_steps=26, total_steps=52, learning_rate=rate)
-            state, metrics = ppo.train(env, KEY)
-            return metrics, fenv.evaluate(env, ppo.policy(state), KEY, 2, num_envs=2)
-
-        metrics, scores = fenv.run(jax.jit(jax.vmap(train_and_score)), jnp.array([1e-4, 1e-3]))
-        assert np.isfinite(metrics["policy_loss"]).all()
-        assert scores.lengths.tolist() == [[25, 25], [25, 25]]
+        ppo = PPO(num_steps=26, total_steps=52)
+        result = sweep(ppo, env, {"learning_rate": [1e-4, 1e-3]}, eval_episodes=2, progress=False)
+        assert np.isfinite(result.scores).all()
+        assert [curve["episode_length"].tolist() for curve in result.curves] == [[25], [25]]
 
 
 def test_histories_end_on_the_newest_frame_and_filters_advance_once():

@@ -184,6 +184,22 @@ def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfi
     assert planned.reward.sum() > 1.3 * random.reward.sum(axis=0).mean()
 
 
+def test_ppo_acts_on_cameras_while_its_critic_reads_the_state():
+    ppo = PPO(num_steps=4, total_steps=16, num_epochs=1, actor_keys="sensor_data", critic_keys="state")
+    with push_cube(obs_mode="state+rgb+depth", max_episode_steps=3) as env:
+        start = jax.jit(PPO.init)(ppo, env, KEY)
+        state, metrics = jax.jit(PPO.update)(ppo, env, start)
+    images = [part for part in state.actor.roles.parts if part.is_image]
+    assert [(part.name, part.space.dtype) for part in images] == [
+        ("sensor_data/base_camera/depth", np.int16),
+        ("sensor_data/base_camera/rgb", np.uint8),
+    ]
+    assert state.critic_network.inputs == ("state",)
+    assert (metrics["episodes"], metrics["nonfinite_steps"], metrics["nonfinite_gradients"]) == (2, 0, 0)
+    encoders = [one.actor.params["network"]["encoder"] for one in (start, state)]
+    assert all(jax.tree.leaves(jax.tree.map(lambda old, new: (old != new).any(), *encoders)))
+
+
 def test_ppo_trains_it_as_one_program():
     with push_cube(max_episode_steps=5) as env:
         _, metrics = jax.jit(PPO.train)(PPO(num_steps=10, total_steps=40), env, KEY)

@@ -216,6 +216,11 @@ def test_roles(space, settings, actor, critic, images):
     assert list(map(" ".join, found)) == [actor, critic, images]
 
 
+def test_masks_keep_the_order_given():
+    space = Dict(attack=VECTOR, move=VECTOR)
+    assert PPO(mask_keys=["move", "attack"]).roles(space, MultiDiscrete([3, 3])).mask == ("move", "attack")
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -226,6 +231,7 @@ def test_roles(space, settings, actor, critic, images):
         ({"memory_size": 4, "sequence_length": 5}, "must divide num_steps"),
         ({"memory_size": 4, "num_envs": 6}, r"6 sequences does not split into 4.*\[2, 3, 6\]"),
         ({"actor_encoder": SignOnly}, "must be an instance"),
+        ({"adaptive_kl": 0.01, "num_epochs": 1, "num_minibatches": 1}, "needs at least 2 gradient steps"),
         ({"total_steps": 2**50}, "the limit is"),
     ],
 )

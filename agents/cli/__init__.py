@@ -28,6 +28,16 @@ def list_envs(*, modules: Imports = []) -> None:  # noqa: B006
         print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
 
 
+def doctor(*, python: str | None = None) -> None:
+    """Check versions, devices and memory settings, and play each installed simulator.
+
+    Args:
+        python: Another interpreter, whose simulators to try too.
+    """
+    if not fenv.doctor(python=python):
+        raise SystemExit(1)
+
+
 def _commands(arguments: Sequence[str]) -> dict[str, Any]:
     commands: dict[str, Any] = {
         "train": train.train,
@@ -36,6 +46,7 @@ def _commands(arguments: Sequence[str]) -> dict[str, Any]:
         "export": replay.export,
         "sweep": train.sweep,
         "list": list_envs,
+        "doctor": doctor,
     }
     if arguments[:1] in (["train"], ["sweep"]) and (path := config_file.find(arguments)):
         command = commands[arguments[0]]
@@ -69,9 +80,6 @@ def _run(arguments: list[str]) -> int:
             )
         else:
             raise
-        if jax.distributed.is_initialized():
-            sys.stderr.flush()
-            os._exit(1)  # a normal exit would wait minutes for processes that may be gone or waiting for this one
         return 1
     return 0
 
@@ -79,4 +87,8 @@ def _run(arguments: list[str]) -> int:
 def main(arguments: Sequence[str] | None = None) -> int:
     # JAX would otherwise take three quarters of a GPU that a simulator needs too.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return _run(list(sys.argv[1:] if arguments is None else arguments))
+    status = _run(list(sys.argv[1:] if arguments is None else arguments))
+    if status and jax.distributed.is_initialized():
+        sys.stderr.flush()
+        os._exit(status)  # a normal exit would wait minutes for processes that are gone, or waiting for this one
+    return status

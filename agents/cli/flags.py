@@ -29,6 +29,7 @@ _COUNT = tyro.constructors.PrimitiveConstructorSpec[Any](
 _NO_HINT = tyro.conf.arg(help_behavior_hint="")
 Count = Annotated[int, _COUNT]
 OptionalCount = Annotated[int | None, _COUNT, _NO_HINT]
+Seconds = Annotated[float | None, tyro.conf.arg(metavar="FLOAT", help_behavior_hint="")]
 EncoderName = Annotated[str | None, tyro.conf.arg(metavar="MODULE:CLASS", help_behavior_hint="")]
 Pairs = Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="KEY=VALUE", help_behavior_hint="")]
 Imports = Annotated[

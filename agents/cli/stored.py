@@ -5,6 +5,9 @@ from typing import Any
 
 from ..runs import Run
 
+# The interpreter of the workers, and the arguments of Isaac's launcher, which can name scripts and extensions.
+_CHOOSE_CODE = ("python", "launch")
+
 
 def env_id_of(run: Run, given: str | None, flag: str) -> str:
     if given is not None:
@@ -21,7 +24,12 @@ def env_id_of(run: Run, given: str | None, flag: str) -> str:
 
 def env_options_of(run: Run, env_id: str, given: dict[str, Any]) -> dict[str, Any]:
     """The run's options, under those given. Another back end gets only those that every env takes."""
-    if not run.env_id or env_id.rpartition("/")[0] == run.env_id.rpartition("/")[0]:
+    if env_id.rpartition("/")[0] == run.env_id.rpartition("/")[0]:
+        if unconfirmed := [name for name in _CHOOSE_CODE if name in run.env_options and name not in given]:
+            raise ValueError(
+                f"This run sets {unconfirmed[0]} to {run.env_options[unconfirmed[0]]!r}, and a run folder may not "
+                f"choose what code runs. If you trust it, repeat it with --env-option {unconfirmed[0]}=..."
+            )
         return run.env_options | given
     kept = {name: value for name, value in run.env_options.items() if name in ("frame_skip", "max_episode_steps")}
     if dropped := sorted(set(run.env_options) - set(kept)):

@@ -21,6 +21,7 @@ from .flags import (
     OverrideFlags,
     Overrides,
     Pairs,
+    Seconds,
     Table,
     check_range,
     given_settings,
@@ -43,8 +44,8 @@ def train(
     resume: bool = False,
     num_workers: int = 0,
     eval_every: OptionalCount = None,
-    eval_episodes: Count = 100,
-    checkpoint_seconds: float = 60.0,
+    eval_episodes: OptionalCount = None,
+    checkpoint_seconds: Seconds = None,
     tensorboard: bool = False,
     env_option: Pairs = [],  # noqa: B006
     env_options: Table = None,
@@ -67,8 +68,8 @@ def train(
         resume: Go on with the run in --out, from its own settings, if there is one.
         num_workers: Processes that host a simulator's envs; 0 is this one.
         eval_every: Env steps between evaluations, of which the best policy is kept.
-        eval_episodes: Episodes of each evaluation, the final one included.
-        checkpoint_seconds: The time between checkpoints.
+        eval_episodes: Episodes of each evaluation, the final one included. By default 100.
+        checkpoint_seconds: The time between checkpoints. By default 60.
         tensorboard: Also log for TensorBoard.
         env_option: A keyword for fenv.make, such as gravity=3.7 or frame_skip=4. May be repeated.
         modules: A module that registers your env. May be repeated.
@@ -80,12 +81,15 @@ def train(
         process_id: Without such a job: which one this is, from 0.
     """
     check_range("--seed", seed or 0, 0, MAX_SEED)
-    check_range("--eval-episodes", eval_episodes, 1, MAX_EPISODES)
+    check_range("--eval-episodes", 1 if eval_episodes is None else eval_episodes, 1, MAX_EPISODES)
     use_cpu_devices(cpu_devices)
     if distributed := distributed or (coordinator, num_processes, process_id) != (None, None, None):
         join_processes(coordinator, num_processes, process_id)
     import_modules(modules)
     options, settings = parse_env_options(env_option, env_options), given_settings(ppo)
+
+    flags = zip(runs.REPORTING, (eval_every, eval_episodes, checkpoint_seconds, tensorboard or None), strict=True)
+    reporting: dict[str, Any] = {name: value for name, value in flags if value is not None}
 
     out = fitting.choose_folder(out, fitting.default_stem(env, seed or 0), resume)
     if resume and out and runs.exists(out):
@@ -94,6 +98,7 @@ def train(
             raise ValueError(f"A run folder holds no code. Repeat --{missing[0].replace('_', '-')} MODULE:CLASS.")
         env, seed = stored.env_id_of(run, env or None, "as the first argument"), run.seed if seed is None else seed
         agent, options = run.ppo.replace(**settings), stored.env_options_of(run, env, options)
+        reporting = run.reporting | reporting
     else:
         agent, options = _from_preset(env, settings, options)
     result = fitting.fit(
@@ -103,11 +108,8 @@ def train(
         seed=seed or 0,
         resume=resume,
         env_options=options | {"num_workers": num_workers},
-        eval_every=eval_every,
-        eval_episodes=eval_episodes,
-        checkpoint_seconds=checkpoint_seconds,
-        tensorboard=tensorboard,
         data_parallel=data_parallel or distributed,
+        **reporting,
     )
     if jax.process_index() == 0:
         print(json.dumps(result.summary, indent=2))

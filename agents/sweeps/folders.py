@@ -20,16 +20,12 @@ def shelf(folder: Path | None, wave: int) -> Path | None:
     return folder and folder / "waves" / str(wave)
 
 
-def plan_of(
-    run: runs.Run, points: list[Point], seeds: list[int], pbt_every: int | None, episodes: int, sizes: list[int]
-) -> dict[str, Any]:
+def plan_of(run: runs.Run, points: list[Point], search: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
     plan = {
         "sweep_format_version": FORMAT_VERSION,
         "run": runs.config_of(run),
         "points": [{name: runs.plain(value) for name, value in point.items()} for point in points],
-        "seeds": seeds,
-        "pbt_every": runs.plain(pbt_every),
-        "eval_episodes": episodes,
+        **{name: runs.plain(value) for name, value in search.items()},
         "wave_sizes": sizes,
     }
     return json.loads(json.dumps(plan))
@@ -60,7 +56,7 @@ def read_plan(folder: Path) -> dict[str, Any] | None:
 def _facts(plan: dict[str, Any]) -> dict[str, Any]:
     run = runs.run_from(plan["run"])
     env = {name: getattr(run, name) for name in ("env_id", "env_options", "observation_space", "action_space")}
-    own = {name: plan[name] for name in ("points", "seeds", "pbt_every", "eval_episodes")}
+    own = {name: plan[name] for name in ("points", "seeds", "pbt_every", "metric", "eval_episodes")}
     return env | run.settings() | own | {"search_seed": run.seed}
 
 

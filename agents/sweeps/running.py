@@ -1,5 +1,6 @@
 """Training one wave in chunks, with checkpoints between them, and evaluating it."""
 
+import contextlib
 import dataclasses
 import time
 import warnings
@@ -57,8 +58,8 @@ class WaveRun:
         if stored and "evaluation.returns" in stored.arrays:
             return self._restore_finished(stored)
         population = fenv.run(programs.init, self._crew, self._settings)
-        population = self._train(self._restore(stored, population) if stored else population, bar, checkpoint_seconds)
-        evaluation = fenv.run(programs.evaluate, self._crew, population, self._episodes, self._batch)
+        population = self._restore(stored, population) if stored else population
+        population, evaluation = self._train(population, bar, checkpoint_seconds)
         self._save(population=_without_envs(population), evaluation=evaluation)
         return Finished(jax.device_get(_without_envs(population)), self._log(), jax.device_get(evaluation))
 
@@ -70,23 +71,36 @@ class WaveRun:
         self._chunks = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._chunks)]
         return self._chunks[0]
 
-    def _train(self, population: Population, bar: tqdm, checkpoint_seconds: float) -> Population:
-        count, saved_at = 1, time.monotonic()
+    def _train(
+        self, population: Population, bar: tqdm, checkpoint_seconds: float
+    ) -> tuple[Population, fenv.Evaluation]:
+        """Train to the end, and evaluate. However that ends, the last whole chunk is saved."""
+        count, saved_at, saved = 1, time.monotonic(), self._done
         origin = saved_at - (self._chunks[-1]["seconds"][-1] if self._chunks else 0)
-        with deferred_signals() as signals:
-            while (left := self.wave.num_updates - self._done) > 0:
-                count, before = min(count, left), time.monotonic() - origin
-                population, metrics = fenv.run(programs.advance, self._crew, self._evolution, population, count)
-                seconds = np.linspace(before, time.monotonic() - origin, count + 1)[1:]
-                chunk = {name: np.asarray(values)[:count].copy() for name, values in metrics.items()}
-                self._chunks.append(chunk | {"seconds": seconds})
-                bar.update(count * self.wave.batch * len(self.wave.members))
-                count = next_count((seconds[-1] - before) / count)
-                if signals or time.monotonic() - saved_at > checkpoint_seconds:
-                    self._save(population=population if self._crew.env.is_pure else _without_envs(population))
-                    saved_at = time.monotonic()
-                raise_signal(max(signals, default=0))
-        return population
+        try:
+            with deferred_signals() as signals:
+                while (left := self.wave.num_updates - self._done) > 0:
+                    count, before = min(count, left), time.monotonic() - origin
+                    population, metrics = fenv.run(programs.advance, self._crew, self._evolution, population, count)
+                    seconds = np.linspace(before, time.monotonic() - origin, count + 1)[1:]
+                    chunk = {name: np.asarray(values)[:count].copy() for name, values in metrics.items()}
+                    self._chunks.append(chunk | {"seconds": seconds})
+                    bar.update(count * self.wave.batch * len(self.wave.members))
+                    count = next_count((seconds[-1] - before) / count)
+                    if time.monotonic() - saved_at > checkpoint_seconds:
+                        saved = self._done
+                        self._save(population=self._storable(population))
+                        saved_at = time.monotonic()
+                    raise_signal(max(signals, default=0))
+            return population, fenv.run(programs.evaluate, self._crew, population, self._episodes, self._batch)
+        except BaseException:
+            if self._done > saved:
+                with contextlib.suppress(OSError):  # the error that stopped the wave says more
+                    self._save(population=self._storable(population))
+            raise
+
+    def _storable(self, population: Population) -> Population:
+        return population if self._crew.env.is_pure else _without_envs(population)
 
     def _save(self, **trees: Any) -> None:
         if self._shelf:

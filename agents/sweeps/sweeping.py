@@ -28,6 +28,7 @@ from .space import MAX_MEMBERS, Point, Range, Space, check_size, env_at, env_set
 from .waves import Member, Wave
 
 METRICS = ("eval_return_mean", "success_once", "success_at_end")
+_SIMULATOR_ENVS = 8192
 
 
 def sweep(
@@ -95,11 +96,13 @@ def sweep(
         ]
         groups = waves.grouped(members)
         sizes = [waves.wave_size(group, max_members) for group in groups]
+        sizes = sizes if pbt_every else list(map(waves.filling_the_devices, groups, sizes))  # padding must not evolve
         run = runs.Run(env_id, recorded(options), search_seed, ppo, env.observation_space, env.action_space)
-        plan = folders.plan_of(run, points, seeds, pbt_every, eval_episodes, sizes) if folder else {}
+        search = {"seeds": seeds, "pbt_every": pbt_every, "metric": metric, "eval_episodes": eval_episodes}
+        plan = folders.plan_of(run, points, search, sizes) if folder else {}
         if folder and stored:
             sizes = folders.check_same(folder, stored, plan)
-        schedule = [wave for pair in zip(groups, sizes, strict=True) for wave in waves.waves_of(*pair, not pbt_every)]
+        schedule = [wave for pair in zip(groups, sizes, strict=True) for wave in waves.waves_of(*pair)]
         evolution = _evolution(space, points, schedule, pbt_every, search_seed) if pbt_every else None
         _check_metric(metric, env)
         jobs = [WaveRun(wave, evolution, folders.shelf(folder, i), eval_episodes) for i, wave in enumerate(schedule)]
@@ -158,11 +161,22 @@ def _sized(
     at_a_time = waves.evenly(max(alike.values()), max_members or MAX_MEMBERS)
     if isinstance(env, str):
         ppo = ppo.replace(num_envs=ppo.num_envs or DEFAULT_NUM_ENVS)
-        each = math.lcm(*(point.get("num_envs", ppo.num_envs) for point in points))
-        return ppo, stack.enter_context(fenv.make(env, num_envs=min(int(each) * at_a_time, 2**24), **options))
+        return ppo, stack.enter_context(_made_for_a_wave(ppo, env, options, points, at_a_time, max_members))
     if ppo.num_envs is None and (simulated := env.unwrapped.num_envs) and "num_envs" not in points[0]:
         return ppo.replace(num_envs=waves.share_of_simulator(simulated, at_a_time)), env
     return ppo.replace(num_envs=ppo.num_envs or env.num_envs or DEFAULT_NUM_ENVS), env
+
+
+def _made_for_a_wave(
+    ppo: PPO, env_id: str, options: dict[str, Any], points: list[Point], members: int, max_members: int | None
+) -> fenv.Env:
+    """A simulator's size is fixed before anything can be measured, so it has a limit, which `max_members` lifts."""
+    counts = {ppo_at(ppo, point).num_envs or DEFAULT_NUM_ENVS for point in points}
+    limit = max(_SIMULATOR_ENVS, *counts)
+    # If no size suits every count, a simulator is refused later with the reason. A native env takes any.
+    each = math.lcm(*counts) if math.lcm(*counts) <= limit else max(counts)
+    members = members if max_members else waves.evenly(members, limit // each)
+    return fenv.make(env_id, num_envs=each * members, **options)
 
 
 def _check_metric(metric: str, env: fenv.Env) -> None:

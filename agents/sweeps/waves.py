@@ -83,7 +83,8 @@ def wave_size(group: list[Member], max_members: int | None) -> int:
                 f"Members of {num_envs} envs cannot split a simulator of {simulated}. Make it with num_envs="
                 f"{_nearest_multiples(simulated, num_envs)}, or leave the PPO's num_envs out."
             )
-        footprint.check_fits({purpose: size * (simulated // num_envs) for purpose, size in needs.items()})
+        together = {purpose: size * (simulated // num_envs) for purpose, size in needs.items()}
+        footprint.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
         return simulated // num_envs
     footprint.check_fits(needs)
     # CPU devices share one memory.
@@ -96,11 +97,16 @@ def evenly(members: int, most: int) -> int:
     return math.ceil(members / math.ceil(members / most))
 
 
-def waves_of(group: list[Member], size: int, may_pad: bool) -> list[Wave]:
-    devices = 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
-    if not may_pad:
-        devices = max(count for count in range(1, devices + 1) if size % count == 0)
-    padded = math.ceil(size / devices) * devices
+def _most_devices(group: list[Member], size: int) -> int:
+    return 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
+
+
+def filling_the_devices(group: list[Member], size: int) -> int:
+    return math.ceil(size / _most_devices(group, size)) * _most_devices(group, size)
+
+
+def waves_of(group: list[Member], size: int) -> list[Wave]:
+    devices = max(count for count in range(1, _most_devices(group, size) + 1) if size % count == 0)
     columns = zip(*(jax.tree.leaves(member.env) for member in group), strict=True)
     swept = frozenset(index for index, column in enumerate(columns) if len({*map(id, column)}) > 1)
-    return [Wave(group[start : start + size], padded, devices, swept) for start in range(0, len(group), size)]
+    return [Wave(group[start : start + size], size, devices, swept) for start in range(0, len(group), size)]

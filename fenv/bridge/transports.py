@@ -78,7 +78,8 @@ def _check_one_device_per_process(axes: Any) -> None:
     if (mesh := getattr(axes, "mesh", None)) is None:
         is_alone = getattr(axes, "num_devices", 1) == 1
     else:
-        is_alone = mesh.size <= jax.process_count() and set(axes.manual_axes) == set(mesh.axis_names)
+        has_one_each = mesh.size <= jax.process_count() and jax.local_device_count() == 1
+        is_alone = (mesh.size == 1 or has_one_each) and set(axes.manual_axes) == set(mesh.axis_names)
     if not is_alone:
         raise ValueError(
             "This program calls a simulator from several devices: keep its inputs on one device. To use more, "
