@@ -74,6 +74,8 @@ def x64(request):
 @pytest.fixture(autouse=True, scope="module")
 def compile_quickly(request):
     """Most tests spend their time compiling. Those of PPO train, so they keep XLA's optimisations."""
-    jax.config.update("jax_disable_most_optimizations", not request.path.name.startswith("test_ppo"))
+    is_quick = not request.path.name.startswith("test_ppo")
+    jax.config.update("jax_disable_most_optimizations", is_quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # so that a new process rounds alike
     yield
     jax.clear_caches()

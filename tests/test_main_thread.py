@@ -128,11 +128,14 @@ def test_jax_contexts_reach_the_function_and_nothing_compiles_again():
         assert not compiled
 
 
+@pytest.fixture
 def press_ctrl_c():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport):
+def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport, press_ctrl_c):
     class Interrupted(Kit):
         def step(self, action):
             if len(self.calls) == 5:
@@ -148,7 +151,7 @@ def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport):
         assert fenv.run(heavy_rollout, env, 3).reward.sum() == 6
 
 
-def test_ctrl_c_stops_plain_python_too():
+def test_ctrl_c_stops_plain_python_too(press_ctrl_c):
     def wait():
         press_ctrl_c()
         for _ in range(3000):
