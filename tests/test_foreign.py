@@ -34,7 +34,7 @@ class Counter(gym.Env):
         return {"count": [0], "note": "hi"}
 
     def step(self, action):
-        if action:
+        if action and self.fault:
             os._exit(3) if self.fault == "exit" else 1 / 0
         self.count += 1
         info = {"half": self.count / 2, **({"is_success": True} if self.count == 2 else {})}

@@ -48,6 +48,7 @@ class GymEnvs:
         if info_keys and not isinstance(info_keys, dict):
             with contextlib.closing(self._gym.make(env_id, **keywords)) as spare:
                 self._reset_env(spare, 0)
+                spare.action_space.seed(0)
                 seen = spare.step(spare.action_space.sample())[-1]
             for key in set(info_keys) - set(seen):
                 raise ValueError(
