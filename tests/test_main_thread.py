@@ -47,14 +47,20 @@ class Kit(CounterSimulator):
         super().close()
 
 
+@jax.jit
+def slow_weights(key):
+    large = jax.random.uniform(key, (1024, 1024))
+    return (large @ large)[:256, :256] + large.mean()
+
+
 def heavy_rollout(env, num_steps):
-    """XLA keeps a light loop on the calling thread, which would hide the problem."""
+    """XLA keeps a light loop on the calling thread. JAX 0.12 keeps a heavy one too, unless an input is still due."""
 
     def act(weights, key, obs):
         total = jnp.tanh((weights + jax.tree.leaves(obs)[0][0]) @ weights).sum()
         return jnp.full(env.action_space.shape, total < 0, env.action_space.dtype)
 
-    policy = fenv.as_policy(jax.tree_util.Partial(act, np.ones((256, 256), np.float32)))
+    policy = fenv.as_policy(jax.tree_util.Partial(act, slow_weights(KEY)))
     return rollout(env, policy, KEY, num_steps=num_steps)
 
 
@@ -66,10 +72,10 @@ def test_a_thousand_heavy_steps_stay_on_the_main_thread(transport):
     assert simulator.closed
 
 
-def test_without_run_that_loop_leaves_the_main_thread_and_raises():
-    # JAX 0.12 keeps this loop's dlpack calls on the calling thread, so only the host transport shows it everywhere.
-    with bridged_counter(2, kind=Kit, transport="host") as (env, _), pytest.raises(FAILURES, match=r"fenv\.run"):
-        jax.block_until_ready(heavy_rollout(env, 1000))
+def test_without_run_that_loop_leaves_the_main_thread_and_raises(transport):
+    with bridged_counter(2, kind=Kit, transport=transport) as (env, _), pytest.raises(FAILURES, match=r"fenv\.run"):
+        for _ in range(20):  # the first call compiles, and its input is ready by then
+            jax.block_until_ready(heavy_rollout(env, 20))
 
 
 def test_a_call_that_nobody_serves_raises_rather_than_hangs(transport):
