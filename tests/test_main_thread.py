@@ -4,6 +4,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -46,14 +47,20 @@ class Kit(CounterSimulator):
         super().close()
 
 
+@jax.jit
+def slow_weights(key):
+    large = jax.random.uniform(key, (1024, 1024))
+    return (large @ large)[:256, :256] + large.mean()
+
+
 def heavy_rollout(env, num_steps):
-    """XLA keeps a light loop on the calling thread, which would hide the problem."""
+    """XLA keeps a light loop on the calling thread. JAX 0.12 keeps a heavy one too, unless an input is still due."""
 
     def act(weights, key, obs):
         total = jnp.tanh((weights + jax.tree.leaves(obs)[0][0]) @ weights).sum()
         return jnp.full(env.action_space.shape, total < 0, env.action_space.dtype)
 
-    policy = fenv.as_policy(jax.tree_util.Partial(act, np.ones((256, 256), np.float32)))
+    policy = fenv.as_policy(jax.tree_util.Partial(act, slow_weights(KEY)))
     return rollout(env, policy, KEY, num_steps=num_steps)
 
 
@@ -65,10 +72,16 @@ def test_a_thousand_heavy_steps_stay_on_the_main_thread(transport):
     assert simulator.closed
 
 
-def test_without_run_a_heavy_program_raises_rather_than_hangs(transport):
+def test_without_run_that_loop_leaves_the_main_thread_and_raises(transport):
+    with bridged_counter(2, kind=Kit, transport=transport) as (env, _), pytest.raises(FAILURES, match=r"fenv\.run"):
+        for _ in range(20):  # the first call compiles, and its input is ready by then
+            jax.block_until_ready(heavy_rollout(env, 20))
+
+
+def test_a_call_that_nobody_serves_raises_rather_than_hangs(transport):
     with bridged_counter(2, kind=Kit, transport=transport) as (env, _):
-        with pytest.raises(FAILURES, match=r"write fenv\.run\(function"):
-            jax.block_until_ready(heavy_rollout(env, 1000))
+        with ThreadPoolExecutor() as pool, pytest.raises(FAILURES, match=r"write fenv\.run\(function"):
+            pool.submit(fenv.run, heavy_rollout, env, 3).result()
         assert fenv.run(heavy_rollout, env, 3).reward.sum() == 6
 
 
@@ -128,11 +141,14 @@ def test_jax_contexts_reach_the_function_and_nothing_compiles_again():
         assert not compiled
 
 
+@pytest.fixture
 def press_ctrl_c():
-    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
+    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    signal.signal(signal.SIGINT, previous)
 
 
-def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport):
+def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport, press_ctrl_c):
     class Interrupted(Kit):
         def step(self, action):
             if len(self.calls) == 5:
@@ -148,7 +164,7 @@ def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport):
         assert fenv.run(heavy_rollout, env, 3).reward.sum() == 6
 
 
-def test_ctrl_c_stops_plain_python_too():
+def test_ctrl_c_stops_plain_python_too(press_ctrl_c):
     def wait():
         press_ctrl_c()
         for _ in range(3000):
