@@ -1,12 +1,13 @@
 """What a run folder may decide about its env. It is data, and must never choose what code runs."""
 
+import json
 import warnings
 from typing import Any
 
 from ..runs import Run
 
-# The interpreter of the workers, and the arguments of Isaac's launcher, which can name scripts and extensions.
-_CHOOSE_CODE = ("python", "launch")
+# The workers' interpreter; and Isaac's launcher and config, which can name extensions, and scenes that hold scripts.
+_CHOOSE_CODE = ("python", "launch", "cfg")
 
 
 def env_id_of(run: Run, given: str | None, flag: str) -> str:
@@ -27,7 +28,7 @@ def env_options_of(run: Run, env_id: str, given: dict[str, Any]) -> dict[str, An
     if env_id.rpartition("/")[0] == run.env_id.rpartition("/")[0]:
         if unconfirmed := [name for name in _CHOOSE_CODE if name in run.env_options and name not in given]:
             raise ValueError(
-                f"This run sets {unconfirmed[0]} to {run.env_options[unconfirmed[0]]!r}, and a run folder may not "
+                f"This run sets {unconfirmed[0]} to {json.dumps(run.env_options[unconfirmed[0]])}, and a run folder may not "
                 f"choose what code runs. If you trust it, repeat it with --env-option {unconfirmed[0]}=..."
             )
         return run.env_options | given
