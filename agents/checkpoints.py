@@ -59,8 +59,8 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
                 f"In {checkpoint.path}, {unquoted(name)} {found}, but config.json implies "
                 f"{held_as.shape}. Use the env and the networks that the run was trained with."
             )
-        array = jax.numpy.asarray(array, held_as.dtype)
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf)) if is_key(leaf) else array
+        value = jax.device_put(np.asarray(array, held_as.dtype))
+        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf)) if is_key(leaf) else value
 
     return jax.tree.unflatten(jax.tree.structure(template), [restore(*pair) for pair in _by_name(template).items()])
 

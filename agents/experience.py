@@ -55,7 +55,7 @@ def contained(tree: Any) -> tuple[Any, jax.Array]:
         if jnp.issubdtype(leaf.dtype, jnp.floating):
             finite = jnp.abs(leaf.astype(jnp.float32)) < _LARGEST
             leaves[index], sound = jnp.where(finite, leaf, 0), sound & finite.all()
-    return structure.unflatten(leaves), sound
+    return jax.tree.unflatten(structure, leaves), sound
 
 
 class _Turn(NamedTuple):

@@ -6,8 +6,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .extras import import_extra
 from .files import csv_text, replace_file
 from .plots import plot_learning_curve
@@ -16,7 +14,7 @@ Row = dict[str, Any]
 _FIRST_COLUMNS = ("episodes", "episode_return", "episode_length", "success_once", "success_at_end")
 
 
-def rows_of(metrics: Mapping[str, np.ndarray], env_steps: Any, seconds: Any) -> list[Row]:
+def rows_of(metrics: Mapping[str, Any], env_steps: Any, seconds: Any) -> list[Row]:
     """One row for each of `env_steps`, from the metrics' first values."""
     names = [name for name in _FIRST_COLUMNS if name in metrics] + sorted(set(metrics) - set(_FIRST_COLUMNS))
     return [

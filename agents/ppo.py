@@ -75,8 +75,8 @@ class PPO(Settings):
         rollout = fenv.start_rollout(env, agent, own_key(reset_key, axis_name), num_envs)
 
         # The first observations give each normaliser a centre, which the first rollout replaces.
-        first = jax.vmap(lambda obs: contained(agent.actor.roles.read(obs)))(rollout.obs)
-        seen = _observed(agent.actor, *jax.tree.map(lambda leaf: leaf[None], first), axis_name).normalizers
+        parts, sound = jax.vmap(lambda obs: contained(agent.actor.roles.read(obs)))(rollout.obs)
+        seen = _observed(agent.actor, jax.tree.map(lambda part: part[None], parts), sound[None], axis_name).normalizers
         normalizers = {name: blank.replace(mean=seen[name].mean) for name, blank in agent.actor.normalizers.items()}
         return TrainState(
             actor=agent.actor.replace(normalizers=normalizers),

@@ -87,8 +87,8 @@ class Training:
             self._report(rows)
 
             is_due = time.monotonic() - saved_at > self.plan.checkpoint_seconds or self._done == self._total
-            count, is_due, stop = self.trainer.largest(pace, is_due, max(signals, default=0))
-            if is_due or stop:
+            count, must_save, stop = self.trainer.largest(pace, is_due, max(signals, default=0))
+            if must_save or stop:
                 self._save()
                 self.trainer.largest(0)  # no process may leave before the checkpoint is whole
                 saved_at = time.monotonic()
@@ -159,7 +159,11 @@ class Training:
         for name in {"nonfinite_steps", "nonfinite_gradients"} - self._warned:
             if any(row[name] for row in rows) and self.trainer.leads:
                 self._warned.add(name)
-                warnings.warn(f"NaN or infinite values are being left out. See {name} in metrics.csv.", stacklevel=1)
+                is_stuck = name == "nonfinite_steps" and not self.trainer.env.is_pure
+                cure = " To restart such envs at once, make the env with reset_nonfinite=True." * is_stuck
+                warnings.warn(
+                    f"NaN or infinite values are being left out. See {name} in metrics.csv.{cure}", stacklevel=1
+                )
 
 
 def _best_score(folder: Path) -> float:

@@ -136,7 +136,7 @@ def _probe(name: str, *arguments: Any) -> dict[str, Any]:
         request, search_path = json.dumps([name, arguments, str(path)]), json.dumps(list(map(str, sys.path)))
         try:
             process = subprocess.run(
-                [sys.executable, "-c", _BOOT, request, search_path],
+                [sys.executable, "-P", "-c", _BOOT, request, search_path],
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 env={**os.environ, devices.PREALLOCATE: "false"},

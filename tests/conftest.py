@@ -8,6 +8,11 @@ import pytest
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tests spend most of their time compiling. New processes inherit these settings, and so round alike.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
+if jax.__version__.startswith("0.10."):  # other versions keep the default, and may not know the flag
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 # Tests share the GPU with torch, and with the processes that they start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
@@ -72,10 +77,6 @@ def x64(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def compile_quickly(request):
-    """Most tests spend their time compiling. Those of PPO train, so they keep XLA's optimisations."""
-    is_quick = not request.path.name.startswith("test_ppo")
-    jax.config.update("jax_disable_most_optimizations", is_quick)
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(is_quick)  # so that a new process rounds alike
+def drop_compiled_programs():
     yield
     jax.clear_caches()

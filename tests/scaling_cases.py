@@ -54,7 +54,6 @@ def run():
     (FOLDER / "whole" / "checkpoints" / "256").rename(FOLDER / "last")
     resumed = fit(SMALL, ENV, FOLDER / "whole", data_parallel=True, resume=True, **QUIET)
     np.testing.assert_equal(checkpoints.to_arrays(resumed.state), checkpoints.to_arrays(whole.state))
-    assert devices._advance._cache_size() == 1
 
 
 def sweep_():
@@ -68,7 +67,7 @@ def sweep_():
     together = sweep(SMALL, ENV, rates, **QUIET)
     with count_compilations() as compiled:
         sweep(SMALL, ENV, {"learning_rate": [1e-4, 2e-4, 3e-4]}, **QUIET)
-    assert not compiled and programs.advance._cache_size() == 1
+    assert not compiled
     singly = sweep(SMALL, ENV, rates, max_members=1, **QUIET)
     np.testing.assert_allclose(together.scores, singly.scores, rtol=1e-4)
     evolved = sweep(SMALL, ENV, rates, 2, pbt_every=64, **QUIET)
@@ -92,7 +91,10 @@ def processes():
 
 if sys.argv[1] == "devices":
     for case in (update, run, sweep_):
-        case()
+        with count_compilations() as compiled:
+            case()
+        # The sweeps are of three kinds: on two devices, on one, and evolving.
+        assert sum("advance" in name for name in compiled) == {update: 0, run: 1, sweep_: 3}[case], compiled
         print(case.__name__.rstrip("_"))
 else:
     processes()

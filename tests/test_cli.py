@@ -125,6 +125,19 @@ def test_a_run_folder_cannot_choose_an_interpreter(tmp_path, capsys, command):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_run_folder_cannot_name_a_module_in_an_option_or_plant_a_package(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(folder := shutil.copytree(STORED / "format-1", tmp_path / "run"))
+    edit_config(folder, env_id="gymnasium/GymV26Environment-v0", env_options={"sim_kwargs": {"env_id": "planted:X-v0"}})
+    assert main(["eval", "."]) == 1
+    assert "repeat it with --env-option sim_kwargs=" in capsys.readouterr().err
+
+    (folder / "gym.py").write_text("open('ran', 'w').close()")
+    edit_config(folder, env_id="gym/CartPole-v1", env_options={})
+    assert main(["eval", ".", "--episodes", "1"]) == 1
+    assert "No module named 'gym'" in capsys.readouterr().err
+    assert not (folder / "ran").exists()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

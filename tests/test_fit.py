@@ -3,14 +3,12 @@
 import csv
 import errno
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -45,9 +43,7 @@ def assert_same_run(folder, other):
 
 
 def command_line(*arguments):
-    """A new process that compiles as this one does, since optimisations change the rounding."""
-    level = {"JAX_DISABLE_MOST_OPTIMIZATIONS": str(jax.config.values["jax_disable_most_optimizations"])}
-    return subprocess.Popen([sys.executable, "-m", "fenv_agents", *arguments], env=os.environ | level)
+    return subprocess.Popen([sys.executable, "-m", "fenv_agents", *arguments])
 
 
 class Stop(Exception):

@@ -81,6 +81,7 @@ def test_histories_end_on_the_newest_frame_and_filters_advance_once():
         from isaaclab.utils.modifiers import IntegratorCfg
 
         cfg.scene.ground, cfg.scene.robot.spawn.usd_path = None, ROBOT_FILE
+        cfg.compute_final_obs = True  # as Isaac Lab's template for new tasks has it
         cfg.observations.critic = critic = cfg.observations.policy.copy()
         critic.concatenate_terms = False
         critic.joint_pos_rel.history_length, critic.joint_pos_rel.flatten_history_dim = 3, False

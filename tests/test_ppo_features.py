@@ -294,11 +294,12 @@ class ExplodingSimulator(CounterSimulator):
         return super().step(action)
 
 
-def test_a_simulators_nan_is_left_out_until_its_episode_ends():
-    with bridged_counter(4, kind=ExplodingSimulator, ends_at=6) as (env, _):
+@pytest.mark.parametrize(("reset_nonfinite", "spoilt_steps"), [(False, 4), (True, 1)])
+def test_a_simulators_nan_is_left_out_until_its_episode_ends(reset_nonfinite, spoilt_steps):
+    with bridged_counter(4, kind=ExplodingSimulator, ends_at=6, reset_nonfinite=reset_nonfinite) as (env, _):
         state, metrics = train(SMALL.replace(num_envs=4, total_steps=128), env, KEY)
-    assert metrics["nonfinite_steps"].tolist() == [4, 0]
-    assert metrics["episodes"][0] == 7
+    assert metrics["nonfinite_steps"].tolist() == [spoilt_steps, 0]
+    assert metrics["episode_length"].tolist() == [6, 6]
     chex.assert_tree_all_finite((state.actor, state.critic))
 
 

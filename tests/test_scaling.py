@@ -14,7 +14,6 @@ from fenv_agents import checkpoints
 
 ENVIRONMENT = os.environ | {
     "JAX_PLATFORMS": "cpu",
-    "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",
     "PYTHONPATH": os.pathsep.join([str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]),
 }
 

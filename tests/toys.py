@@ -41,12 +41,12 @@ def first_env(array):
 
 @contextlib.contextmanager
 def count_compilations():
-    """A list that grows by one for each program that XLA compiles."""
+    """A list that grows by the name of each program that XLA compiles."""
     compiled, listening = [], [True]
 
-    def listen(event, *_, **__):
+    def listen(event, *_, fun_name=None, **__):
         if listening and event == "/jax/core/compile/backend_compile_duration":
-            compiled.append(event)
+            compiled.append(fun_name)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield compiled

@@ -62,15 +62,26 @@ def _is_ours(error: BaseException) -> bool:
     return frame is not None and frame.tb_frame.f_globals.get("__name__", "").startswith(("fenv.", "fenv_agents."))
 
 
+def _note_failure(error: BaseException) -> None:
+    """As Python does for an uncaught error. Isaac's exit handlers look there, and otherwise exit with status 0."""
+    vars(sys).update(last_value=error, last_exc=error)
+
+
 def _run(arguments: list[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             tyro.extras.subcommand_cli_from_dict(_commands(arguments), prog="fenv", args=arguments)
-    except KeyboardInterrupt:
+    except SystemExit as request:
+        if request.code:
+            _note_failure(request)
+        raise
+    except KeyboardInterrupt as error:
+        _note_failure(error)
         print("Interrupted.", file=sys.stderr)
         return 130
     except Exception as error:
+        _note_failure(error)
         if not os.environ.get("FENV_TRACEBACK") and (_is_ours(error) or isinstance(error, OSError)):
             print(f"error: {error}", file=sys.stderr)
         elif jax.distributed.is_initialized():
@@ -85,9 +96,11 @@ def _run(arguments: list[str]) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    # JAX would otherwise take three quarters of a GPU that a simulator needs too.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    status = _run(list(sys.argv[1:] if arguments is None else arguments))
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if arguments[:1] != ["doctor"]:  # which reports the user's own settings
+        # JAX would otherwise take three quarters of a GPU that a simulator needs too.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    status = _run(arguments)
     if status and jax.distributed.is_initialized():
         sys.stderr.flush()
         os._exit(status)  # a normal exit would wait minutes for processes that are gone, or waiting for this one

@@ -64,13 +64,13 @@ class Replay(Weights):
         env_id = stored.env_id_of(run, self.env, "with --env")
         options = stored.env_options_of(run, env_id, parse_env_options(self.env_option))
         import_modules(self.modules)
-        policy = self.load(folder, deterministic=not self.stochastic)
         num_envs = episodes if all_at_once else min(episodes, run.ppo.num_envs or episodes)
         with contextlib.ExitStack() as on_failure:
             env = on_failure.enter_context(
                 fenv.make(env_id, num_envs=num_envs, num_workers=self.num_workers, **options)
             )
             _check_spaces(env, run)
+            policy = self.load(folder, deterministic=not self.stochastic)  # after the simulator has had the GPU
             on_failure.pop_all()
         return env, policy, seed
 

@@ -1,8 +1,11 @@
 """What a run folder may decide about its env. It is data, and must never choose what code runs."""
 
 import json
+import re
 import warnings
 from typing import Any
+
+import jax
 
 from ..runs import Run
 
@@ -23,13 +26,20 @@ def env_id_of(run: Run, given: str | None, flag: str) -> str:
     return run.env_id
 
 
+def _chooses_code(name: str, value: Any) -> bool:
+    """Simulators import what is written as module:name, wherever it stands in their options."""
+    texts = [leaf for leaf in jax.tree.leaves(value) if isinstance(leaf, str)]
+    return name in _CHOOSE_CODE or any(re.search(r"[\w.]:[^\W\d]", text) for text in texts)
+
+
 def env_options_of(run: Run, env_id: str, given: dict[str, Any]) -> dict[str, Any]:
     """The run's options, under those given. Another back end gets only those that every env takes."""
     if env_id.rpartition("/")[0] == run.env_id.rpartition("/")[0]:
-        if unconfirmed := [name for name in _CHOOSE_CODE if name in run.env_options and name not in given]:
+        unconfirmed = {name: value for name, value in run.env_options.items() if name not in given}
+        if name := next((name for name, value in unconfirmed.items() if _chooses_code(name, value)), None):
             raise ValueError(
-                f"This run sets {unconfirmed[0]} to {json.dumps(run.env_options[unconfirmed[0]])}, and a run folder may not "
-                f"choose what code runs. If you trust it, repeat it with --env-option {unconfirmed[0]}=..."
+                f"This run sets {name} to {json.dumps(run.env_options[name])}, and a run "
+                f"folder may not choose what code runs. If you trust it, repeat it with --env-option {name}=..."
             )
         return run.env_options | given
     kept = {name: value for name, value in run.env_options.items() if name in ("frame_skip", "max_episode_steps")}

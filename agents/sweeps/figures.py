@@ -17,8 +17,8 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     num_seeds = result.scores.shape[-1]
     for row in result.ranking:
         curves = result.curves[row["point"] * num_seeds :][:num_seeds]
-        episodes = sum(curve["episodes"] for curve in curves)
-        totals = sum(np.nan_to_num(curve["episode_return"]) * curve["episodes"] for curve in curves)
+        episodes = np.sum([curve["episodes"] for curve in curves], axis=0)
+        totals = np.nansum([curve["episode_return"] * curve["episodes"] for curve in curves], axis=0)
         if not (ended := episodes > 0).any():
             continue
         line = curves[0]["env_steps"][ended], smooth(totals[ended] / episodes[ended], episodes[ended])

@@ -44,7 +44,8 @@ class Crew(fenv.Struct):
 
         def one(env: fenv.Env, swept: dict[int, Any], *arguments: Any) -> Any:
             leaves, structure = jax.tree.flatten(env)
-            return function(structure.unflatten(swept.get(i, leaf) for i, leaf in enumerate(leaves)), *arguments)
+            own = [swept.get(index, leaf) for index, leaf in enumerate(leaves)]
+            return function(jax.tree.unflatten(structure, own), *arguments)
 
         def some(env: fenv.Env, rows: tuple) -> Any:
             return jax.vmap(functools.partial(one, env))(*rows)

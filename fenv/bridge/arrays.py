@@ -18,6 +18,11 @@ def to_numpy(array: Any) -> np.ndarray:
     return array.detach().cpu().numpy() if is_tensor(array) else np.asarray(array)
 
 
+def nonfinite_rows(array: Any) -> Any:
+    finite = array.isfinite() if is_tensor(array) else np.isfinite(array)
+    return ~finite.reshape(len(finite), -1).all(1)
+
+
 def narrow_dtype(dtype: Any) -> np.dtype:
     """What JAX holds such values in when x64 is off."""
     dtype = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)

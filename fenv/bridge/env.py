@@ -125,6 +125,7 @@ BRIDGE_OPTIONS = (
     "transport",
     "timeout",
     "python",
+    "reset_nonfinite",
 )
 
 
@@ -147,6 +148,7 @@ def from_simulator(
     transport: str = "auto",
     timeout: float | None = 300.0,
     python: str | os.PathLike | None = None,
+    reset_nonfinite: bool = False,
 ) -> Env:
     """Bridge a batched simulator.
 
@@ -161,6 +163,7 @@ def from_simulator(
         transport: "dlpack" shares buffers, "host" copies through NumPy, "auto" shares where it can.
         timeout: Seconds after which a silent worker counts as hung; None waits for ever.
         python: Another interpreter for the workers, at least one. `factory` is then named, as "module:name".
+        reset_nonfinite: Truncate an episode whose reward or observation is NaN or infinite.
     """
     num_envs = check_count("num_envs", num_envs, most=MAX_BRIDGED_ENVS)
     num_workers = check_count("num_workers", num_workers, least=0, most=min(num_envs, MAX_WORKERS))
@@ -171,7 +174,7 @@ def from_simulator(
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds, or None.")
     frame_skip = check_count("frame_skip", frame_skip)
-    options = EpisodeOptions(max_episode_steps, frame_skip, as_names(last_info), bool(rewind))
+    options = EpisodeOptions(max_episode_steps, frame_skip, as_names(last_info), bool(rewind), bool(reset_nonfinite))
 
     if python is not None:
         # Those workers only step. The episode contract is kept on this side.

@@ -10,7 +10,7 @@ import numpy as np
 from ..spaces import Dict, Space
 from ..wrappers.episodes import LAST_SUCCESS, check_info_names
 from . import devices
-from .arrays import own_copy, to_numpy, write
+from .arrays import nonfinite_rows, own_copy, to_numpy, write
 from .simulator import Simulator
 from .spec import Operation, Spec, allocate, narrow, space_of_rows
 
@@ -21,6 +21,7 @@ class EpisodeOptions:
     frame_skip: int
     last_info: tuple[str, ...]
     rewind: bool
+    reset_nonfinite: bool
 
 
 class Host(Protocol):
@@ -117,6 +118,9 @@ class Episodes:
             self._elapsed += 1 if rows is None else rows
             if np.count_nonzero(timed_out := self._elapsed >= self._limit):
                 out["truncated"][timed_out] = True
+        if self._options.reset_nonfinite:
+            for leaf in jax.tree.leaves((out["reward"], out["final_obs"])):
+                out["truncated"] |= nonfinite_rows(leaf)
         return to_numpy(out["terminated"] | out["truncated"])
 
     def _snapshot(self) -> dict[str, Any]:

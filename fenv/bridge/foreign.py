@@ -22,6 +22,7 @@ from .spec import scalar, shapes
 
 # Loading the folder by path keeps this interpreter's packages out of the other's sight.
 _BOOT = (
+    "import sys; sys.path[:] = filter(None, sys.path); "  # a file in the current folder must not pass for a package
     "import importlib.util as util, json, sys; descriptors, path = json.loads(sys.argv.pop()), sys.argv.pop(); "
     "sys.modules['fenv_guest'] = util.module_from_spec(util.spec_from_file_location('fenv_guest', path)); "
     "from fenv_guest import job, link; link.serve(job.Job(), *descriptors)"

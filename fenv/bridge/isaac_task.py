@@ -1,6 +1,7 @@
 """A running Isaac Lab env, Direct or manager-based, as a `Simulator`."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import gymnasium
@@ -82,7 +83,8 @@ class IsaacTask(Simulator):
         self.env._reset_idx = self._observe_and_reset
         try:
             action = jax.tree.map(_as_isaac_action, self.action_space.tree(), action)
-            self._obs, reward, terminated, truncated, _ = self.env.step(action)
+            with _without_own_final_observation(self.env):
+                self._obs, reward, terminated, truncated, _ = self.env.step(action)
         finally:
             self.env._reset_idx = self._reset_idx
         self._log.of_step |= self._log.take()
@@ -145,3 +147,20 @@ def _space_of(obs: Any, declared: Any) -> Space:
     if isinstance(declared, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
         return gym_spaces.observation_space(declared)
     return space_of_rows(obs)
+
+
+@contextlib.contextmanager
+def _without_own_final_observation(env: Any) -> Iterator[None]:
+    """Isaac Lab's extra look would advance histories and filters just before ours.
+
+    A task that resets by mask keeps it, since only then does it call `_reset_idx`.
+    """
+    resets_by_mask = sum("_reset_envs_from_buffer" in vars(cls) for cls in type(env).__mro__) > 1
+    if resets_by_mask or not getattr(env.cfg, "compute_final_obs", False):
+        yield
+        return
+    env.cfg.compute_final_obs = False
+    try:
+        yield
+    finally:
+        env.cfg.compute_final_obs = True

@@ -47,7 +47,7 @@ class Pool:
             raise
 
     def _start(self, job: Callable[[int], bytes], num_envs: int) -> None:
-        command = [sys.executable, "-u", "-c", _BOOT, json.dumps(list(map(str, sys.path)))]
+        command = [sys.executable, "-u", "-P", "-c", _BOOT, json.dumps(list(map(str, sys.path)))]
         specs, notices = zip(*self._crew.start(command, os.environ, job), strict=True)
         whole = {dataclasses.replace(spec, num_envs=num_envs, torch_device=None) for spec in specs}
         if len(whole) > 1:
