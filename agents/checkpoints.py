@@ -60,7 +60,9 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
                 f"{held_as.shape}. Use the env and the networks that the run was trained with."
             )
         value = jax.device_put(np.asarray(array, held_as.dtype))
-        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(leaf)) if is_key(leaf) else value
+        if not is_key(leaf):
+            return value
+        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(jax.numpy.zeros((), leaf.dtype)))
 
     return jax.tree.unflatten(jax.tree.structure(template), [restore(*pair) for pair in _by_name(template).items()])
 

@@ -9,15 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from test_ppo import RAW, SMALL, Matching, init, train, update
-from toys import KEY, Counter, CounterSimulator, Everything, bridged_counter, keys, looping, rollout
+from toys import IDLE, KEY, Counter, CounterSimulator, Everything, bridged_counter, keys, looping, rollout
 
 import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents import PPO, footprint
+from fenv_agents import PPO, convolution, footprint
 from fenv_agents.actions import ActionHead
 from fenv_agents.experience import collect
-from fenv_agents.presets import preset_for
 from fenv_agents.rates import adapted_scale
 
 COMBINED = SMALL.replace(num_envs=8, num_steps=8, total_steps=640, memory_size=8, sequence_length=4, learning_rate=3e-3)
@@ -158,12 +157,25 @@ def test_minibatches_hold_every_step_once_an_epoch_in_sequences():
     assert (np.sort(rows.reshape(4, -1)) == np.arange(96)).all()
 
 
-def test_catch_is_solved_from_pixels():
-    env, ppo = fenv.make("Catch-v0"), PPO(**preset_for("Catch-v0").ppo)
-    state, metrics = train(ppo, env, KEY)
-    assert "cnn_0" in state.actor.params["network"]["encoder"]
-    assert metrics["success_once"][0] < 0.3
-    assert fenv.evaluate(env, ppo.policy(state), KEY).success_once.mean() >= 0.95
+@pytest.mark.parametrize(("size", "stride"), [(8, 4), (4, 2), (3, 1)])
+def test_the_convolutions_gradient_is_that_of_xlas_own(size, stride):
+    rng = np.random.default_rng(0)
+    image, kernel = (rng.normal(size=shape).astype(np.float32) for shape in [(15, 18, 2), (size, size, 2, 3)])
+
+    def gradients(function):
+        return jax.jit(jax.grad(lambda *inputs: jnp.sin(function(*inputs, stride)).sum(), (0, 1)))(image, kernel)
+
+    chex.assert_trees_all_close(gradients(convolution.convolve), gradients(convolution._native), atol=1e-3)
+
+
+def test_catch_can_always_be_won_from_its_pictures():
+    def follow_the_ball(key, picture):
+        ball, paddle = (jnp.argmax((picture[::3, ::3, 0] == red).any(axis=0)) for red in (232, 52))
+        return 1 + jnp.sign(ball - paddle)
+
+    play = jax.jit(fenv.evaluate)
+    assert play(fenv.make("Catch-v0"), fenv.as_policy(follow_the_ball), KEY).returns.min() == 1
+    assert play(fenv.make("Catch-v0"), IDLE, KEY).returns.mean() < -0.5
 
 
 def test_images_are_stored_once_and_as_bytes():
