@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from test_runs import STORED, edit_config
 from toys import KEY, Counter, bridged_counter, count_compilations, looping
 
 import fenv
-from fenv_agents import PPO, checkpoints, fit, load_policy, runs
+from fenv_agents import PPO, checkpoints, fit, load_policy, resuming, runs
 from fenv_agents.cli import main
 from fenv_agents.scoring import evaluation_key
 
@@ -264,3 +265,16 @@ def test_a_run_of_format_1_can_be_trained_further(tmp_path):
     assert len(rows_in(folder)) == 98
     assert result.summary["eval_return_mean"] > 400
     assert load_policy(folder)((), KEY, jnp.zeros(4))[1] in (0, 1)
+
+
+def test_every_array_of_format_2_is_restored():
+    folder = STORED / "format-2"
+    run = runs.read(folder)
+    checkpoint, fresh = (
+        runs.newest_checkpoint(folder, run),
+        jax.eval_shape(PPO.init, run.ppo, fenv.make(run.env_id), KEY),
+    )
+    state, is_exact = resuming.restored(checkpoint, fresh, env_is_pure=True)
+    assert is_exact
+    np.testing.assert_equal(checkpoints.to_arrays(state), checkpoint.arrays)
+    assert load_policy(folder, best=True).init().shape == (4,)

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import runpy
+import shutil
 import signal
 from pathlib import Path
 
@@ -239,3 +240,12 @@ def test_the_optuna_example_tells_each_trial_its_own_score():
     assert len({trial.value for trial in study.trials}) == 6
     alone = sweep(SHORT, env, [study.best_params] * 3, 2, **QUIET)
     assert alone.scores[0].mean() == pytest.approx(study.best_value)
+
+
+def test_a_sweep_stored_in_the_released_format_gives_its_results_again(tmp_path):
+    stored = Path(__file__).parent / "stored_sweeps" / "format-1"
+    folder = shutil.copytree(stored, tmp_path / "sweep", ignore=shutil.ignore_patterns("*.csv"))
+    flags = "--total-steps 2048 --hidden-sizes 4 --vary learning_rate=0,1e-2 --seeds 2 --eval-episodes 4 --resume"
+    assert main(["sweep", "CartPole-v1", *flags.split(), "--out", str(folder)]) == 0
+    assert read_csv(folder / "members.csv") == read_csv(stored / "members.csv")
+    assert [path.name for path in (folder / "waves" / "0").iterdir()] == ["2049"]
