@@ -43,10 +43,14 @@ class Range:
         return float(np.clip(float(f"{value:.6g}"), self.low, self.high))  # a table then shows the very value
 
 
-def points_of(space: Space, samples: int | None, sampler: str, seed: int) -> tuple[list[Point], tuple[int, ...]]:
+def points_of(
+    space: Space, samples: int | None, sampler: str, seed: int, num_seeds: int = 1
+) -> tuple[list[Point], tuple[int, ...]]:
     """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges."""
     if not isinstance(space, Mapping):
-        return _listed(space), (len(space),)
+        points = _listed(space)
+        _check_size(len(points) * num_seeds)
+        return points, (len(points),)
     _check_names(space)
     ranges = {name: values for name, values in space.items() if isinstance(values, Range)}
     grid = {name: _as_list(name, values) for name, values in space.items() if name not in ranges}
@@ -55,7 +59,7 @@ def points_of(space: Space, samples: int | None, sampler: str, seed: int) -> tup
         raise ValueError(f"samples is {samples}. {advice}.")
     counts = [whole_number("samples", samples, MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
-    check_size(math.prod(shape))
+    _check_size(math.prod(shape) * num_seeds)
     draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]
     points = [
         dict(zip(grid, values, strict=True)) | draw for values in itertools.product(*grid.values()) for draw in draws
@@ -63,7 +67,7 @@ def points_of(space: Space, samples: int | None, sampler: str, seed: int) -> tup
     return [{name: point[name] for name in space} for point in points], shape
 
 
-def check_size(members: int) -> None:
+def _check_size(members: int) -> None:
     if members > MAX_MEMBERS:
         raise ValueError(f"This sweep has {members:,} members, and the limit is {MAX_MEMBERS:,}. Draw from ranges.")
 
@@ -96,7 +100,7 @@ def _plain(value: Any) -> Any:
 def _as_list(name: str, values: Any) -> list[Any]:
     if not isinstance(values := _plain(values), tuple | range) or not values:
         raise TypeError(f"{name} is swept over {values!r}, but needs a list of values or a Range.")
-    check_size(len(values))
+    _check_size(len(values))
     return [_plain(value) for value in values]
 
 

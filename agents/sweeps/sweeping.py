@@ -24,7 +24,7 @@ from . import folders, waves
 from .evolution import EVOLVABLE, Evolution
 from .results import Outcome, SweepResult, lineage_of, rank
 from .running import Finished, WaveRun
-from .space import MAX_MEMBERS, Point, Range, Space, check_size, env_at, env_settings, points_of, ppo_at
+from .space import MAX_MEMBERS, Point, Range, Space, env_at, env_settings, points_of, ppo_at
 from .waves import Member, Wave
 
 METRICS = ("eval_return_mean", "success_once", "success_at_end")
@@ -80,8 +80,7 @@ def sweep(
     eval_episodes = whole_number("eval_episodes", eval_episodes, MAX_EPISODES)
     max_members = None if max_members is None else whole_number("max_members", max_members, MAX_MEMBERS)
     check_seconds(checkpoint_seconds)
-    points, shape = points_of(space, samples, sampler, search_seed)
-    check_size(len(points) * len(seeds))
+    points, shape = points_of(space, samples, sampler, search_seed, len(seeds))
     env_id, options = identify(env, env_options)
     folder = None if out is None else Path(out).expanduser()
     stored = folders.read_plan(folder) if resume and folder else None

@@ -15,7 +15,7 @@ class Job:
     def start(self, message: bytes) -> dict[str, Any]:
         entry, keywords, num_envs = json.loads(message)
         module, _, name = entry.partition(":")
-        if not module.startswith(__package__) or keywords.get("package"):
+        if not module.startswith(__package__) or ":" in keywords.get("env_id", ""):
             sys.path.append("")  # the user has named a module, which may lie in the current folder
         try:
             self._values = importlib.import_module(".values", __package__)
