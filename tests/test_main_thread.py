@@ -14,6 +14,7 @@ from toys import IDLE, KEY, CounterSimulator, bridged_counter, count_compilation
 
 import fenv
 from fenv.bridge import from_simulator
+from fenv_agents import PPO, fit, sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier program failed")
 FAILURES = (jax.errors.JaxRuntimeError, RuntimeError, ValueError)
@@ -180,3 +181,10 @@ def test_ctrl_c_stops_plain_python_too(press_ctrl_c):
 def test_a_worker_needs_no_serving():
     with from_simulator(Kit, 2, num_workers=1) as env:
         assert heavy_rollout(env, 3).reward.sum() == 6
+
+
+def test_fit_and_sweep_serve_the_main_thread_without_being_asked(tmp_path):
+    ppo = PPO(num_steps=4, num_epochs=1, num_minibatches=1, total_steps=32, hidden_sizes=())
+    with bridged_counter(kind=Kit, ends_at=3) as (env, _):
+        assert fit(ppo, env, tmp_path, eval_every=16, eval_episodes=4).summary["eval_return_mean"] == 3
+        assert sweep(ppo, env, {"gamma": [0.5, 0.9]}, eval_episodes=2).scores.tolist() == [[3], [3]]
