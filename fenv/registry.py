@@ -25,6 +25,7 @@ class _Entry:
 
 _ENTRIES: dict[str, _Entry] = {}
 _PACKAGES_OF_EXTRAS = {"envpool": "envpool", "gymnasium": "gymnasium", "maniskill": "mani_skill"}
+_SUITES = ("brax/", "gymnax/", "jumanji/", "playground/")
 
 
 def register(
@@ -43,9 +44,14 @@ def register(
     _ENTRIES[env_id] = _Entry(factory, max_episode_steps)
 
 
-def registered() -> list[str]:
-    """The registered ids and prefixes."""
-    return sorted(_ENTRIES, key=lambda env_id: (env_id.endswith("/"), env_id))
+def registered(suite: str | None = None) -> list[str]:
+    """The registered ids and prefixes, or the ids of one suite, such as "brax/"."""
+    if suite is None:
+        return sorted(_ENTRIES, key=lambda env_id: (env_id.endswith("/"), env_id))
+    prefix = f"{suite}".removesuffix("/") + "/"
+    if prefix not in _SUITES:
+        raise ValueError(f"Cannot list {suite!r}.{suggest(prefix, _SUITES)} The suites are {', '.join(_SUITES)}.")
+    return sorted(prefix + name for name in _load_suite(prefix).ids())
 
 
 def make(env_id: str, **options: Any) -> Env:
@@ -75,7 +81,7 @@ def _find(env_id: str) -> _Entry:
     close = suggest(prefix + slash, prefixes) if name else suggest(env_id, ids)
     raise ValueError(
         f"Unknown env id {env_id!r}.{close} The ids are {', '.join(ids)}. "
-        f"A simulator's own ids need its prefix: {', '.join(prefixes)}."
+        f"A simulator's or suite's own ids need its prefix: {', '.join(prefixes)}."
     )
 
 
@@ -109,6 +115,38 @@ def _make_native(
     if env.unwrapped.auto_resets:
         raise ValueError(f"{env_id} resets itself, so its factory needs a num_envs parameter to get {num_envs} envs.")
     return env.replace(default_batch=num_envs)
+
+
+def _load_suite(prefix: str) -> ModuleType:
+    return importlib.import_module(f".suites.{prefix[:-1]}", __package__)
+
+
+def _make_from_suite(
+    prefix: str,
+    name: str,
+    /,
+    num_envs: int | None = None,
+    num_workers: int = 0,
+    max_episode_steps: int | None = None,
+    frame_skip: int | None = None,
+    last_info: tuple[str, ...] = (),
+    **options: Any,
+) -> Env:
+    suite, env_id = _load_suite(prefix), prefix + name
+    if name not in suite.ids():
+        raise ValueError(f"Unknown env id {env_id!r}.{suggest(name, suite.ids())} `fenv list {prefix}` gives the ids.")
+    if max_episode_steps is not None:
+        max_episode_steps = check_count("max_episode_steps", max_episode_steps)
+    loaded = suite.load(name, max_episode_steps, options)
+    return _make_native(
+        env_id,
+        lambda: loaded.env,
+        num_envs=num_envs,
+        num_workers=num_workers,
+        max_episode_steps=loaded.max_episode_steps,
+        frame_skip=loaded.frame_skip if frame_skip is None else frame_skip,
+        last_info=last_info,
+    )
 
 
 def _load_bridge(name: str) -> ModuleType:
@@ -161,3 +199,5 @@ register("MountainCarContinuous-v0", envs.MountainCarContinuous, max_episode_ste
 register("Pendulum-v1", envs.Pendulum, max_episode_steps=200)
 for _bridge in ("envpool", "gym", "gymnasium", "isaacgym", "isaaclab", "maniskill"):
     register(f"{_bridge}/", functools.partial(_make_bridged, _bridge))
+for _suite in _SUITES:
+    register(_suite, functools.partial(_make_from_suite, _suite))

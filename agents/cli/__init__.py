@@ -17,14 +17,15 @@ from . import config_file, replay, train
 from .flags import Imports, import_modules
 
 
-def list_envs(*, modules: Imports = []) -> None:  # noqa: B006
-    """List the env ids, and the prefixes of other simulators.
+def list_envs(suite: tyro.conf.Positional[str] = "", *, modules: Imports = []) -> None:  # noqa: B006
+    """List the env ids, and the prefixes of simulators and suites.
 
     Args:
+        suite: List this suite's ids instead: brax/, gymnax/, jumanji/ or playground/.
         modules: A module that registers your env. May be repeated.
     """
     import_modules(modules)
-    for env_id in fenv.registered():
+    for env_id in fenv.registered(suite or None):
         print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
 
 

@@ -1,0 +1,1 @@
+"""Other JAX libraries' environments. Each module has `ids` and `load`, and imports its library."""

@@ -1,0 +1,57 @@
+"""Brax's envs, without its wrappers, which replay one start for ever."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..checks import import_extra
+from ..env import TimeStep
+from ..spaces import Box, Space
+from .base import Loaded, SuiteEnv, info_of
+from .options import build_once, check_options, keywords_of
+
+envs = import_extra("brax.envs", "brax")
+
+_EPISODE_STEPS = 1000  # as brax.envs.create sets it
+_BACKENDS = ("generalized", "mjx", "positional", "spring")
+
+
+class BraxEnv(SuiteEnv):
+    @property
+    def action_space(self) -> Space:
+        return Box(-1, 1, (self.task.action_size,))
+
+    def start(self, key: jax.Array) -> tuple[Any, Any]:
+        state = self.task.reset(key)
+        return state, state.obs
+
+    def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        state = self.task.step(state, action)
+        return state, TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
+
+    def render(self, state: Any) -> jax.Array:
+        from .mujoco_camera import draw_model
+
+        if not hasattr(self.task, "sys"):
+            raise NotImplementedError(f"{self.name} has no bodies, so it cannot be drawn.")
+        return draw_model(self.task.sys.mj_model, {"qpos": state.pipeline_state.q})
+
+    @property
+    def render_fps(self) -> float:
+        if not hasattr(self.task, "sys"):
+            return super().render_fps
+        return 1 / float(np.asarray(self.task.sys.opt.timestep) * self.task._n_frames)
+
+
+def ids() -> list[str]:
+    return list(envs._envs)
+
+
+def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
+    env_id = f"brax/{name}"
+    check_options(env_id, options, {*keywords_of(envs._envs[name]), "n_frames", "debug"})
+    if options.get("backend", _BACKENDS[0]) not in _BACKENDS:
+        raise ValueError(f"backend is {options['backend']!r}, but must be one of {list(_BACKENDS)}.")
+    task = build_once(envs.get_environment, name, **options)
+    return Loaded(BraxEnv(env_id, task, {}), max_episode_steps or _EPISODE_STEPS)

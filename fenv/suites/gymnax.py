@@ -1,0 +1,149 @@
+"""gymnax's envs, beneath its own auto-reset and time limit."""
+
+import dataclasses
+import importlib
+import inspect
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from .. import spaces
+from ..checks import import_extra
+from ..env import TimeStep
+from ..struct import Struct
+from .base import Loaded, SuiteEnv, info_of
+from .options import build_once, check_options, keywords_of, refuse_download
+from .pictures import draw_figure
+
+gymnax = import_extra("gymnax", "gymnax")
+if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
+    raise ImportError('This gymnax cannot tell a time-out from an end. Run: pip install "gymnax>=1.1"')
+
+_LIMIT = "max_steps_in_episode"
+# gymnax stores these beside what they follow from, so they would go stale when that is swept.
+_DERIVED: dict[str, dict[str, Callable]] = {
+    "CartPole-v1": {
+        "total_mass": lambda params: params.masscart + params.masspole,
+        "polemass_length": lambda params: params.masspole * params.length,
+    }
+}
+# Those of gymnax.visualize, by the end of the ids that each draws.
+_PAINTERS = {
+    "gym": ("Acrobot-v1", "CartPole-v1", "Pendulum-v1", "MountainCar-v0", "MountainCarContinuous-v0"),
+    "minatar": ("-MinAtar", "Pong-misc"),
+    "catch": ("Catch-bsuite",),
+    "circle": ("PointRobot-misc",),
+    "maze": ("MetaMaze-misc", "FourRooms-misc"),
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Task:
+    env: Any
+    defaults: Any
+
+
+class GymnaxState(Struct):
+    inner: Any
+    key: jax.Array
+
+
+class GymnaxEnv(SuiteEnv):
+    def default_params(self) -> Mapping[str, Any]:
+        return _leaves_of(self.task)
+
+    def _suite_params(self) -> Any:
+        params = self.task.defaults.replace(**self.params)
+        derived = _DERIVED.get(self.task.env.name, {})
+        return params.replace(**{name: derive(params) for name, derive in derived.items()})
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        declared = self.task.env.observation_space(self.task.defaults)
+        is_choice = isinstance(declared, gymnax.environments.spaces.Discrete)
+        return _convert(declared) if is_choice else super().observation_space
+
+    @property
+    def action_space(self) -> spaces.Space:
+        with jax.ensure_compile_time_eval():
+            return _convert(self.task.env.action_space(self._suite_params()))
+
+    def start(self, key: jax.Array) -> tuple[GymnaxState, Any]:
+        key, start_key = jax.random.split(key)
+        obs, inner = self.task.env.reset_env(start_key, self._suite_params())
+        return GymnaxState(inner, key), obs
+
+    def advance(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
+        key, step_key = jax.random.split(state.key)
+        obs, inner, reward, ended, info = self.task.env.step_env(step_key, state.inner, action, self._suite_params())
+        metrics = {name: value for name, value in info.items() if name != "discount"}  # which is `terminated` again
+        return GymnaxState(inner, key), TimeStep.of(obs, reward.reshape(()), ended.reshape(()), info=info_of(metrics))
+
+    def render(self, state: GymnaxState) -> jax.Array:
+        kind = next((kind for kind, names in _PAINTERS.items() if self.task.env.name.endswith(names)), None)
+        if kind is None:
+            raise NotImplementedError(f"gymnax has no renderer for {self.name}, so it cannot be drawn.")
+        paint = getattr(importlib.import_module(f"gymnax.visualize.vis_{kind}"), f"init_{kind}")
+        values = state.inner, self._suite_params()
+        return draw_figure(lambda figure, values: paint(figure.add_subplot(), self.task.env, *values), values, inches=5)
+
+    @property
+    def render_fps(self) -> float:
+        return 20.0 if self.task.env.name in _PAINTERS["gym"] else 10.0
+
+
+def _convert(space: Any) -> spaces.Space:
+    theirs = gymnax.environments.spaces
+    if isinstance(space, theirs.Discrete):
+        return spaces.Discrete(int(space.n))
+    if isinstance(space, theirs.Box):
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if isinstance(space, theirs.Dict):
+        return spaces.Dict({name: _convert(part) for name, part in space.spaces.items()})
+    return spaces.Tuple(map(_convert, space.spaces))
+
+
+def _leaves_of(task: _Task) -> dict[str, Any]:
+    """The parameters that are plain numbers or arrays. A default such as `speed: float = 1` becomes a float."""
+    leaves = {}
+    for field in dataclasses.fields(task.defaults):
+        value = getattr(task.defaults, field.name)
+        is_own = field.name != _LIMIT and field.name not in _DERIVED.get(task.env.name, {})
+        if (
+            is_own
+            and field.metadata.get("pytree_node", True)
+            and isinstance(value, int | float | np.ndarray | jax.Array)
+        ):
+            leaves[field.name] = float(value) if field.type is float and isinstance(value, int) else value
+    return leaves
+
+
+def _build(name: str, limit: int | None, **settings: Any) -> _Task:
+    env, defaults = gymnax.make(name, **settings)
+    # Some tasks show the agent how much of the episode is left.
+    limit = type(getattr(defaults, _LIMIT))(limit or getattr(defaults, _LIMIT))
+    return _Task(env, defaults.replace(**{_LIMIT: limit}))
+
+
+def _has_mnist() -> bool:
+    loader = importlib.import_module("gymnax.utils.load_mnist").load_mnist
+    return len(list(Path(inspect.signature(loader).parameters["directory"].default).glob("*-ubyte.gz"))) >= 4
+
+
+def ids() -> list[str]:
+    return list(gymnax.registered_envs)
+
+
+def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
+    env_id = f"gymnax/{name}"
+    if name == "MNISTBandit-bsuite" and not _has_mnist():
+        refuse_download(env_id, "the MNIST data set", f"import gymnax; gymnax.make({name!r})")
+    keywords = keywords_of(gymnax.registration._registry[name])
+    task = build_once(_build, name, max_episode_steps, **{key: options[key] for key in options if key in keywords})
+    env = GymnaxEnv(env_id, task, _leaves_of(task))
+    check_options(env_id, options, [*keywords, *env.params])
+    env = env.replace(**{key: value for key, value in options.items() if key not in keywords})
+    return Loaded(env, int(getattr(task.defaults, _LIMIT)))

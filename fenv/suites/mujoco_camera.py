@@ -1,0 +1,69 @@
+"""Pictures of a MuJoCo model, for Brax and Playground.
+
+Their own `render` opens a new OpenGL context for every call, and needs a display unless MUJOCO_GL
+was set before MuJoCo was imported.
+"""
+
+import concurrent.futures
+import functools
+import importlib
+import os
+import sys
+from typing import Any
+
+import jax
+import numpy as np
+
+from .pictures import draw_on_host
+
+mujoco = importlib.import_module("mujoco")
+
+_HEIGHT, _WIDTH = 240, 320
+_MAX_GEOMS = 10_000
+# An OpenGL context belongs to one thread, and JAX calls back from many.
+_GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
+
+
+def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
+    """`pose` holds fields of `mujoco.MjData`, such as qpos."""
+    _GL_THREAD.submit(_open_context).result()  # here, since an error from a callback is hard to read
+    return draw_on_host(lambda pose: _GL_THREAD.submit(_draw, model, pose).result(), pose, _HEIGHT, _WIDTH)
+
+
+@functools.cache
+def _open_context() -> Any:
+    is_headless = sys.platform == "linux" and not (os.environ.get("MUJOCO_GL") or os.environ.get("DISPLAY"))
+    try:
+        context = importlib.import_module("mujoco.egl" if is_headless else "mujoco").GLContext(_WIDTH, _HEIGHT)
+        context.make_current()
+    except Exception as error:  # each back end fails in a way of its own
+        raise RuntimeError(
+            f"MuJoCo needs OpenGL to draw, and got no context: {error!r}. Without a display it uses EGL: install "
+            "your GPU's driver, or Mesa's software one (apt install libegl1 libgl1-mesa-dri), or set MUJOCO_GL."
+        ) from error
+    return context
+
+
+@functools.lru_cache(maxsize=1)
+def _studio(model: Any) -> tuple[Any, Any, Any]:
+    context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+    mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
+    camera = mujoco.MjvCamera()
+    mujoco.mjv_defaultFreeCamera(model, camera)
+    if model.ncam:  # the free camera would lose sight of a robot that walks
+        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
+        camera.fixedcamid = max(0, mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track"))
+    return context, camera, mujoco.MjvScene(model, _MAX_GEOMS)
+
+
+def _draw(model: Any, pose: dict[str, np.ndarray]) -> np.ndarray:
+    context, camera, scene = _studio(model)
+    data = mujoco.MjData(model)
+    for name, value in pose.items():
+        setattr(data, name, value)
+    mujoco.mj_forward(model, data)
+    mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
+    viewport, pixels = mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT), np.empty((_HEIGHT, _WIDTH, 3), np.uint8)
+    mujoco.mjr_render(viewport, scene, context)
+    mujoco.mjr_readPixels(pixels, None, viewport, context)
+    return pixels[::-1].copy()

@@ -1,0 +1,45 @@
+"""The suites draw on the host, with Matplotlib or MuJoCo. This makes that callable under jit and vmap."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import is_traced
+
+_FIGURE_SIDE = 384
+
+
+def draw_on_host(draw: Callable[[Any], np.ndarray], values: Any, height: int, width: int) -> jax.Array:
+    """Call `draw` with `values` as NumPy arrays. It gets no random keys, which NumPy cannot hold."""
+    values = jax.tree.map(lambda leaf: None if _is_key(leaf) else leaf, values)
+
+    def picture(values: Any) -> np.ndarray:
+        return draw(jax.tree.map(lambda leaf: np.asarray(leaf)[()], values))
+
+    if not is_traced(values):
+        return jnp.asarray(picture(values))
+    shape = jax.ShapeDtypeStruct((height, width, 3), np.uint8)
+    return jax.pure_callback(picture, shape, values, vmap_method="sequential")
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def draw_figure(paint: Callable[[Any, Any], Any], values: Any, inches: float) -> jax.Array:
+    """The square picture that `paint(figure, values)` makes. It bypasses pyplot, so no window opens."""
+    from matplotlib.backends.backend_agg import FigureCanvasAgg  # slow to import
+    from matplotlib.figure import Figure
+
+    def draw(values: Any) -> np.ndarray:
+        # The half pixel keeps the size from being rounded down.
+        figure = Figure((inches, inches), (_FIGURE_SIDE + 0.5) / inches, layout="constrained")
+        canvas = FigureCanvasAgg(figure)
+        paint(figure, values)
+        canvas.draw()
+        return np.array(canvas.buffer_rgba())[..., :3]
+
+    return draw_on_host(draw, values, _FIGURE_SIDE, _FIGURE_SIDE)

@@ -1,0 +1,152 @@
+"""MuJoCo Playground's envs, on MJX."""
+
+import contextlib
+import copy
+import dataclasses
+import io
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..checks import import_extra
+from ..env import Env, TimeStep
+from ..spaces import Box, Space
+from ..struct import Struct, static
+from ..wrappers import RandomizePhysics
+from .base import Loaded, SuiteEnv, info_of, lenient_numpy
+from .options import build_once, check_options, refuse_download
+
+registry = import_extra("mujoco_playground._src.registry", "playground")
+mjx = import_extra("mujoco.mjx", "playground")
+
+_IMPLS = ("jax", "warp")
+_FETCH_ROBOTS = "from mujoco_playground._src import mjx_env; mjx_env.ensure_menagerie_exists()"
+
+
+class PlaygroundEnv(SuiteEnv):
+    """`params` holds only the fields of the MJX model that were changed. The rest compile as constants."""
+
+    @property
+    def action_space(self) -> Space:
+        return Box(-1, 1, (self.task.action_size,))
+
+    def default_params(self) -> Mapping[str, Any]:
+        model = self.task.mjx_model
+        return _float_fields(model) | _float_fields(model.opt, "opt.")
+
+    def _with_params(self) -> Any:
+        task = copy.copy(self.task)
+        task._mjx_model = task.mjx_model.tree_replace(jax.tree.map(jax.numpy.asarray, self.params))
+        return task
+
+    def start(self, key: jax.Array) -> tuple[Any, Any]:
+        state = self._with_params().reset(key)
+        return self._without_workspace(state), state.obs
+
+    def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        state = self._with_params().step(self._with_workspace(state), action)
+        timestep = TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
+        return self._without_workspace(state), timestep
+
+    def _without_workspace(self, state: Any) -> Any:
+        """A batch shares Warp's contact buffers, so they cannot sit in one instance's state. A step refills them."""
+        return state.replace(data=state.data.replace(_impl=None)) if self.task._config.impl == "warp" else state
+
+    def _with_workspace(self, state: Any) -> Any:
+        if self.task._config.impl != "warp":
+            return state
+        sizes = {name: self.task._config.get(name) for name in ("naconmax", "naccdmax", "njmax")}
+        blank = mjx.make_data(self.task.mj_model, impl="warp", **sizes)
+        return state.replace(data=state.data.replace(_impl=blank._impl))
+
+    def render(self, state: Any) -> jax.Array:
+        from .mujoco_camera import draw_model
+
+        pose = {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
+        return draw_model(self.task.mj_model, pose)
+
+    @property
+    def render_fps(self) -> float:
+        return 1 / self.task.dt
+
+
+def _float_fields(node: Any, prefix: str = "") -> dict[str, jax.Array]:
+    """MJX holds what may be traced in JAX arrays, and what sets a shape in NumPy's."""
+    values = {prefix + field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return {name: x for name, x in values.items() if isinstance(x, jax.Array) and x.size and x.dtype.kind == "f"}
+
+
+class _DrawModel(Struct):
+    """One draw of a Playground randomiser, which is written for a batch, as `RandomizePhysics` takes it."""
+
+    task: Any = static()
+    randomizer: Callable = static()
+
+    def __call__(self, key: jax.Array) -> dict[str, jax.Array]:
+        with lenient_numpy():
+            models, axes = self.randomizer(self.task.mjx_model, key[None])
+        drawn = dict(jax.tree.leaves_with_path(models))
+        return {".".join(part.name for part in path): drawn[path][0] for path, _ in jax.tree.leaves_with_path(axes)}
+
+
+def ids() -> list[str]:
+    groups = registry.dm_control_suite, registry.locomotion, registry.manipulation
+    return [name for group in groups for name in group.ALL_ENVS]
+
+
+def default_impl(platform: str, device_kind: str) -> str:
+    """Warp needs CUDA, and is many times slower than JAX on a CPU."""
+    return "warp" if platform == "gpu" and "nvidia" in device_kind.lower() else "jax"
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= _dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
+    return flat
+
+
+def _randomizer_of(name: str) -> Callable | None:
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints where there is none
+        return registry.get_domain_randomizer(name)
+
+
+def _choose_randomizer(name: str, randomize: Any) -> Callable | None:
+    if callable(randomize):
+        return randomize
+    if not isinstance(randomize, bool | np.bool_):
+        raise TypeError(f"randomize is {randomize!r}, but must be True, False or a function (model, keys).")
+    if randomize and _randomizer_of(name) is None:
+        raise ValueError(
+            f"playground/{name} has no domain randomiser. Pass your own function as randomize=, or choose "
+            f"one of {[other for other in ids() if _randomizer_of(other)]}."
+        )
+    return _randomizer_of(name) if randomize else None
+
+
+def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
+    env_id, options = f"playground/{name}", _dotted(options)
+    randomizer = _choose_randomizer(name, options.pop("randomize", False))
+    config = _dotted(registry.get_default_config(name).to_dict())
+    settings = {key: value for key, value in options.items() if key in config}
+    check_options(env_id, settings, config)
+    settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
+    if settings["impl"] not in _IMPLS:
+        raise ValueError(f"impl is {settings['impl']!r}, but must be one of {list(_IMPLS)}.")
+    if settings.get("vision"):
+        raise ValueError(f"{env_id} draws vision for a fixed batch, but an env is one instance. Leave vision out.")
+    if name not in registry.dm_control_suite.ALL_ENVS and not registry.mjx_env.MENAGERIE_PATH.exists():
+        refuse_download(env_id, "MuJoCo Menagerie", _FETCH_ROBOTS)
+
+    # Some tasks show the agent how much of the episode is left.
+    limit = max_episode_steps or config["episode_length"]
+    task = build_once(registry.load, name, config_overrides=settings | {"episode_length": limit})
+    bare = PlaygroundEnv(env_id, task, {})
+    params = {key: value for key, value in options.items() if key not in config}
+    check_options(env_id, params, [*config, "randomize", *bare.default_params()])
+    env: Env = bare.replace(**params)
+    if randomizer:
+        env = RandomizePhysics(env, _DrawModel(task, randomizer))
+    return Loaded(env, limit, config.get("action_repeat", 1))
