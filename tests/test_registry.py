@@ -63,6 +63,19 @@ def test_a_missing_extra_names_the_install_command(monkeypatch, module, extra):
         fenv.make(f"{extra}/Anything-v1")
 
 
+@pytest.mark.parametrize("extra", ["brax", "gymnax", "jumanji", "playground"])
+def test_a_missing_suite_names_the_install_command(monkeypatch, extra):
+    monkeypatch.setitem(sys.modules, extra.replace("playground", "mujoco_playground"), None)
+    monkeypatch.delitem(sys.modules, f"fenv.suites.{extra}", raising=False)
+    with pytest.raises(ModuleNotFoundError, match=rf'pip install "\.\[{extra}\]"'):
+        fenv.make(f"{extra}/Anything-v1")
+
+
+def test_only_a_suite_can_be_listed():
+    with pytest.raises(ValueError, match=r"Cannot list 'braks'. Did you mean 'brax/'.*playground/"):
+        fenv.registered("braks")
+
+
 @pytest.mark.parametrize(
     ("env_id", "action", "message"),
     [
@@ -86,6 +99,7 @@ import fenv
 assert not xla_bridge.backends_are_initialized()
 assert all(jax.config.values[name] == value for name, value in before.items())
 assert not {"torch", "gymnasium", "flax", "fenv_agents"} & set(sys.modules)
+assert not {"brax", "gymnax", "jumanji", "mujoco", "mujoco_playground"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
 

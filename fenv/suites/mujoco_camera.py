@@ -27,7 +27,11 @@ _GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
 def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
     """`pose` holds fields of `mujoco.MjData`, such as qpos."""
     _GL_THREAD.submit(_open_context).result()  # here, since an error from a callback is hard to read
-    return draw_on_host(lambda pose: _GL_THREAD.submit(_draw, model, pose).result(), pose, _HEIGHT, _WIDTH)
+
+    def draw(pose: dict[str, jax.Array]) -> np.ndarray:
+        return _GL_THREAD.submit(_draw, model, jax.device_get(pose)).result()
+
+    return draw_on_host(draw, pose, _HEIGHT, _WIDTH)
 
 
 @functools.cache

@@ -13,16 +13,12 @@ _FIGURE_SIDE = 384
 
 
 def draw_on_host(draw: Callable[[Any], np.ndarray], values: Any, height: int, width: int) -> jax.Array:
-    """Call `draw` with `values` as NumPy arrays. It gets no random keys, which NumPy cannot hold."""
+    """Call `draw` with concrete `values`, less their random keys, which a callback cannot take."""
     values = jax.tree.map(lambda leaf: None if _is_key(leaf) else leaf, values)
-
-    def picture(values: Any) -> np.ndarray:
-        return draw(jax.tree.map(lambda leaf: np.asarray(leaf)[()], values))
-
     if not is_traced(values):
-        return jnp.asarray(picture(values))
+        return jnp.asarray(draw(values))
     shape = jax.ShapeDtypeStruct((height, width, 3), np.uint8)
-    return jax.pure_callback(picture, shape, values, vmap_method="sequential")
+    return jax.pure_callback(draw, shape, values, vmap_method="sequential")
 
 
 def _is_key(leaf: Any) -> bool:

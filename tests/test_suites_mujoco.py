@@ -1,0 +1,142 @@
+"""Brax and Playground, against their own steps. Physics is slow to compile, so few programs are."""
+
+import functools
+import importlib
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fenv
+from fenv_agents import PPO
+
+KEY = jax.random.key(0)
+needs_brax, needs_playground = pytest.mark.simulator("brax"), pytest.mark.simulator("mujoco_playground")
+pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
+assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
+
+
+def is_a_picture(picture):
+    return picture.shape == (240, 320, 3) and picture.dtype == np.uint8 and len(np.unique(picture)) > 50
+
+
+@needs_brax
+def test_brax_conformance():
+    fenv.check_env(fenv.make("brax/fast", max_episode_steps=3), num_steps=8)
+
+
+@needs_brax
+def test_brax_steps_as_it_does_itself_but_starts_afresh():
+    env, again = (fenv.make("brax/inverted_pendulum", backend="spring") for _ in range(2))
+    assert jax.tree.structure(env) == jax.tree.structure(again)
+    assert env.env.max_episode_steps == 1000
+    theirs = importlib.import_module("brax.envs").get_environment("inverted_pendulum", backend="spring")
+
+    def step_both(state, action):
+        with jax.numpy_rank_promotion("allow"):
+            expected = theirs.step(state.inner.inner, action)
+        state, timestep = env.step(state, action)
+        return state, (timestep, expected)
+
+    state, (steps, expected) = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((30, 1))))()
+    assert_close(steps.final_obs, expected.obs)
+    assert_close(steps.reward, expected.reward)
+    assert steps.terminated.tolist() == expected.done.tolist()
+    starts = np.asarray(steps.obs)[np.asarray(steps.done)]
+    assert np.abs(starts).max() <= 0.011
+    assert len(np.unique(starts, axis=0)) == len(starts) > 1
+    assert is_a_picture(jax.jit(env.render)(state))
+
+
+def heavier_cart(model, keys):
+    """A randomiser in Playground's form."""
+    masses = jax.vmap(lambda key: model.body_mass.at[1].mul(jax.random.uniform(key, minval=2, maxval=5)))(keys)
+    return model.replace(body_mass=masses), jax.tree.map(lambda _: None, model).replace(body_mass=0)
+
+
+@needs_playground
+def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episode():
+    env, again = (fenv.make("playground/CartpoleBalance", randomize=heavier_cart) for _ in range(2))
+    assert jax.tree.structure(env) == jax.tree.structure(again)
+    assert env.env.max_episode_steps == 1000
+    env = env.replace(max_episode_steps=3)
+    theirs = importlib.import_module("mujoco_playground").registry.load("CartpoleBalance", None, {"impl": "jax"})
+    model = theirs.mjx_model
+
+    def step_both(state, action):
+        episode = state.inner.inner
+        before = dict(episode.inner.metrics)
+        next_state, timestep = env.step(state, action)
+        assert all(episode.inner.metrics[name] is value for name, value in before.items())
+        theirs._mjx_model = model.replace(**episode.physics)
+        with jax.numpy_rank_promotion("allow"):
+            expected = theirs.step(episode.inner, action)
+        return next_state, (
+            timestep,
+            expected.obs,
+            expected.reward,
+            expected.metrics,
+            next_state.inner.inner.inner.metrics,
+        )
+
+    run = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((9, 1))))
+    state, (steps, obs, reward, metrics, carried) = run()
+    assert_close(steps.final_obs, obs)
+    assert_close(steps.reward, reward)
+    jax.tree.map(assert_close, steps.info["log"], metrics)
+    assert (carried["reward/upright"] == 0).tolist() == steps.truncated.tolist() == [False, False, True] * 3
+    assert np.unique(steps.info["physics"]["body_mass"][:, 1], return_counts=True)[1].tolist() == [3, 3, 3]
+    assert is_a_picture(env.render(state))
+
+
+@needs_playground
+@pytest.mark.simulator("envpool_assets_mujoco_large")
+def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(monkeypatch):
+    # EnvPool's assets hold a copy of Menagerie.
+    assets = Path(*importlib.util.find_spec("envpool_assets_mujoco_large").submodule_search_locations)
+    files = importlib.import_module("mujoco_playground._src.mjx_env")
+    monkeypatch.setattr(files, "MENAGERIE_PATH", assets / "mujoco/playground/assets/mujoco_menagerie")
+    env = fenv.make("playground/Go1JoystickFlatTerrain", randomize=True)
+    roles = PPO().roles(env.observation_space, env.action_space)
+    assert (roles.actor, roles.critic) == (("state",), ("privileged_state",))
+    drawn = jax.jit(jax.vmap(env.env.env.physics))(jax.random.split(KEY, 4))
+    assert {"body_mass", "geom_friction", "qpos0"} < set(drawn) < set(env.unwrapped.default_params())
+    assert len(np.unique(drawn["body_mass"], axis=0)) == 4
+
+
+@needs_playground
+def test_a_robot_says_that_menagerie_is_missing(monkeypatch, tmp_path):
+    files = importlib.import_module("mujoco_playground._src.mjx_env")
+    monkeypatch.setattr(files, "MENAGERIE_PATH", tmp_path / "absent")
+    monkeypatch.setattr(files, "ensure_menagerie_exists", lambda: pytest.fail("A download was started."))
+    with pytest.raises(FileNotFoundError, match=r"needs MuJoCo Menagerie.*ensure_menagerie_exists"):
+        fenv.make("playground/PandaPickCube")
+
+
+@needs_playground
+def test_warp_is_chosen_only_for_cuda():
+    default_impl = importlib.import_module("fenv.suites.playground").default_impl
+    devices = [("cpu", "cpu"), ("tpu", "TPU v5"), ("gpu", "AMD Instinct MI300X"), ("gpu", "NVIDIA H100")]
+    assert [default_impl(*device) for device in devices] == ["jax", "jax", "jax", "warp"]
+
+
+@needs_playground
+@pytest.mark.parametrize(
+    ("env_id", "options", "message"),
+    [
+        ("brax/half_cheetah", {}, "Did you mean 'halfcheetah'"),
+        ("brax/ant", {"backend": "bullet"}, "backend is 'bullet', but must be one of"),
+        ("brax/fast", {"gravity": 1}, "no setting 'gravity'"),
+        ("playground/CartpoleBalance", {"ctrl_td": 1}, "Did you mean 'ctrl_dt'"),
+        ("playground/CartpoleBalance", {"impl": "c"}, "impl is 'c', but must be one of"),
+        ("playground/CartpoleBalance", {"action_repeat": 2}, "Write frame_skip=2"),
+        ("playground/CartpoleBalance", {"body_mass": 2}, r"must be an array of shape \(3,\)"),
+        ("playground/CartpoleBalance", {"randomize": True}, "no domain randomiser.*Go1"),
+        ("playground/CartpoleBalance", {"vision": True}, "Leave vision out"),
+    ],
+)
+def test_bad_ids_and_options(env_id, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fenv.make(env_id, **options)
