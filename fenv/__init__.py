@@ -3,7 +3,7 @@
 The public API is what the `__all__` of this package and of its listed submodules name.
 """
 
-from . import bridge, envs, spaces, wrappers
+from . import adapters, bridge, envs, spaces, wrappers
 from .bridge.main_thread import run
 from .conformance import EnvCheckError, check_env
 from .diagnosis import doctor
@@ -25,6 +25,7 @@ __all__ = [
     "Steps",
     "Struct",
     "TimeStep",
+    "adapters",
     "as_policy",
     "bridge",
     "check_env",

@@ -1,0 +1,155 @@
+"""A Gymnasium `Env`, and a `VectorEnv` in each of the three auto-reset modes."""
+
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from ..env import Env
+from ..wrappers.episodes import require_auto_reset
+from .batch import Batch, check_seed
+from .numpy_values import copy_as, copy_info, gymnasium_space, observation_of, refuse_options, row_of
+
+RENDER_MODES = ["rgb_array"]
+
+
+def adapt(env: Env, num_envs: int | None, autoreset_mode: Any, render_mode: str | None) -> Any:
+    require_auto_reset(env)
+    if num_envs is not None or (env.num_envs or 1) > 1:
+        mode = AutoresetMode.SAME_STEP if autoreset_mode is None else autoreset_mode
+        return GymnasiumVectorEnv(env, num_envs, mode, render_mode)
+    if autoreset_mode is not None:
+        raise ValueError("autoreset_mode is for a VectorEnv. Pass num_envs too, or leave it out.")
+    return GymnasiumEnv(env, render_mode)
+
+
+def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
+    if render_mode not in (None, *RENDER_MODES):
+        raise ValueError(
+            f"render_mode is {render_mode!r}, but must be 'rgb_array' or None. For a window, "
+            "put gymnasium.wrappers.HumanRendering around 'rgb_array'."
+        )
+    return {"render_modes": list(RENDER_MODES), "render_fps": float(env.render_fps)}
+
+
+class GymnasiumEnv(gymnasium.Env):
+    def __init__(self, env: Env, render_mode: str | None):
+        self.metadata, self.render_mode = _metadata(env, render_mode), render_mode
+        self._batch = Batch(env, 1)
+        self._action_parts = env.action_space.tree()
+        self.observation_space = gymnasium_space(env.observation_space)
+        self.action_space = gymnasium_space(env.action_space)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        refuse_options(options)
+        seed = None if seed is None else check_seed(seed)
+        super().reset(seed=seed)
+        return self._observation(self._batch.reset([seed]).obs), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._batch.require_reset_after_end()
+        timestep = self._batch.step(jax.tree.map(lambda _, part: np.asarray(part)[None], self._action_parts, action))
+        reward, terminated, truncated = (
+            np.asarray(value).item() for value in (timestep.reward, timestep.terminated, timestep.truncated)
+        )
+        return self._observation(timestep.final_obs), reward, terminated, truncated, row_of(copy_info(timestep.info), 0)
+
+    def render(self) -> np.ndarray | None:
+        return self._batch.render(endings=True)[0] if self.render_mode else None
+
+    def close(self) -> None:
+        self._batch.env.close()
+
+    def _observation(self, batch: Any) -> Any:
+        return observation_of(self.observation_space, copy_as(self.observation_space, batch), 0)
+
+
+class GymnasiumVectorEnv(VectorEnv):
+    def __init__(self, env: Env, num_envs: int | None, autoreset_mode: Any, render_mode: str | None):
+        modes = [mode.value for mode in AutoresetMode]
+        if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
+            raise ValueError(f"autoreset_mode is {autoreset_mode!r}, but must be an AutoresetMode, or one of {modes}.")
+        self._mode = AutoresetMode(autoreset_mode)
+        self.metadata, self.render_mode = _metadata(env, render_mode) | {"autoreset_mode": self._mode}, render_mode
+        self._batch = Batch(env, num_envs)
+        if self._mode == AutoresetMode.NEXT_STEP and self._batch.moves_as_one:
+            raise ValueError(
+                "Next-step mode holds an ended env still for a step, but a simulator moves its whole batch at once. "
+                "Pass autoreset_mode='SameStep' or 'Disabled', or make the env with rewind=True."
+            )
+        self.num_envs = self._batch.num_envs
+        self.single_observation_space = gymnasium_space(env.observation_space)
+        self.single_action_space = gymnasium_space(env.action_space)
+        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        options = dict(options or {})  # wrappers read the mask again afterwards
+        rows = self._checked_mask(options.pop("reset_mask")) if "reset_mask" in options else None
+        refuse_options(options)
+        if seed is not None and not np.ndim(seed):
+            first = check_seed(seed)
+            super().reset(seed=first)
+            seed = range(first, first + self.num_envs)
+        self._batch.reset(seed, rows)
+        return self._observations(), {}
+
+    def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
+        moving = np.ones(self.num_envs, bool)
+        if self._mode == AutoresetMode.DISABLED:
+            self._batch.require_reset_after_end()
+        elif self._mode == AutoresetMode.NEXT_STEP and self._batch.ended.any():
+            moving = ~self._batch.ended
+            self._batch.reset(rows=~moving)
+        timestep = self._batch.step(actions, moving)
+        info, ended = copy_info(timestep.info), self._batch.ended
+        if self._mode == AutoresetMode.SAME_STEP and ended.any():
+            info = _masked(info, ~ended) | _masked({"final_info": info}, ended) | self._final_observations()
+        else:
+            info = _masked(info, moving)
+        flags = np.array(timestep.terminated), np.array(timestep.truncated)
+        return self._observations(), np.array(timestep.reward, np.float64), *flags, info
+
+    def render(self) -> tuple[np.ndarray, ...] | None:
+        return tuple(self._batch.render(endings=self._mode != AutoresetMode.SAME_STEP)) if self.render_mode else None
+
+    def close_extras(self, **_: Any) -> None:
+        self._batch.env.close()
+
+    def __del__(self) -> None:
+        """Some versions of Gymnasium close here, but the caller may still be using the env."""
+
+    def _observations(self) -> Any:
+        timestep = self._batch.timestep
+        shown = timestep.obs if self._mode == AutoresetMode.SAME_STEP else timestep.final_obs
+        return copy_as(self.single_observation_space, shown)
+
+    def _final_observations(self) -> dict[str, np.ndarray]:
+        space, ended = self.single_observation_space, self._batch.ended
+        batch, each = copy_as(space, self._batch.timestep.final_obs), np.full(self.num_envs, None, object)
+        for row in np.flatnonzero(ended).tolist():
+            each[row] = observation_of(space, batch, row)
+        return {"final_obs": each, "_final_obs": ended.copy()}
+
+    def _checked_mask(self, mask: Any) -> np.ndarray:
+        if not (isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (self.num_envs,)):
+            raise ValueError(f"reset_mask is {mask!r}, but must be a NumPy array of {self.num_envs} bools.")
+        return mask
+
+
+def _masked(info: dict[str, Any], rows: np.ndarray) -> dict[str, Any]:
+    """Gymnasium's layout: `_key` marks the rows that have `key`, and the other rows are zero."""
+
+    def keep(values: np.ndarray) -> np.ndarray:
+        kept = np.zeros_like(values)
+        kept[rows] = values[rows]
+        return kept
+
+    masked = {}
+    for key, value in info.items():
+        masked[key] = _masked(value, rows) if isinstance(value, dict) else jax.tree.map(keep, value)
+        masked[f"_{key}"] = rows.copy()
+    return masked

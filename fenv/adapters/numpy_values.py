@@ -1,0 +1,60 @@
+"""Gymnasium's spaces, and the NumPy values in them, for the trainers that use those."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces as gym_spaces
+
+from .. import spaces
+from .batch import success_at_end
+
+
+def gymnasium_space(space: spaces.Space) -> Any:
+    match space:
+        case spaces.Box():
+            return gym_spaces.Box(np.array(space.low), np.array(space.high), space.shape, space.dtype)
+        case spaces.Discrete():
+            return gym_spaces.Discrete(space.n, start=space.start)
+        case spaces.MultiDiscrete():
+            return gym_spaces.MultiDiscrete(space.nvec, start=space.start)
+        case spaces.Dict():
+            return gym_spaces.Dict({key: gymnasium_space(part) for key, part in space.spaces.items()})
+        case spaces.Tuple():
+            return gym_spaces.Tuple(map(gymnasium_space, space.spaces))
+    raise TypeError(f"Gymnasium has no space like {space!r}. Use those of fenv.spaces.")
+
+
+def copy_as(space: Any, batch: Any) -> Any:
+    """A writable copy, in the dtypes of a Gymnasium space. A view would be of JAX's memory."""
+    if isinstance(space, gym_spaces.Dict):
+        return {key: copy_as(part, batch[key]) for key, part in space.items()}
+    if isinstance(space, gym_spaces.Tuple):
+        return tuple(map(copy_as, space, batch))
+    return np.array(batch, space.dtype)
+
+
+def copy_info(info: dict[str, Any]) -> dict[str, Any]:
+    """A writable copy, with success under the name that Gymnasium's goal envs and SB3's logger use."""
+    info = jax.tree.map(np.array, info)
+    success = success_at_end(info)
+    return info if success is None else {"is_success": success} | info
+
+
+def row_of(batch: Any, row: int) -> Any:
+    """One env's values, sharing no memory with the batch."""
+    return jax.tree.map(lambda leaf: leaf[row].copy(), batch)
+
+
+def observation_of(space: Any, batch: Any, row: int) -> Any:
+    """Like `row_of`, for a batch from `copy_as`. A scalar Box holds arrays, and a Discrete holds numbers."""
+    if isinstance(space, gym_spaces.Dict):
+        return {key: observation_of(part, batch[key], row) for key, part in space.items()}
+    if isinstance(space, gym_spaces.Tuple):
+        return tuple(observation_of(part, values, row) for part, values in zip(space, batch, strict=True))
+    return batch[row] if isinstance(space, gym_spaces.Discrete) else np.array(batch[row])
+
+
+def refuse_options(options: Any) -> None:
+    if options:
+        raise ValueError(f"reset got the options {list(options)}, but fenv's envs take none. Pass them to fenv.make.")
