@@ -18,6 +18,22 @@ _RAW = {"normalize_observations": False, "normalize_rewards": False}
 _GENERAL = _preset(500_000, 16, 128, epochs=10, minibatches=16)
 # Tuned on Isaac Lab's cartpole.
 _ISAAC = _preset(1_500_000, 512, 16, epochs=5, minibatches=8, learning_rate=1e-3)
+# A starting point that is sized for an accelerator, and not tuned.
+_JAX_PHYSICS = _preset(20_000_000, 1024, 32, epochs=4, minibatches=16, hidden_sizes=(256, 256), activation="elu")
+# Tuned on Breakout.
+_MINATAR = _preset(
+    4_000_000,
+    64,
+    32,
+    epochs=2,
+    minibatches=4,
+    activation="relu",
+    learning_rate=4e-3,
+    gamma=0.98,
+    gae_lambda=0.9,
+    entropy_coef=0.04,
+    normalize_observations=False,
+)
 _PRESETS = {
     "Acrobot-v1": _preset(500_000, 32, 64, epochs=4, minibatches=8, learning_rate=3e-3),
     "CartPole-v1": _preset(100_000, 16, 32, epochs=10, minibatches=2, learning_rate=2e-3, gamma=0.98, **_RAW),
@@ -42,6 +58,12 @@ _PRESETS = {
     ),
     "Hopper-v4": _preset(1_000_000, 16, 128, epochs=10, minibatches=16),
     "MiniGrid-DoorKey-5x5-v0": _preset(150_000, 16, 64, epochs=10, minibatches=8, learning_rate=5e-4),
+    "brax/": _JAX_PHYSICS,
+    "brax/inverted_pendulum": _preset(100_000, 32, 32, epochs=8, minibatches=4, learning_rate=2e-3, gamma=0.98),
+    "playground/": _JAX_PHYSICS,
+    "playground/CartpoleBalance": _preset(400_000, 32, 32, epochs=8, minibatches=4, learning_rate=2e-3, gamma=0.98),
+    **{f"gymnax/{game}-MinAtar": _MINATAR for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")},
+    "jumanji/": _preset(2_000_000, 128, 32, epochs=4, minibatches=8, hidden_sizes=(128, 128), entropy_coef=0.01),
     "isaaclab/": _ISAAC,
     "isaacgym/": _ISAAC,
     # Tuned on PushCube.

@@ -43,6 +43,9 @@ TASKS = {
     "envpool/HalfCheetah-v4": Task(2500, 3, clean_rl=1443, zoo=5819),
     "envpool/Hopper-v4": Task(2200, 3, clean_rl=2383, zoo=2410),
     "maniskill/PushCube-v1": Task(0.9, 3, key="success_once"),
+    "playground/CartpoleBalance": Task(900, 3),
+    "brax/inverted_pendulum": Task(900, 3),
+    "gymnax/Breakout-MinAtar": Task(25, 3),
 }
 
 
