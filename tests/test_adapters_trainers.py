@@ -313,6 +313,7 @@ def test_the_skrl_example_values_a_time_out_at_its_final_observation():
 
     network = [{"name": "net", "input": "OBSERVATIONS", "layers": [2], "activations": "tanh"}]
     policy = categorical_model(network=network, output="ACTIONS", **common)
+    policy.init_state_dict(role="policy")
     policy.net_container[-1].bias.data[0] = 100  # it never stops
     settings = {"discount_factor": 0.9, "time_limit_bootstrap": True}
     settings["experiment"] = {"write_interval": 0, "checkpoint_interval": 0}
