@@ -2,6 +2,7 @@ PYTHON ?= python3
 # Installed first, and by pip: ManiSkill would otherwise pull whichever torch is newest.
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
+JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
 TASK := CartPole-v1
 BIN := .venv/bin
 PIP := -m pip install --quiet --no-compile
@@ -11,7 +12,7 @@ INSTALL := bash scripts/pip-install.sh
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions
+.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions bench
 
 train: .venv/core.stamp
 	$(BIN)/fenv train $(TASK)
@@ -45,6 +46,11 @@ test-gpu:
 test-jax-versions: $(UV)
 	PYTHON=$(PYTHON) bash scripts/test-jax-versions.sh
 
+# `make bench CONTESTS="small wide"` runs some.
+bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp
+	for venv in .venv .venv-isaac; do $(INSTALL) $$venv "$(JAX)"; done
+	$(BIN)/python -m benchmarks.speed --out build/bench $(CONTESTS)
+
 .venv/bin/python .venv-uv/bin/python .venv-isaac/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fenv needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -66,6 +72,18 @@ $(UV): | .venv-uv/bin/python
 	.venv-isaac/bin/python $(PIP) "$(TORCH)"
 	$(INSTALL) .venv-isaac $(NEWTON) --editable ".[test,gymnasium]"
 	.venv-isaac/bin/python $(PIP) --no-deps --ignore-requires-python isaaclab==3.0.0
+	touch $@
+
+# Rejax crashes with gymnax 1.x. It gets the JAX that fenv has.
+.venv-rejax/stamp: .venv/dev.stamp
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) rejax==0.1.3 gymnax==0.0.9 "$(JAX)==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	touch $@
+
+# Brax's PPO calls a function that JAX 0.10 dropped.
+.venv-brax/stamp: | $(UV)
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(INSTALL) $(@D) brax==0.14.2 "mujoco<4.1" gymnax==0.0.9 "$(JAX)==0.9.2"
 	touch $@
 
 .venv-gym-0.23/stamp: | $(UV)

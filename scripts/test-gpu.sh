@@ -19,4 +19,4 @@ if jax.default_backend() != "gpu" or not torch.cuda.is_available():
   *) echo "DEVICE is '$device', but must be cuda or cpu." >&2; exit 2 ;;
 esac
 "$python" -m pytest -p no:cacheprovider -m "$cases" tests/test_devices.py
-"$python" benchmarks/bridges.py "torch-$device"
+"$python" -m benchmarks.speed "torch-$device"

@@ -191,9 +191,9 @@ def test_preallocation_is_prevented_or_reported(pool_bytes, settings, outcome, m
 
 def test_this_file_and_the_benchmark_need_no_package_beyond_jax_torch_and_pytest():
     program = """
-import runpy, sys
+import sys
 sys.modules.update(dict.fromkeys("cloudpickle gymnasium hypothesis matplotlib psutil tyro xdist fenv_agents".split()))
-runpy.run_path("benchmarks/bridges.py")
+import benchmarks.speed.__main__, benchmarks.speed.simulators
 import os, pytest
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 sys.exit(pytest.main(["tests/test_devices.py", "-k", "right_values", "-m", "not gpu", "-p", "no:cacheprovider"]))

@@ -1,0 +1,91 @@
+"""fenv beside its peers. Run it on an idle machine: `make bench`, or `python -m benchmarks.speed NAME...`.
+
+Contenders take turns over several rounds. A ratio is the median of the rounds' ratios, so that a slow spell of
+the machine hits all alike. A compile time is what a process's first round takes beyond its later ones.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import time
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from . import report
+from .contests import contests
+from .process import Process
+
+
+def _one_start(contest):
+    """Every set-up's turns, the first of which compiles. Only one process works at a time."""
+    with contextlib.ExitStack() as stack:
+        processes, turns = {}, {}
+        for name, setups in contest.contenders.items():
+            for setup in setups:
+                processes[name, setup.label] = process = stack.enter_context(contextlib.closing(Process(setup)))
+                turns[name, setup.label] = [process.take_turn()]
+        for _ in range(contest.rounds):
+            for who, process in processes.items():
+                turns[who].append(process.take_turn())
+        return turns
+
+
+def _figures(starts):
+    def compile_seconds(turns):
+        return max(0, turns[0]["seconds"] - statistics.median(turn["seconds"] for turn in turns[1:]))
+
+    later = [turn for turns in starts for turn in turns[1:]]
+    return {
+        "speeds": [turn["steps"] / turn["seconds"] for turn in later],
+        "seconds": [turn["seconds"] for turn in later],
+        "compile_seconds": [compile_seconds(turns) for turns in starts],
+        "peak_mib": max(turn["peak_mib"] for turn in later),
+    }
+
+
+def measure(contest):
+    starts = [_one_start(contest) for _ in range(contest.starts)]
+    setups = [{"name": who[0], "setup": who[1], **_figures([turns[who] for turns in starts])} for who in starts[0]]
+    return {"work": contest.work, "targets": contest.targets, "setups": setups}
+
+
+def matmul_flops(size=2048):
+    """What a large float32 product reaches, which no training loop can exceed."""
+    matrix, product, seconds = jnp.ones((size, size)), jax.jit(jnp.matmul), []
+    for _ in range(12):
+        started = time.perf_counter()
+        product(matrix, matrix).block_until_ready()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def main():
+    jax.config.update("jax_enable_compilation_cache", False)
+    table, others = contests(jax.default_backend())
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"By default: {' '.join(table)}. Also: {' '.join(others)}.")
+    parser.add_argument("--out", type=Path, help="A folder for speed.json and speed.png. Earlier contests are kept.")
+    arguments = parser.parse_args()
+    if unknown := [name for name in arguments.names if name not in table | others]:
+        parser.error(f"There is no contest {unknown[0]!r}. Choose from: {' '.join(table | others)}.")
+
+    flops, stored = matmul_flops(), arguments.out and arguments.out / "speed.json"
+    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; a large matmul reaches {flops / 1e9:.0f} GFLOP/s")
+    results = json.loads(stored.read_text()) if stored and stored.exists() else {}
+    for name in arguments.names or table:
+        results[name] = measure((table | others)[name])
+        print(report.describe(name, results[name], flops), flush=True)
+        if stored:
+            stored.parent.mkdir(parents=True, exist_ok=True)
+            stored.write_text(json.dumps(results))
+    if stored:
+        report.chart(results, stored.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contenders need the GPU's memory
+    main()
