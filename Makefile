@@ -1,3 +1,5 @@
+# Packages are installed uncompiled. Without cached bytecode, every new process would compile JAX and torch again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
 # Installed first, and by pip: ManiSkill would otherwise pull whichever torch is newest.
 TORCH ?= torch==2.13.0

@@ -1,5 +1,6 @@
 """From a network's outputs to an env's actions, for any action space."""
 
+import functools
 import itertools
 import math
 from typing import Any, NamedTuple, Self
@@ -12,6 +13,7 @@ import fenv
 from fenv.spaces import Box, Space
 
 _NEVER = -1e9  # the logit of an impossible choice; -inf would make the entropy NaN
+_FEW_VALUES = 8
 
 
 class RawAction(NamedTuple):
@@ -33,7 +35,8 @@ class Distribution(NamedTuple):
 
     def sample(self, key: jax.Array) -> RawAction:
         # One draw serves both kinds, which keeps the rollout's loop small.
-        noise = jax.random.uniform(key, (self.mean.size + self.log_probs.size,), jnp.float32, minval=2.0**-24)
+        size = self.mean.size + self.log_probs.size
+        noise = jax.random.uniform(fenv.fast_key(key), (size,), jnp.float32, minval=2.0**-24)
         normal = jax.scipy.special.ndtri(noise[: self.mean.size])
         gumbel = -jnp.log(-jnp.log(noise[self.mean.size :])).reshape(self.log_probs.shape)
         return Distribution(self.mean + jnp.exp(self.log_std) * normal, self.log_std, self.log_probs + gumbel).mode()
@@ -42,11 +45,23 @@ class Distribution(NamedTuple):
         deviation = (action.continuous - self.mean) * jnp.exp(-self.log_std)
         normal = -0.5 * deviation**2 - self.log_std - 0.5 * math.log(2 * math.pi)
         chosen = action.choices[:, None] == jnp.arange(self.log_probs.shape[1], dtype=jnp.int32)[None]
-        return normal.sum() + jnp.where(chosen, self.log_probs, 0).sum()
+        return normal.sum() + _across(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
 
     def entropy(self) -> jax.Array:
         normal = self.log_std + 0.5 * math.log(2 * math.pi * math.e)
-        return normal.sum() - (jnp.exp(self.log_probs) * self.log_probs).sum()
+        return normal.sum() - _across(jnp.add, jnp.exp(self.log_probs) * self.log_probs).sum()
+
+
+def _across(combine: Any, rows: jax.Array) -> jax.Array:
+    """Reduce each row. A few columns are combined one by one, which fuses with what comes before and after."""
+    if rows.shape[1] > _FEW_VALUES:
+        return (jnp.sum if combine is jnp.add else jnp.max)(rows, axis=1)
+    return functools.reduce(combine, [rows[:, column] for column in range(rows.shape[1])])
+
+
+def _log_softmax(logits: jax.Array) -> jax.Array:
+    shifted = logits - jax.lax.stop_gradient(_across(jnp.maximum, logits))[:, None]
+    return shifted - jnp.log(_across(jnp.add, jnp.exp(shifted)))[:, None]
 
 
 def without_bounds(space: Space) -> Space:
@@ -94,7 +109,7 @@ class ActionHead(fenv.Struct):
                 jnp.where(ok | ~ok.any(), row, _NEVER) for ok, row in zip(_pieces(mask, sizes), logits, strict=True)
             ]
         rows = [_padded(row, max(sizes)) for row in logits]
-        return Distribution(mean, log_std, jax.nn.log_softmax(jnp.stack(rows)))
+        return Distribution(mean, log_std, _log_softmax(jnp.stack(rows)))
 
     def to_env(self, action: RawAction) -> Any:
         bounded = jnp.isfinite(self.low) & jnp.isfinite(self.high)

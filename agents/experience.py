@@ -15,6 +15,7 @@ from .observations import Parts
 
 # Beyond this a value counts as infinite, since its square would overflow a normaliser's sums.
 _LARGEST = 1e15
+_ROWS = 512
 
 
 class Decision(NamedTuple):
@@ -24,11 +25,11 @@ class Decision(NamedTuple):
     memory: tuple[Any, Any]
     action: RawAction
     log_prob: jax.Array
-    value: jax.Array
+    value: Any
 
 
 class Experience(NamedTuple):
-    """`[T, N, ...]`. `final_obs` is valued inside the loop, so that it need not be stored.
+    """`[T, N, ...]`. Of `final_obs`, only the value is kept.
 
     A step is `sound` if its reward and both its observations were finite. The others count for nothing.
     """
@@ -37,7 +38,7 @@ class Experience(NamedTuple):
     reward: jax.Array
     terminated: jax.Array
     truncated: jax.Array
-    final_value: jax.Array
+    final_value: Any
     sound: jax.Array
     success: tuple[jax.Array, jax.Array] | None
     log: dict[str, jax.Array]
@@ -74,6 +75,19 @@ class Explorer(fenv.Policy):
     def init(self) -> tuple[Any, Any]:
         return self.actor.init(), self.critic_network.blank_memory()
 
+    @property
+    def params(self) -> tuple[Any, Any]:
+        return self.actor.params, self.critic
+
+    def with_params(self, params: tuple[Any, Any]) -> "Explorer":
+        return self.replace(actor=self.actor.replace(params=params[0]), critic=params[1])
+
+    @property
+    def appraises_each_step(self) -> bool:
+        """A plain critic is faster on a whole rollout afterwards. That would store each image twice."""
+        sees_images = any(part.is_image for part in self.actor.roles.named(self.critic_network.inputs))
+        return bool(self.critic_network.memory_size) or sees_images
+
     def appraise(self, memory: Any, parts: Parts) -> tuple[Any, jax.Array]:
         memory, outputs = self.critic_network.step(self.critic, memory, self.actor.inputs(self.critic_network, parts))
         return memory, outputs[0]
@@ -81,13 +95,19 @@ class Explorer(fenv.Policy):
     def __call__(self, carry: tuple[Any, Any], key: jax.Array, obs: Any) -> tuple[Any, _Turn]:
         parts, sound = contained(self.actor.roles.read(obs))
         actor_memory, distribution = self.actor.consider(carry[0], parts)
-        critic_memory, value = self.appraise(carry[1], parts)
+        critic_memory, value = self.appraise(carry[1], parts) if self.appraises_each_step else ((), None)
         action = distribution.sample(key)
         decision = Decision(parts, carry, action, distribution.log_prob(action), value)
         return (actor_memory, critic_memory), _Turn(decision, sound, critic_memory)
 
     def assess(self, sequence: Decision, done: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The log-probabilities, entropies and values of one env's consecutive decisions, by today's weights."""
+        """The log-probabilities, entropies and values of a minibatch's decisions, by today's weights.
+
+        With a memory they are `[sequences, steps]`. Without one they have one axis, since XLA transposes
+        the activations of a product that has more.
+        """
+        if done.ndim == 2:
+            return jax.vmap(self.assess)(sequence, done)
 
         def unroll(network: Network, params: Any, memories: Any) -> jax.Array:
             inputs = jax.vmap(functools.partial(self.actor.inputs, network))(sequence.parts)
@@ -113,21 +133,40 @@ class _TakesTurns(fenv.wrappers.Wrapper):
 
 
 def collect(env: fenv.Env, agent: Explorer, key: jax.Array, rollout: Any, num_steps: int) -> tuple[Any, Experience]:
-    def keep(step: fenv.Steps) -> Experience:
+    def keep(step: fenv.Steps) -> tuple[Experience, Parts]:
         turn: _Turn = step.action
         (final_parts, reward), sound = contained((agent.actor.roles.read(step.final_obs), step.reward))
-        return Experience(
+        final_value = agent.appraise(turn.critic_memory, final_parts)[1] if agent.appraises_each_step else None
+        experience = Experience(
             decision=turn.decision,
             reward=reward.astype(jnp.float32),
             terminated=step.terminated,
             truncated=step.truncated,
-            final_value=agent.appraise(turn.critic_memory, final_parts)[1],
+            final_value=final_value,
             sound=sound & turn.obs_is_sound,
             success=step.success(),
             log=_scalars(step.info.get("log")),
         )
+        return experience, {name: final_parts[name] for name in agent.critic_network.inputs if final_value is None}
 
-    return fenv.continue_rollout(_TakesTurns(env, agent.actor.head), agent, key, rollout, num_steps, keep=keep)
+    env = _TakesTurns(env, agent.actor.head)
+    rollout, (experience, final_parts) = fenv.continue_rollout(env, agent, key, rollout, num_steps, keep=keep)
+    return rollout, experience if agent.appraises_each_step else _appraised(agent, experience, final_parts)
+
+
+def _appraised(agent: Explorer, experience: Experience, final_parts: Parts) -> Experience:
+    """Fill in the values, a few steps at a time, so that the activations stay small."""
+    num_steps, num_envs = experience.reward.shape
+    together = max(n for n in range(1, num_steps + 1) if num_steps % n == 0 and (n == 1 or n * num_envs <= _ROWS))
+
+    def appraise(pieces: tuple[Parts, Parts]) -> jax.Array:
+        rows = jax.tree.map(lambda *pair: jnp.concatenate(pair), *pieces)
+        return jax.vmap(lambda parts: agent.appraise((), parts)[1])(rows)
+
+    both = {name: experience.decision.parts[name] for name in final_parts}, final_parts
+    pieces = jax.tree.map(lambda leaf: leaf.reshape(num_steps // together, together * num_envs, *leaf.shape[2:]), both)
+    values, final_values = (half.reshape(num_steps, num_envs) for half in jnp.split(jax.lax.map(appraise, pieces), 2, 1))
+    return experience._replace(decision=experience.decision._replace(value=values), final_value=final_values)
 
 
 def _scalars(log: Any) -> dict[str, jax.Array]:

@@ -15,7 +15,7 @@ from .experience import Explorer
 from .settings import Settings
 
 # Rewards, flags, advantages, episode totals and the like.
-_BOOKKEEPING_BYTES = 48
+_BOOKKEEPING_BYTES = 52
 # Weights, gradients, Adam's two moments, and their successors.
 _WEIGHT_COPIES = 8
 
@@ -28,18 +28,15 @@ def estimate(settings: Settings, env: fenv.Env, agent: Explorer, num_envs: int) 
     decision = jax.eval_shape(lambda agent, key, obs: agent(agent.init(), key, obs)[1][0], agent, key, timestep.obs)
 
     def kept_for_gradient(agent: Explorer, minibatch: Any) -> Any:
-        def assess(params: tuple[Any, Any]) -> Any:
-            learner = agent.replace(actor=agent.actor.replace(params=params[0]), critic=params[1])
-            return jax.vmap(lambda sequence: learner.assess(sequence, jnp.zeros(length, bool)))(minibatch)
+        return jax.vjp(lambda params: agent.with_params(params).assess(minibatch, jnp.zeros(rows, bool)), agent.params)[1]
 
-        return jax.vjp(assess, (agent.actor.params, agent.critic))[1]
-
+    final_parts = 0 if agent.appraises_each_step else _size([decision.parts[n] for n in agent.critic_network.inputs])
     rows = samples // settings.num_minibatches // length, length
     minibatch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype), decision)
     return {
-        "the rollout": samples * (_size(decision) + _BOOKKEEPING_BYTES + 4 * settings.num_epochs),
+        "the rollout": samples * (_size(decision) + final_parts + _BOOKKEEPING_BYTES + 12 * settings.num_epochs),
         "a minibatch's activations": _size(jax.eval_shape(kept_for_gradient, agent, minibatch)),
-        "the weights": _WEIGHT_COPIES * _size((agent.actor.params, agent.critic)),
+        "the weights": _WEIGHT_COPIES * _size(agent.params),
         "the envs": num_envs * _size((env_state, timestep)),
     }
 

@@ -1,26 +1,25 @@
 """Proximal policy optimisation, with rollouts and updates in one program."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import optax
+from jax.flatten_util import ravel_pytree
 
 import fenv
 
 from . import footprint
 from .actor import Actor
-from .advantages import generalized_advantages
+from .descent import Learner, Metrics, descend, optimizer
 from .episodes import EpisodeTotals, follow_episodes
-from .experience import Decision, Experience, Explorer, collect, contained
+from .experience import Experience, Explorer, collect, contained
+from .minibatches import minibatch_rows, samples_of
 from .networks import Network
 from .normalization import Normalizer
-from .rates import adapted_scale, annealing
-from .reductions import AxisName, mean_where, num_devices, own_key, total
+from .rates import annealing
+from .reductions import AxisName, num_devices, own_key
 from .settings import Settings
-
-Metrics = dict[str, jax.Array]
 
 
 class TrainState(fenv.Struct):
@@ -43,17 +42,7 @@ class TrainState(fenv.Struct):
 
     @property
     def params(self) -> tuple[Any, Any]:
-        return self.actor.params, self.critic
-
-    def with_params(self, params: tuple[Any, Any]) -> "TrainState":
-        return self.replace(actor=self.actor.replace(params=params[0]), critic=params[1])
-
-
-class _Samples(NamedTuple):
-    decision: Decision
-    done: jax.Array
-    sound: jax.Array
-    advantage: jax.Array
+        return self.agent.params
 
 
 class PPO(Settings):
@@ -70,9 +59,9 @@ class PPO(Settings):
         """Build the networks, and reset the envs."""
         _, num_envs = self.batch_shape(env, num_devices(axis_name))
         footprint.check_fits(self._footprint(env, num_envs))
-        actor_key, critic_key, reset_key, key = jax.random.split(key, 4)
+        actor_key, critic_key, reset_key, key = jax.random.split(fenv.fast_key(key), 4)
         agent = self._untrained(env, actor_key, critic_key)
-        rollout = fenv.start_rollout(env, agent, own_key(reset_key, axis_name), num_envs)
+        rollout = fenv.start_rollout(env, agent, _ordinary(own_key(reset_key, axis_name)), num_envs)
 
         # The first observations give each normaliser a centre, which the first rollout replaces.
         parts, sound = jax.vmap(lambda obs: contained(agent.actor.roles.read(obs)))(rollout.obs)
@@ -81,21 +70,22 @@ class PPO(Settings):
         return TrainState(
             actor=agent.actor.replace(normalizers=normalizers),
             critic=agent.critic,
-            optimizer=self._optimizer().init((agent.actor.params, agent.critic)),
+            optimizer=optimizer(self).init(ravel_pytree(agent.params)[0]),
             reward_normalizer=Normalizer.blank((), self.normalize_rewards),
             rate_scale=jnp.ones((), jnp.float32),
             update_count=jnp.zeros((), jnp.int32),
             rollout=rollout,
             episodes=EpisodeTotals.zeros(num_envs),
-            key=key,
+            key=_ordinary(key),
             critic_network=agent.critic_network,
         )
 
     def update(self, env: fenv.Env, state: TrainState, axis_name: AxisName = None) -> tuple[TrainState, Metrics]:
         """Collect one batch of experience, and learn from it."""
-        key, act_key, learn_key = jax.random.split(state.key, 3)
+        key, act_key, learn_key = jax.random.split(fenv.fast_key(state.key), 3)
         rollout, experience = collect(env, state.agent, own_key(act_key, axis_name), state.rollout, self.num_steps)
-        state, metrics = self._learn(env, state.replace(rollout=rollout, key=key), experience, learn_key, axis_name)
+        state = state.replace(rollout=rollout, key=_ordinary(key))
+        state, metrics = self._learn(env, state, experience, learn_key, axis_name)
         if env.is_pure:  # a simulator's envs cannot be reset singly from here
             state = restarted(env, state, axis_name, where=state.episodes.spoilt)
         return state, metrics
@@ -121,95 +111,33 @@ class PPO(Settings):
         agent = jax.eval_shape(lambda: self._untrained(env, jax.random.key(0), jax.random.key(0)))
         return footprint.estimate(self, env, agent, num_envs)
 
-    def _optimizer(self) -> optax.GradientTransformation:
-        clip = optax.clip_by_global_norm(jnp.asarray(self.max_grad_norm, jnp.float32))
-        return optax.flatten(optax.chain(clip, optax.scale_by_adam(eps=1e-5)))
-
     def _learn(
         self, env: fenv.Env, state: TrainState, experience: Experience, key: jax.Array, axis_name: AxisName
     ) -> tuple[TrainState, Metrics]:
         episodes, discounted, episode_metrics = follow_episodes(state.episodes, experience, self.gamma, axis_name)
         reward_normalizer = state.reward_normalizer.updated(discounted, experience.sound, axis_name)
-        samples = self._samples(experience, reward_normalizer.scale(experience.reward))
+        samples = samples_of(self, experience, reward_normalizer.scale(experience.reward))
         rate = self.learning_rate * annealing(self, state.update_count, self.num_updates(env))
-        minibatches = self._minibatches(own_key(key, axis_name), *experience.reward.shape)
-        state, loss_metrics = self._descend(state, samples, minibatches, rate.astype(jnp.float32), axis_name)
+        rows = minibatch_rows(self, own_key(key, axis_name), *experience.reward.shape)
+        start = Learner(state.agent, state.optimizer, state.rate_scale)
+        (agent, moments, rate_scale), loss_metrics = descend(self, start, samples, rows, rate, axis_name)
 
         # The statistics move only now, so that the update saw exactly the inputs that the rollout did.
-        actor = _observed(state.actor, experience.decision.parts, experience.sound, axis_name)
-        state = state.replace(actor=actor, reward_normalizer=reward_normalizer, episodes=episodes)
-        return state.replace(update_count=state.update_count + 1), episode_metrics | loss_metrics
-
-    def _samples(self, experience: Experience, rewards: jax.Array) -> _Samples:
-        """One row per step and env, in that order."""
-
-        def estimate(rewards: jax.Array, steps: Experience) -> jax.Array:
-            outcomes = steps.decision.value, steps.final_value, steps.terminated, steps.truncated
-            settings = self.gamma, self.gae_lambda, self.bootstrap_terminations
-            return generalized_advantages(rewards, *outcomes, *settings, steps.sound)
-
-        advantages = jax.vmap(estimate, in_axes=1, out_axes=1)(rewards, experience)
-        samples = _Samples(experience.decision, experience.done, experience.sound, advantages)
-        return jax.tree.map(lambda leaf: leaf.reshape(rewards.size, *leaf.shape[2:]), samples)
-
-    def _minibatches(self, key: jax.Array, num_steps: int, num_envs: int) -> jax.Array:
-        """Rows of the samples, as `[gradient steps, sequences, steps of a sequence]`."""
-        length = self.steps_per_sequence
-        shuffle = functools.partial(jax.random.permutation, x=num_steps // length * num_envs)
-        orders = jax.vmap(shuffle)(jax.random.split(key, self.num_epochs))
-        stretch, env = jnp.divmod(orders.reshape(self.num_epochs * self.num_minibatches, -1, 1), num_envs)
-        return (stretch * length + jnp.arange(length)[None, None]) * num_envs + env
-
-    def _descend(
-        self, state: TrainState, samples: _Samples, minibatches: jax.Array, rate: jax.Array, axis_name: AxisName
-    ) -> tuple[TrainState, Metrics]:
-        def step(carry: tuple, index: jax.Array) -> tuple[tuple, tuple[Metrics, jax.Array, jax.Array]]:
-            (params, optimizer, scale), going = carry
-            batch = jax.tree.map(lambda leaf: leaf[minibatches[index]], samples)
-            loss = lambda params: self._loss(state.with_params(params).agent, batch, axis_name)  # noqa: E731
-            gradients, metrics = total(jax.grad(loss, has_aux=True)(params), axis_name)
-            directions, next_optimizer = self._optimizer().update(gradients, optimizer)
-            # The first minibatch meets the policy that collected it, so its KL says nothing.
-            next_scale = jnp.where(index == 0, scale, adapted_scale(self, scale, metrics["approx_kl"]))
-            next_params = jax.tree.map(lambda old, direction: old - rate * next_scale * direction, params, directions)
-            # Masked rather than branched, so that vmap can sweep target_kl.
-            goes_on = going & ~(metrics["approx_kl"] > self.target_kl)
-            finite = jnp.isfinite(optax.tree.norm(next_params))
-            keep = functools.partial(jnp.where, goes_on & finite)
-            learnt = jax.tree.map(keep, (next_params, next_optimizer, next_scale), carry[0])
-            return (learnt, goes_on), (metrics, going, goes_on & ~finite)
-
-        start, steps = (
-            ((state.params, state.optimizer, state.rate_scale), jnp.array(True)),
-            jnp.arange(len(minibatches)),
+        state = state.replace(
+            actor=_observed(agent.actor, experience.decision.parts, experience.sound, axis_name),
+            critic=agent.critic,
+            optimizer=moments,
+            reward_normalizer=reward_normalizer,
+            rate_scale=rate_scale,
+            update_count=state.update_count + 1,
+            episodes=episodes,
         )
-        ((params, optimizer, scale), _), (metrics, counted, dropped) = jax.lax.scan(step, start, steps)
-        means = {name: jnp.mean(values, where=counted) for name, values in metrics.items()}
-        means |= {"learning_rate": rate * scale, "nonfinite_gradients": dropped.sum(dtype=jnp.int32)}
-        return state.with_params(params).replace(optimizer=optimizer, rate_scale=scale), means
+        return state, episode_metrics | loss_metrics
 
-    def _loss(self, agent: Explorer, batch: _Samples, axis_name: AxisName) -> tuple[jax.Array, Metrics]:
-        """This device's share of the loss and the metrics. The shares add up to means over the sound steps."""
-        num_sound = jnp.maximum(total(batch.sound.sum(dtype=jnp.float32), axis_name), 1)
-        advantages = batch.advantage - jnp.nan_to_num(mean_where(batch.advantage, batch.sound, axis_name))
-        advantages /= jnp.sqrt(jnp.nan_to_num(mean_where(advantages**2, batch.sound, axis_name))) + 1e-8
 
-        log_probs, entropies, values = jax.vmap(agent.assess)(batch.decision, batch.done)
-        log_ratio = jnp.where(batch.sound, log_probs - batch.decision.log_prob, 0)
-        ratio = jnp.exp(log_ratio)
-        clipped = jnp.clip(ratio, 1 - self.clip_range, 1 + self.clip_range)
-        terms = {
-            "policy_loss": -jnp.minimum(ratio * advantages, clipped * advantages),
-            "value_loss": 0.5 * jnp.square(values - (batch.decision.value + batch.advantage)),
-            "entropy": entropies,
-            "approx_kl": jnp.expm1(log_ratio) - log_ratio,
-            "clip_fraction": jnp.abs(ratio - 1) > self.clip_range,
-        }
-        metrics = {
-            name: jnp.sum(term, where=batch.sound, dtype=jnp.float32) / num_sound for name, term in terms.items()
-        }
-        loss = metrics["policy_loss"] + self.value_coef * metrics["value_loss"]
-        return loss - self.entropy_coef * metrics["entropy"], metrics
+def _ordinary(key: jax.Array) -> jax.Array:
+    """A fast key as JAX's usual kind, which any env can use and any library can store."""
+    return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
 
 
 def _observed(actor: Actor, parts: dict[str, jax.Array], sound: jax.Array, axis_name: AxisName) -> Actor:
@@ -223,7 +151,7 @@ def _observed(actor: Actor, parts: dict[str, jax.Array], sound: jax.Array, axis_
 
 def restarted(env: fenv.Env, state: TrainState, axis_name: AxisName = None, where: Any = None) -> TrainState:
     """Start new episodes in the envs that `where` marks, or in all. Those that are cut short go unreported."""
-    key = own_key(jax.random.fold_in(state.key, 2**31 - 1), axis_name)  # apart from those that `update` splits off
+    key = _ordinary(own_key(jax.random.fold_in(fenv.fast_key(state.key), 0), axis_name))
     num_envs = len(state.episodes.length)
     envs = fenv.start_rollout(env, state.agent, key, num_envs), EpisodeTotals.zeros(num_envs)
     if where is not None:

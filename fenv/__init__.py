@@ -9,6 +9,7 @@ from .conformance import EnvCheckError, check_env
 from .diagnosis import doctor
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
+from .keys import fast_key
 from .policy import Policy, as_policy
 from .registry import from_gymnasium, from_isaaclab, make, register, registered
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
@@ -32,6 +33,7 @@ __all__ = [
     "doctor",
     "envs",
     "evaluate",
+    "fast_key",
     "from_gymnasium",
     "from_isaaclab",
     "make",

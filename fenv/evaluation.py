@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from .checks import MAX_ENVS, check_count, is_traced
 from .env import Env
+from .keys import split
 from .policy import Policy
 from .rollouts import RolloutState, Steps, act, batch_size, start_rollout
 from .struct import Struct, select
@@ -52,10 +53,10 @@ def evaluate(
     batch = check_count("num_envs", (env.num_envs or num_episodes) if num_envs is None else num_envs)
 
     def play_batch(key: jax.Array) -> Evaluation:
-        start_key, act_key = jax.random.split(key)
+        start_key, act_key = split(key)
         return _play(env, policy, act_key, start_rollout(env, policy, start_key, batch), max_steps)
 
-    scores = jax.lax.map(play_batch, jax.random.split(key, -(-num_episodes // batch)))
+    scores = jax.lax.map(play_batch, split(key, -(-num_episodes // batch)))
     return jax.tree.map(lambda leaf: leaf.ravel()[:num_episodes], scores)
 
 
@@ -63,22 +64,23 @@ def _play(env: Env, policy: Policy, key: jax.Array, state: RolloutState, max_ste
     """Score each env's first episode. Finished envs step on unheeded, since a simulator moves as one."""
     batch = batch_size(state)
     step = jax.vmap(lambda state, key: act(env, policy, state, key))
-    _, example = jax.eval_shape(step, state, jax.random.split(key, batch))
+    _, example = jax.eval_shape(step, state, split(key, batch))
     no = jnp.zeros(batch, bool)
     success = no if "success" in example.info else None
     blank = Evaluation(jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32), no, success, success)
 
     def unfinished(loop: tuple) -> jax.Array:
-        count, _, score = loop
+        count, score, *_ = loop
         return any_under_vmap(jnp.any(~score.finished) & (count < max_steps))
 
     def advance(loop: tuple) -> tuple:
-        count, state, score = loop
-        state, transition = step(state, jax.random.split(jax.random.fold_in(key, count), batch))
+        count, score, state, key = loop
+        keys = split(key, 1 + batch)
+        state, transition = step(state, keys[1:])
         score = select(count < max_steps, jax.vmap(_add_step)(score, transition), score)
-        return count + 1, state, score
+        return count + 1, score, state, keys[0]
 
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), state, blank))[2]
+    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), blank, state, key))[1]
 
 
 def _add_step(score: Evaluation, step: Steps) -> Evaluation:

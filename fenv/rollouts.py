@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from .checks import MAX_ENVS, check_count
 from .env import Env
+from .keys import split
 from .policy import Policy, require_policy
 from .struct import Struct, field_names, select
 from .wrappers.episodes import LAST_SUCCESS, as_names, require_auto_reset
@@ -59,7 +60,7 @@ def rollout(
     `num_envs` defaults to the env's own, or 1. `keep` saves memory: it lists the fields to store, or is
     a function of one env's single step whose results are stacked instead.
     """
-    start_key, act_key = jax.random.split(key)
+    start_key, act_key = split(key)
     state = start_rollout(env, policy, start_key, num_envs)
     return continue_rollout(env, policy, act_key, state, num_steps, keep=keep)[1]
 
@@ -74,7 +75,7 @@ def start_rollout(env: Env, policy: Policy, key: jax.Array, num_envs: int | None
         env_state, timestep = env.reset(key)
         return RolloutState(env_state, timestep.obs, jax.tree.map(_as_carry, policy.init()))
 
-    return jax.vmap(start)(jax.random.split(key, num_envs))
+    return jax.vmap(start)(split(key, num_envs))
 
 
 def _as_carry(leaf: Any) -> jax.Array:
@@ -92,7 +93,7 @@ def continue_rollout(
         state, transition = act(env, policy, state, key)
         return state, record(transition)
 
-    keys = jax.random.split(key, (check_count("num_steps", num_steps), batch_size(state)))
+    keys = split(key, (check_count("num_steps", num_steps), batch_size(state)))
     return jax.lax.scan(jax.vmap(step), state, keys)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.dtypes import canonicalize_dtype
 
 from .checks import check_count, is_traced
+from .keys import fast_key, split
 
 __all__ = ["Box", "Dict", "Discrete", "MultiDiscrete", "Space", "Tuple", "from_json"]
 
@@ -125,7 +126,7 @@ class Box(_ArraySpace):
 
     def sample(self, key: jax.Array) -> jax.Array:
         """Uniform where both bounds are finite, else normal, folded at the bound that is."""
-        low, high = self._jax_bounds()
+        (low, high), key = self._jax_bounds(), fast_key(key)
         if self.dtype == np.bool_:
             return (jax.random.bernoulli(key, shape=self.shape) | low) & high
         if self.dtype.kind in "iu":
@@ -185,7 +186,7 @@ class MultiDiscrete(_ArraySpace):
         return self.low
 
     def sample(self, key: jax.Array) -> jax.Array:
-        return _sample_integers(key, *self._jax_bounds())
+        return _sample_integers(fast_key(key), *self._jax_bounds())
 
     def flatten(self, value: Any) -> jax.Array:
         sizes = self.nvec.ravel()
@@ -241,7 +242,7 @@ class _NestedSpace(Space):
         return self._map(lambda space: space.tree())
 
     def sample(self, key: jax.Array) -> Any:
-        keys = iter(jax.random.split(key, len(self.spaces)))
+        keys = iter(split(key, len(self.spaces)))
         return self._map(lambda space: space.sample(next(keys)))
 
     def contains(self, value: Any) -> jax.Array:

@@ -17,6 +17,7 @@ from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
 from fenv_agents import PPO, convolution, footprint
 from fenv_agents.actions import ActionHead
 from fenv_agents.experience import collect
+from fenv_agents.minibatches import minibatch_rows
 from fenv_agents.rates import adapted_scale
 
 COMBINED = SMALL.replace(num_envs=8, num_steps=8, total_steps=640, memory_size=8, sequence_length=4, learning_rate=3e-3)
@@ -151,7 +152,7 @@ def test_memory_is_cleared_at_both_kinds_of_end_but_values_the_final_observation
 
 
 def test_minibatches_hold_every_step_once_an_epoch_in_sequences():
-    rows = np.asarray(RECURRENT._minibatches(KEY, 16, 6))
+    rows = np.asarray(minibatch_rows(RECURRENT, KEY, 16, 6))
     assert rows.shape == (16, 3, 8)
     assert (np.diff(rows) == 6).all()
     assert (np.sort(rows.reshape(4, -1)) == np.arange(96)).all()

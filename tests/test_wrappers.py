@@ -222,7 +222,7 @@ def test_stepping_is_traced_once(name, x64):
             state, timestep = step(env, state, key)
     assert len(traces) == 1
     chex.assert_trees_all_equal_dtypes(first, timestep)
-    assert timestep.obs.dtype == np.float32
+    assert timestep.obs.dtype == (np.uint8 if env.observation_space.dtype == np.uint8 else np.float32)
 
 
 @pytest.mark.parametrize(

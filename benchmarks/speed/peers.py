@@ -15,8 +15,14 @@ def rejax_ppo(stack, num_envs, num_steps, num_minibatches, updates, seeds=1):
     agent = rejax.PPO.create(
         env="CartPole-v1",
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-        **{"num_envs": num_envs, "num_steps": num_steps, "num_minibatches": num_minibatches, "num_epochs": 4},
-        **{"total_timesteps": steps, "eval_freq": steps, "skip_initial_evaluation": True, "max_grad_norm": 0.5},
+        num_envs=num_envs,
+        num_steps=num_steps,
+        num_minibatches=num_minibatches,
+        num_epochs=4,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+        max_grad_norm=0.5,
     ).replace(eval_callback=lambda *_: ())
     return batches.over_seeds(lambda agent, key: agent.train(key)[0], agent, seeds, steps)
 
@@ -89,10 +95,19 @@ def brax_ppo(stack, num_envs, num_steps, num_minibatches, updates):
             train.train(
                 _brax_cartpole(),
                 steps * epochs,
-                **{"num_envs": num_envs, "unroll_length": num_steps, "num_minibatches": num_minibatches},
-                **{"batch_size": num_envs // num_minibatches, "num_updates_per_batch": 4, "episode_length": 500},
-                **{"discounting": 0.99, "learning_rate": 3e-4, "max_grad_norm": 0.5, "entropy_cost": 0.01},
-                **{"num_evals": epochs + 1, "run_evals": False, "policy_params_fn": pause},
+                num_envs=num_envs,
+                unroll_length=num_steps,
+                num_minibatches=num_minibatches,
+                batch_size=num_envs // num_minibatches,
+                num_updates_per_batch=4,
+                episode_length=500,
+                discounting=0.99,
+                learning_rate=3e-4,
+                max_grad_norm=0.5,
+                entropy_cost=0.01,
+                num_evals=epochs + 1,
+                run_evals=False,
+                policy_params_fn=pause,
                 network_factory=_brax_networks,
             )
         except Exception as error:

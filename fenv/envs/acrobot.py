@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..env import Env, TimeStep
+from ..keys import fast_key
 from ..spaces import Box, Discrete
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 from .pendulum import wrap_angle
@@ -45,7 +46,7 @@ class Acrobot(Env):
         return 15.0
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state = jax.random.uniform(key, (4,), jnp.float32, -0.1, 0.1)
+        state = jax.random.uniform(fast_key(key), (4,), jnp.float32, -0.1, 0.1)
         return state, TimeStep.of(_observe(state))
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from ..env import Env, TimeStep
+from ..keys import fast_key
 from ..spaces import Box, Discrete
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
@@ -38,7 +39,7 @@ class CartPole(Env):
         return 1 / self.dt
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state = jax.random.uniform(key, (4,), jnp.float32, -0.05, 0.05)
+        state = jax.random.uniform(fast_key(key), (4,), jnp.float32, -0.05, 0.05)
         return state, TimeStep.of(state)
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:

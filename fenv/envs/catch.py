@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..env import Env, TimeStep
+from ..keys import fast_key
 from ..spaces import Box, Discrete
 from .drawing import BLUE, ORANGE, PAPER, SIZE
 
@@ -32,7 +33,7 @@ class Catch(Env):
         return 8.0
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state = jax.random.randint(key, (3,), 0, CELLS, jnp.int32).at[0].set(0)
+        state = jax.random.randint(fast_key(key), (3,), 0, CELLS, jnp.int32).at[0].set(0)
         return state, TimeStep.of(_picture(state, PIXELS_PER_CELL), info={"success": False})
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:

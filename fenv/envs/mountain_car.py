@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..env import Env, TimeStep
+from ..keys import fast_key
 from ..spaces import Box, Discrete
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
@@ -25,7 +26,7 @@ class _Valley(Env):
         return Box([LEFT_WALL, -self.max_speed], [RIGHT_WALL, self.max_speed], (2,))
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state = jnp.zeros(2, jnp.float32).at[0].set(jax.random.uniform(key, (), jnp.float32, -0.6, -0.4))
+        state = jnp.zeros(2, jnp.float32).at[0].set(jax.random.uniform(fast_key(key), (), jnp.float32, -0.6, -0.4))
         return state, TimeStep.of(state)
 
     def _drive(self, state: jax.Array, throttle: jax.Array) -> tuple[jax.Array, jax.Array]:

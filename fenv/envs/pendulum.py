@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..env import Env, TimeStep
+from ..keys import fast_key
 from ..spaces import Box
 from .drawing import INK, ORANGE, Canvas
 
@@ -38,7 +39,7 @@ class Pendulum(Env):
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         reach = jnp.array([jnp.pi, 1.0], jnp.float32)
-        state = jax.random.uniform(key, (2,), jnp.float32, -reach, reach)
+        state = jax.random.uniform(fast_key(key), (2,), jnp.float32, -reach, reach)
         return state, TimeStep.of(_observe(state))
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count, is_traced
 from ..env import Env, TimeStep, Wrapper
+from ..keys import split
 from ..struct import Struct, select, set_fields, static
 
 # Keys of `info` that fenv adds. Over repeated actions `success` means "ever", and LAST_SUCCESS "still".
@@ -42,7 +43,7 @@ class AutoReset(Wrapper):
         return state.inner
 
     def reset(self, key: jax.Array) -> tuple[AutoResetState, TimeStep]:
-        next_key, start_key = jax.random.split(key)
+        next_key, start_key = split(key)
         inner, timestep = self.env.reset(start_key)
         return AutoResetState(inner, next_key), timestep
 

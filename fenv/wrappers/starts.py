@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count
 from ..env import Env, TimeStep
+from ..keys import is_typed, split
 from ..spaces import Box
 from ..struct import Struct, as_pytree_function, set_fields
 from .episodes import PHYSICS, EpisodeWrapper
@@ -49,11 +50,11 @@ class RandomizePhysics(EpisodeWrapper):
     def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         if callable(self.physics):
             return TimeStep.of(self.physics(key)).obs
-        ranges = zip(sorted(self.physics.items()), jax.random.split(key, len(self.physics)), strict=True)
+        ranges = zip(sorted(self.physics.items()), split(key, len(self.physics)), strict=True)
         return {name: Box(*bounds).sample(draw_key) for (name, bounds), draw_key in ranges}
 
     def reset(self, key: jax.Array) -> tuple[PhysicsState, TimeStep]:
-        physics_key, start_key = jax.random.split(key)
+        physics_key, start_key = split(key)
         physics = self._draw(physics_key)
         return _report(physics, *self.env.replace(**physics).reset(start_key))
 
@@ -93,16 +94,12 @@ class StartPool(EpisodeWrapper):
         state, timestep = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.starts)
         leaves, structure = jax.tree.flatten(state)
         leaves = [
-            jax.random.split(jax.random.fold_in(noise_key, place), leaf.shape) if _is_key(leaf) else leaf
+            jax.random.split(jax.random.fold_in(noise_key, place), leaf.shape) if is_typed(leaf) else leaf
             for place, leaf in enumerate(leaves)
         ]
         return jax.tree.unflatten(structure, leaves), timestep
 
 
-def _is_key(array: jax.Array) -> bool:
-    return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _as_typed_key(key: jax.Array) -> jax.Array:
     """Only typed keys can be told from other integers in a state."""
-    return key if _is_key(key) else jax.random.wrap_key_data(key)
+    return key if is_typed(key) else jax.random.wrap_key_data(key)
