@@ -47,7 +47,7 @@ def test_gymnax_steps_as_it_does_itself_up_to_the_final_observation():
     theirs, params = importlib.import_module("gymnax").make("CartPole-v1")
     params = params.replace(gravity=3.0, masspole=0.5, total_mass=1.5, polemass_length=0.25)
     env = fenv.make("gymnax/CartPole-v1", gravity=3, masspole=0.5)
-    steps, state = play(env, jnp.ones(30, int)), env.unwrapped.start(jax.random.split(KEY)[1])[0].inner
+    steps, state = play(env, jnp.ones(30, int)), env.reset(KEY)[0].inner.inner.inner
     last = ends(steps.done)[0]
     for t in range(last):
         _, state, reward, terminated, _, info = theirs.step(KEY, state, 1, params)
@@ -69,6 +69,22 @@ def test_gymnax_steps_as_it_does_itself_up_to_the_final_observation():
 def test_gymnax_time_limits(options, expected):
     steps = play(fenv.make("gymnax/MountainCar-v0", **options), jnp.ones(240, int))
     assert (ends(steps.truncated), ends(steps.terminated)) == (expected, [])
+
+
+@needs_gymnax
+def test_a_users_gymnax_env_keeps_its_own_truncations(monkeypatch):
+    gymnax = importlib.import_module("gymnax")
+
+    class Impatient(gymnax.environments.MountainCar):
+        def is_truncated(self, state, params):
+            return super().is_truncated(state, params) | (state.time == 3)
+
+    monkeypatch.setitem(gymnax.registration._registry, "Impatient-v0", Impatient)
+    monkeypatch.setattr(gymnax, "registered_envs", ["Impatient-v0"])
+    env = fenv.make("gymnax/Impatient-v0", max_episode_steps=2)
+    assert ends(play(env, jnp.ones(7, int)).truncated) == [2, 4, 6]
+    steps = play(env.replace(max_episode_steps=5), jnp.ones(7, int))
+    assert (ends(steps.truncated), ends(steps.terminated)) == ([3, 6], [])
 
 
 @needs_gymnax

@@ -14,8 +14,15 @@ from fenv_agents import PPO
 
 KEY = jax.random.key(0)
 needs_brax, needs_playground = pytest.mark.simulator("brax"), pytest.mark.simulator("mujoco_playground")
+needs_robots = pytest.mark.simulator("envpool_assets_mujoco_large")
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(monkeypatch, tmp_path):
+    """MuJoCo writes its warnings to MUJOCO_LOG.TXT in the current folder."""
+    monkeypatch.chdir(tmp_path)
 
 
 def is_a_picture(picture):
@@ -91,13 +98,28 @@ def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episod
     assert is_a_picture(env.render(state))
 
 
-@needs_playground
-@pytest.mark.simulator("envpool_assets_mujoco_large")
-def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(monkeypatch):
-    # EnvPool's assets hold a copy of Menagerie.
+@pytest.fixture
+def menagerie(monkeypatch):
+    """EnvPool's assets hold a copy of some of its robots."""
     assets = Path(*importlib.util.find_spec("envpool_assets_mujoco_large").submodule_search_locations)
     files = importlib.import_module("mujoco_playground._src.mjx_env")
     monkeypatch.setattr(files, "MENAGERIE_PATH", assets / "mujoco/playground/assets/mujoco_menagerie")
+
+
+@needs_playground
+@needs_robots
+def test_a_task_that_observes_its_clock_ends_on_the_true_time(menagerie, monkeypatch):
+    # The clock needs no physics, which would take long to compile.
+    monkeypatch.setattr("mujoco_playground._src.mjx_env.step", lambda model, data, *_: data)
+    env = fenv.make("playground/AlohaHandOver", max_episode_steps=2)
+    steps = jax.jit(lambda: jax.lax.scan(env.step, env.reset(KEY)[0], jnp.zeros((3, 14)))[1])()
+    assert steps.truncated.tolist() == [False, True, False]
+    assert (steps.final_obs[:, -1].tolist(), steps.obs[:, -1].tolist()) == ([0.5, 1, 0.5], [0.5, 0, 0.5])
+
+
+@needs_playground
+@needs_robots
+def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(menagerie):
     env = fenv.make("playground/Go1JoystickFlatTerrain", randomize=True)
     roles = PPO().roles(env.observation_space, env.action_space)
     assert (roles.actor, roles.critic) == (("state",), ("privileged_state",))

@@ -11,8 +11,11 @@ import numpy as np
 
 from ..checks import is_traced, suggest
 from ..env import Env, TimeStep
+from ..keys import is_typed
 from ..spaces import Space, unbounded_like
 from ..struct import static
+
+NO_LIMIT = 2**31 - 1
 
 
 class Loaded(NamedTuple):
@@ -59,8 +62,7 @@ class SuiteEnv(Env):
         return unbounded_like(jax.eval_shape(lambda env: _start(env, jax.random.key(0)), self)[1])
 
     def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
-        is_typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        return _reset(self, key if is_typed else jax.random.wrap_key_data(key))
+        return _reset(self, key if is_typed(key) else jax.random.wrap_key_data(key))
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         return _step(self, state, self.action_space.cast(action, "action"))
@@ -91,9 +93,7 @@ def _cast(values: Any, types: Any) -> Any:
     """Also drops weak types, which the suites' Python constants leave in their states."""
 
     def cast(value: Any, like: Any) -> jax.Array:
-        if jnp.issubdtype(like.dtype, jax.dtypes.prng_key):
-            return value
-        return jax.lax.convert_element_type(value, like.dtype)
+        return value if is_typed(like) else jax.lax.convert_element_type(value, like.dtype)
 
     return jax.tree.map(cast, values, types)
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .. import spaces
 from ..checks import import_extra
 from ..env import TimeStep
 from ..struct import Struct
-from .base import Loaded, SuiteEnv, info_of
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
 
@@ -78,9 +79,13 @@ class GymnaxEnv(SuiteEnv):
 
     def advance(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
         key, step_key = jax.random.split(state.key)
-        obs, inner, reward, ended, info = self.task.env.step_env(step_key, state.inner, action, self._suite_params())
+        params = self._suite_params()
+        obs, inner, reward, ended, info = self.task.env.step_env(step_key, state.inner, action, params)
+        # The time limit is left to `TimeLimit`, but an env may cut episodes short for reasons of its own.
+        cut_short = self.task.env.is_truncated(inner, params.replace(**{_LIMIT: NO_LIMIT}))
+        reward, ended, cut_short = (jnp.reshape(value, ()) for value in (reward, ended, cut_short))
         metrics = {name: value for name, value in info.items() if name != "discount"}  # which is `terminated` again
-        return GymnaxState(inner, key), TimeStep.of(obs, reward.reshape(()), ended.reshape(()), info=info_of(metrics))
+        return GymnaxState(inner, key), TimeStep.of(obs, reward, ended, cut_short, info_of(metrics))
 
     def render(self, state: GymnaxState) -> jax.Array:
         kind = next((kind for kind, names in _PAINTERS.items() if self.task.env.name.endswith(names)), None)

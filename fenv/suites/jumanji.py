@@ -13,14 +13,13 @@ import numpy as np
 from ..checks import import_extra
 from ..env import TimeStep
 from ..spaces import Box, Discrete, MultiDiscrete, Space
-from .base import Loaded, SuiteEnv, info_of
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
 
 jumanji = import_extra("jumanji", "jumanji")
 
 _MASK = "action_mask"
-_NEVER = 2**31 - 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -116,7 +115,7 @@ def _actions_of(env: Any) -> tuple[Space, tuple[int, ...] | None]:
 def _without_time_limit(env: Any) -> Any:
     """Most tasks report a time-out as a termination, so it is left to `TimeLimit`."""
     endless = copy.copy(env)
-    endless.time_limit = _NEVER
+    endless.time_limit = NO_LIMIT
     if isinstance(env, jumanji.environments.SearchAndRescue):  # whose reward shrinks as the limit nears
         endless._reward_fn = lambda found, step, _: env._reward_fn(found, step, env.time_limit)
     return endless

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from ..checks import suggest
+from ..keys import is_typed
 from .base import lenient_numpy
 
 _OUR_NAMES = {
@@ -51,9 +52,7 @@ class _Call:
 
 def _fingerprint(leaf: Any) -> Hashable:
     if isinstance(leaf, np.ndarray | jax.Array):
-        array = np.asarray(
-            jax.random.key_data(leaf) if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
-        )
+        array = np.asarray(jax.random.key_data(leaf) if isinstance(leaf, jax.Array) and is_typed(leaf) else leaf)
         return str(leaf.dtype), array.shape, array.tobytes()
     return type(leaf), leaf if isinstance(leaf, Hashable) else id(leaf)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checks import is_traced
+from ..keys import is_typed
 
 _FIGURE_SIDE = 384
 
@@ -22,7 +23,7 @@ def draw_on_host(draw: Callable[[Any], np.ndarray], values: Any, height: int, wi
 
 
 def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and is_typed(leaf)
 
 
 def draw_figure(paint: Callable[[Any, Any], Any], values: Any, inches: float) -> jax.Array:

@@ -46,7 +46,8 @@ class PlaygroundEnv(SuiteEnv):
         return self._without_workspace(state), state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        state = self._with_params().step(self._with_workspace(state), action)
+        task, before = self._with_params(), dict(state.info)
+        state = _with_running_clock(task, task.step(self._with_workspace(state), action), before)
         timestep = TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
         return self._without_workspace(state), timestep
 
@@ -70,6 +71,15 @@ class PlaygroundEnv(SuiteEnv):
     @property
     def render_fps(self) -> float:
         return 1 / self.task.dt
+
+
+def _with_running_clock(task: Any, state: Any, info_before: dict[str, Any]) -> Any:
+    """Some tasks zero their own step count as an episode ends, for a wrapper that never calls `reset`."""
+    if "_steps" not in info_before:
+        return state
+    state = state.replace(info=state.info | {"_steps": info_before["_steps"] + task._config.action_repeat})
+    observes_clock = isinstance(task, registry.manipulation.aloha_handover.HandOver)
+    return state.replace(obs=task._get_obs(state.data, state.info)) if observes_clock else state
 
 
 def _float_fields(node: Any, prefix: str = "") -> dict[str, jax.Array]:
