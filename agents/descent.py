@@ -50,7 +50,9 @@ def descend(
     def step(carry: tuple, minibatch: tuple) -> tuple[tuple, jax.Array]:
         (weights, moments, scale), going = carry
         rows, statistics, is_first = minibatch
-        batch = jax.tree.map(lambda leaf: leaf.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples)
+        batch = jax.tree.map(
+            lambda leaf: leaf.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples
+        )
         loss = lambda params: _loss(settings, learner.agent.with_params(params), batch, statistics)  # noqa: E731
         gradients, terms = jax.grad(loss, has_aux=True)(as_params(weights))
         gradients, terms = total((ravel_pytree(gradients)[0], terms), axis_name)

@@ -165,7 +165,9 @@ def _appraised(agent: Explorer, experience: Experience, final_parts: Parts) -> E
 
     both = {name: experience.decision.parts[name] for name in final_parts}, final_parts
     pieces = jax.tree.map(lambda leaf: leaf.reshape(num_steps // together, together * num_envs, *leaf.shape[2:]), both)
-    values, final_values = (half.reshape(num_steps, num_envs) for half in jnp.split(jax.lax.map(appraise, pieces), 2, 1))
+    values, final_values = (
+        half.reshape(num_steps, num_envs) for half in jnp.split(jax.lax.map(appraise, pieces), 2, 1)
+    )
     return experience._replace(decision=experience.decision._replace(value=values), final_value=final_values)
 
 

@@ -28,7 +28,9 @@ def estimate(settings: Settings, env: fenv.Env, agent: Explorer, num_envs: int) 
     decision = jax.eval_shape(lambda agent, key, obs: agent(agent.init(), key, obs)[1][0], agent, key, timestep.obs)
 
     def kept_for_gradient(agent: Explorer, minibatch: Any) -> Any:
-        return jax.vjp(lambda params: agent.with_params(params).assess(minibatch, jnp.zeros(rows, bool)), agent.params)[1]
+        return jax.vjp(lambda params: agent.with_params(params).assess(minibatch, jnp.zeros(rows, bool)), agent.params)[
+            1
+        ]
 
     final_parts = 0 if agent.appraises_each_step else _size([decision.parts[n] for n in agent.critic_network.inputs])
     rows = samples // settings.num_minibatches // length, length

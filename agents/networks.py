@@ -1,13 +1,15 @@
 """The networks: encoders, then an optional memory, then an MLP. This is the only file that knows Flax."""
 
 import dataclasses
-import functools
+import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .convolution import convolve
 
@@ -15,16 +17,34 @@ ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu}
 Module = nn.Module
 
 
+# Under vmap, one at a time: JAX's batched QR waits on the CPU's thread pool from inside it, and can hang for good.
+@jax.custom_batching.sequential_vmap
+def _orthonormal_columns(noise: jax.Array) -> jax.Array:
+    q, r = jnp.linalg.qr(noise)
+    return jnp.where(jnp.diagonal(r)[None] < 0, -q, q)
+
+
+def _orthogonal_matrices(key: jax.Array, shapes: Sequence[tuple[int, int]]) -> list[jax.Array]:
+    """Uniformly random ones. All are cut from one padded draw, which compiles once however many there are."""
+    heights = np.array([max(shape) for shape in shapes])
+    noise = jax.random.normal(key, (len(shapes), heights.max(), max(map(min, shapes))), jnp.float32)
+    # Rows of zeros stay so in the first columns, which are all that a smaller matrix takes.
+    padded = jax.vmap(_orthonormal_columns)(noise * (np.arange(heights.max()) < heights[:, None])[..., None])
+    return [
+        matrix[:rows, :columns] if rows >= columns else matrix[:columns, :rows].T
+        for matrix, (rows, columns) in zip(padded, shapes, strict=True)
+    ]
+
+
 def _orthogonal(gain: float) -> Any:
-    # Under vmap, one at a time: JAX's batched QR waits on the CPU's thread pool from inside it, and can hang for good.
     def init(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
-        draw = functools.partial(nn.initializers.orthogonal(gain), shape=shape, dtype=dtype)
-        return jax.custom_batching.sequential_vmap(draw)(key)
+        (matrix,) = _orthogonal_matrices(key, [(math.prod(shape[:-1]), shape[-1])])
+        return (gain * matrix).reshape(shape).astype(dtype)
 
     return init
 
 
-_HIDDEN_INIT = _orthogonal(math.sqrt(2))
+_HIDDEN_GAIN = math.sqrt(2)
 # (channels, kernel, stride) of each layer. The large one is DQN's.
 _LARGE_CNN = ((32, 8, 4), (64, 4, 2), (64, 3, 1))
 _SMALL_CNN = ((16, 4, 2), (32, 4, 2))
@@ -39,7 +59,7 @@ class _Convolution(nn.Module):
     @nn.compact
     def __call__(self, image: jax.Array) -> jax.Array:
         window = [min(self.size, side) for side in image.shape[:2]]
-        kernel = self.param("kernel", _HIDDEN_INIT, (*window, image.shape[2], self.channels))
+        kernel = self.param("kernel", _orthogonal(_HIDDEN_GAIN), (*window, image.shape[2], self.channels))
         bias = self.param("bias", nn.initializers.zeros, (self.channels,), jnp.float32)
         return convolve(image, kernel, self.stride) + bias[None, None]
 
@@ -65,19 +85,6 @@ class _Encoders(nn.Module):
         return jnp.concatenate([x if x.ndim == 1 else _CNN(name=f"cnn_{i}")(x) for i, x in enumerate(values)])
 
 
-class _MLP(nn.Module):
-    hidden_sizes: tuple[int, ...]
-    activation: str
-    output_size: int
-    output_gain: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        for index, size in enumerate(self.hidden_sizes):
-            x = ACTIVATIONS[self.activation](nn.Dense(size, kernel_init=_HIDDEN_INIT, name=f"hidden_{index}")(x))
-        return nn.Dense(self.output_size, kernel_init=_orthogonal(self.output_gain), name="output")(x)
-
-
 @dataclasses.dataclass(frozen=True)
 class Network:
     """The shape of an actor or a critic. Its methods take the weights, and the inputs of one env."""
@@ -97,7 +104,10 @@ class Network:
         if self.memory_size:
             params["memory"] = self._cell.init(jax.random.fold_in(key, 2), self.blank_memory(), x)["params"]
             x = jnp.concatenate([x, self.blank_memory()])
-        return params | dict(self._mlp.init(key, x)["params"])
+        kernels = _orthogonal_matrices(key, list(itertools.pairwise((len(x), *self.hidden_sizes, self.output_size))))
+        for (name, gain), kernel in zip(self._layers.items(), kernels, strict=True):
+            params[name] = {"bias": jnp.zeros(kernel.shape[1], jnp.float32), "kernel": gain * kernel}
+        return params
 
     def blank_memory(self) -> Any:
         return jnp.zeros(self.memory_size, jnp.float32) if self.memory_size else ()
@@ -127,7 +137,10 @@ class Network:
         return memory, jnp.concatenate([x, memory])
 
     def _decide(self, params: Any, x: jax.Array) -> jax.Array:
-        return jnp.asarray(self._mlp.apply({"params": params}, x))
+        for name in self._layers:
+            x = x @ params[name]["kernel"] + jnp.expand_dims(params[name]["bias"], range(x.ndim - 1))
+            x = x if name == "output" else ACTIVATIONS[self.activation](x)
+        return x
 
     @property
     def _encoder(self) -> Module:
@@ -138,8 +151,10 @@ class Network:
         return nn.GRUCell(self.memory_size, recurrent_kernel_init=_orthogonal(1))
 
     @property
-    def _mlp(self) -> Module:
-        return _MLP(self.hidden_sizes, self.activation, self.output_size, self.output_gain)
+    def _layers(self) -> dict[str, float]:
+        """The MLP's layers, each with its initial gain."""
+        hidden = {f"hidden_{index}": _HIDDEN_GAIN for index in range(len(self.hidden_sizes))}
+        return hidden | {"output": self.output_gain}
 
 
 def _check_encoder(encoder: Module, output: Any, variables: Any) -> None:
