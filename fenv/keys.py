@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
+from .struct import stacked
+
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 # The counter's first word, which keeps the three uses of one key apart.
@@ -40,7 +42,7 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
 
 
 def _as_key_data(first: jax.Array, second: jax.Array) -> jax.Array:
-    return jnp.stack(jnp.broadcast_arrays(first, second), axis=-1)
+    return stacked(*jnp.broadcast_arrays(first, second))
 
 
 def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
+from ..struct import stacked
+from .angles import sin_cos, wrapped
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
-from .pendulum import wrap_angle
 
 
 class Acrobot(Env):
@@ -51,36 +52,46 @@ class Acrobot(Env):
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         torque = self.torque * (self.action_space.cast(action, "action").astype(jnp.float32) - 1)
+
+        def moved(rates: Any, seconds: Any) -> list[jax.Array]:
+            return [value + seconds * rate for value, rate in zip(state, rates, strict=True)]
+
         # One classical Runge-Kutta step.
         k1 = self._rates(state, torque)
-        k2 = self._rates(state + self.dt / 2 * k1, torque)
-        k3 = self._rates(state + self.dt / 2 * k2, torque)
-        k4 = self._rates(state + self.dt * k3, torque)
-        state = (state + self.dt / 6 * (k1 + 2 * k2 + 2 * k3 + k4)).astype(jnp.float32)
-        limit = jnp.array([self.max_shoulder_speed, self.max_elbow_speed], jnp.float32)
-        state = jnp.concatenate([wrap_angle(state[:2]), jnp.clip(state[2:], -limit, limit)])
-        reached = -jnp.cos(state[0]) - jnp.cos(state[0] + state[1]) > 1
+        k2 = self._rates(moved(k1, self.dt / 2), torque)
+        k3 = self._rates(moved(k2, self.dt / 2), torque)
+        k4 = self._rates(moved(k3, self.dt), torque)
+        rates = [(a + 2 * b + 2 * c + d) / 6 for a, b, c, d in zip(k1, k2, k3, k4, strict=True)]
+        shoulder, elbow, shoulder_speed, elbow_speed = moved(rates, self.dt)
+        state = stacked(
+            wrapped(shoulder),
+            wrapped(elbow),
+            jnp.clip(shoulder_speed, -self.max_shoulder_speed, self.max_shoulder_speed),
+            jnp.clip(elbow_speed, -self.max_elbow_speed, self.max_elbow_speed),
+        ).astype(jnp.float32)
+        reached = -sin_cos(state[0])[1] - sin_cos(state[0] + state[1])[1] > 1
         return state, TimeStep.of(_observe(state), jnp.where(reached, 0.0, -1.0), reached)
 
-    def _rates(self, state: jax.Array, torque: jax.Array) -> jax.Array:
+    def _rates(self, state: Any, torque: jax.Array) -> tuple[jax.Array, ...]:
         """Solve `mass matrix @ accelerations = forces` for the two joints."""
         shoulder, elbow, shoulder_speed, elbow_speed = state
+        elbow_sin, elbow_cos = sin_cos(elbow)
         coupling = self.lower_mass * self.upper_length * self.lower_centre
         upper = self.upper_mass * self.upper_centre**2 + self.lower_mass * self.upper_length**2
         m22 = self.lower_mass * self.lower_centre**2 + self.link_inertia
-        m12 = m22 + coupling * jnp.cos(elbow)
-        m11 = upper + self.link_inertia + m22 + 2 * coupling * jnp.cos(elbow)
+        m12 = m22 + coupling * elbow_cos
+        m11 = upper + self.link_inertia + m22 + 2 * coupling * elbow_cos
 
         upper_moment = self.upper_mass * self.upper_centre + self.lower_mass * self.upper_length
-        upper_weight = self.gravity * upper_moment * jnp.sin(shoulder)
-        lower_weight = self.gravity * self.lower_mass * self.lower_centre * jnp.sin(shoulder + elbow)
-        swing = coupling * jnp.sin(elbow)
+        upper_weight = self.gravity * upper_moment * sin_cos(shoulder)[0]
+        lower_weight = self.gravity * self.lower_mass * self.lower_centre * sin_cos(shoulder + elbow)[0]
+        swing = coupling * elbow_sin
         f1 = swing * elbow_speed * (elbow_speed + 2 * shoulder_speed) - upper_weight - lower_weight
         f2 = torque - swing * shoulder_speed**2 - lower_weight
 
         determinant = m11 * m22 - m12**2
         accelerations = (m22 * f1 - m12 * f2) / determinant, (m11 * f2 - m12 * f1) / determinant
-        return jnp.stack([shoulder_speed, elbow_speed, *accelerations])
+        return shoulder_speed, elbow_speed, *accelerations
 
     def render(self, state: jax.Array) -> jax.Array:
         elbow = jnp.sin(state[0]), -jnp.cos(state[0])
@@ -91,5 +102,5 @@ class Acrobot(Env):
 
 
 def _observe(state: jax.Array) -> jax.Array:
-    cos, sin = jnp.cos(state[:2]), jnp.sin(state[:2])
-    return jnp.stack([cos[0], sin[0], cos[1], sin[1], state[2], state[3]])
+    (shoulder_sin, shoulder_cos), (elbow_sin, elbow_cos) = sin_cos(state[0]), sin_cos(state[1])
+    return stacked(shoulder_cos, shoulder_sin, elbow_cos, elbow_sin, state[2], state[3])

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
+from ..struct import stacked
+from .angles import sin_cos
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
 
@@ -45,13 +47,13 @@ class CartPole(Env):
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         _, velocity, angle, spin = state
         push = jnp.where(self.action_space.cast(action, "action") == 1, self.force, -self.force)
-        sin, cos = jnp.sin(angle), jnp.cos(angle)
+        sin, cos = sin_cos(angle)
         mass = self.cart_mass + self.pole_mass
         lever = self.pole_mass * self.pole_half_length / mass
         drive = push / mass + lever * spin**2 * sin
         spin_rate = (self.gravity * sin - drive * cos) / (4 / 3 * self.pole_half_length - lever * cos**2)
         acceleration = drive - lever * spin_rate * cos
-        state = (state + self.dt * jnp.stack([velocity, acceleration, spin, spin_rate])).astype(jnp.float32)
+        state = (state + self.dt * stacked(velocity, acceleration, spin, spin_rate)).astype(jnp.float32)
         fallen = (jnp.abs(state[0]) > self.max_position) | (jnp.abs(state[2]) > self.max_angle)
         return state, TimeStep.of(state, 1.0, fallen)
 

@@ -8,11 +8,9 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box
+from ..struct import stacked
+from .angles import sin_cos, wrapped
 from .drawing import INK, ORANGE, Canvas
-
-
-def wrap_angle(angle: jax.Array) -> jax.Array:
-    return (angle + jnp.pi) % (2 * jnp.pi) - jnp.pi
 
 
 class Pendulum(Env):
@@ -45,11 +43,11 @@ class Pendulum(Env):
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         angle, spin = state
         torque = jnp.clip(self.action_space.cast(action, "action")[0], -self.max_torque, self.max_torque)
-        cost = wrap_angle(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
+        cost = wrapped(angle) ** 2 + 0.1 * spin**2 + 0.001 * torque**2
         inertia = self.mass * self.length**2 / 3
-        weight_torque = self.mass * self.gravity * self.length / 2 * jnp.sin(angle)
+        weight_torque = self.mass * self.gravity * self.length / 2 * sin_cos(angle)[0]
         spin = jnp.clip(spin + (weight_torque + torque) / inertia * self.dt, -self.max_speed, self.max_speed)
-        state = jnp.stack([angle + spin * self.dt, spin]).astype(jnp.float32)
+        state = stacked(angle + spin * self.dt, spin).astype(jnp.float32)
         return state, TimeStep.of(_observe(state), -cost)
 
     def render(self, state: jax.Array) -> jax.Array:
@@ -59,4 +57,5 @@ class Pendulum(Env):
 
 
 def _observe(state: jax.Array) -> jax.Array:
-    return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
+    sin, cos = sin_cos(state[0])
+    return stacked(cos, sin, state[1])
