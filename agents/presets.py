@@ -61,7 +61,9 @@ _PRESETS = {
     "brax/": _JAX_PHYSICS,
     "brax/inverted_pendulum": _preset(100_000, 32, 32, epochs=8, minibatches=4, learning_rate=2e-3, gamma=0.98),
     "playground/": _JAX_PHYSICS,
-    "playground/CartpoleBalance": _preset(400_000, 32, 32, epochs=8, minibatches=4, learning_rate=2e-3, gamma=0.98),
+    "playground/CartpoleBalance": _preset(
+        400_000, 32, 32, epochs=8, minibatches=4, learning_rate=1e-3, gamma=0.98, initial_log_std=-1
+    ),
     **{f"gymnax/{game}-MinAtar": _MINATAR for game in ("Asterix", "Breakout", "Freeway", "Seaquest", "SpaceInvaders")},
     "jumanji/": _preset(2_000_000, 128, 32, epochs=4, minibatches=8, hidden_sizes=(128, 128), entropy_coef=0.01),
     "isaaclab/": _ISAAC,

@@ -1,6 +1,7 @@
 import functools
 import importlib.util
 import os
+import tempfile
 from pathlib import Path
 
 import jax
@@ -15,6 +16,9 @@ if jax.__version__.startswith("0.10."):  # other versions keep the default, and 
     os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 # Tests share the GPU with torch, and with the processes that they start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The commands that tests start share their compiled programs, and leave the user's own cache alone.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
     from hypothesis import settings
 

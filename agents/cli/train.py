@@ -30,7 +30,7 @@ from .flags import (
     parse_value,
     split_pair,
 )
-from .hosts import Address, join_processes, use_cpu_devices
+from .jax_setup import Address, join_processes, use_cpu_devices, use_every_core
 
 _NO_OVERRIDES = Overrides()
 
@@ -167,8 +167,11 @@ def sweep(
         checkpoint_seconds: The time between checkpoints.
         env_option: A keyword for fenv.make, such as frame_skip=4. May be repeated.
         modules: A module that registers your env. May be repeated.
-        cpu_devices: Make JAX treat the CPU as this many devices, over which the members spread.
+        cpu_devices: Make JAX treat the CPU as this many devices, over which the members spread. By default, one
+            for each core.
     """
+    if cpu_devices is None:
+        use_every_core()
     use_cpu_devices(cpu_devices)
     import_modules(modules)
     agent, options = _from_preset(env, given_settings(ppo), parse_env_options(env_option, env_options))

@@ -7,15 +7,22 @@ from typing import Any
 import jax
 import numpy as np
 
-_INTEGERS, _INT32 = (int, np.int64), np.dtype(np.int32)
+_NESTED, _INTEGERS, _INT32 = (dict, tuple), (int, np.int64), np.dtype(np.int32)
 
 
 def is_tensor(array: Any) -> bool:
-    return type(array) is not np.ndarray and "torch" in sys.modules and sys.modules["torch"].is_tensor(array)
+    return type(array) is not np.ndarray and "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor)
 
 
 def to_numpy(array: Any) -> np.ndarray:
-    return array.detach().cpu().numpy() if is_tensor(array) else np.asarray(array)
+    if type(array) is np.ndarray:
+        return array
+    if not is_tensor(array):
+        return np.asarray(array)
+    try:
+        return array.numpy(force=True)
+    except TypeError:  # bfloat16, which NumPy lacks
+        return array.float().numpy(force=True)
 
 
 def nonfinite_rows(array: Any) -> Any:
@@ -31,19 +38,28 @@ def narrow_dtype(dtype: Any) -> np.dtype:
 
 def own_copy(array: Any, torch_device: str | None) -> Any:
     """A copy of nested arrays for a simulator to keep. XLA reuses the originals' memory."""
-    if isinstance(array, dict | tuple):
+    if isinstance(array, _NESTED):
         return jax.tree.map(lambda leaf: own_copy(leaf, torch_device), array)
     if torch_device is None:
         return np.array(array)
+    if is_tensor(array):
+        return array.to(torch_device, copy=True)
     import torch
 
-    return (array if is_tensor(array) else torch.from_numpy(np.array(array))).to(torch_device, copy=True)
+    tensor = torch.from_numpy(np.array(array))
+    return tensor if torch_device == "cpu" else tensor.to(torch_device)
 
 
 def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, add: bool = False) -> None:
     """Copy `value` into the nested arrays of `target`, or add it. `rows` is a mask of the rows to write."""
-    if rows is None and type(target) is np.ndarray and _fits_as_it_is(target, value):
-        target[...] = value
+    if rows is None and type(target) is np.ndarray:
+        # The usual cases, told apart cheaply: this runs for every env on every step.
+        if type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31:
+            target[...] = value
+            return
+        value = value if type(value) is np.ndarray else to_numpy(value)
+        same_kind = target.dtype is value.dtype or target.dtype.kind == value.dtype.kind == "f"
+        target[...] = value if same_kind and target.shape == value.shape else _conform(target, value, name)
     elif isinstance(target, dict):
         for key, part in target.items():
             try:
@@ -61,14 +77,6 @@ def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, ad
             target[...] = value
         else:
             target[rows] = target[rows] + value[rows] if add else value[rows]
-
-
-def _fits_as_it_is(target: np.ndarray, value: Any) -> bool:
-    """The usual cases, told apart cheaply: this runs for every env on every step."""
-    if type(value) is np.ndarray:
-        same_kind = target.dtype is value.dtype or target.dtype.kind == value.dtype.kind == "f"
-        return same_kind and target.shape == value.shape
-    return type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31
 
 
 def _conform(target: Any, value: Any, name: str) -> Any:

@@ -1,5 +1,6 @@
 """Sharing GPUs between JAX and a simulator: naming them, ordering their streams, and leaving memory."""
 
+import operator
 import os
 import re
 import sys
@@ -51,8 +52,6 @@ def fence(devices: Sequence[str | None]) -> Callable[..., Any]:
     gpus = list(dict.fromkeys(filter(is_cuda, devices)))
 
     def call(method: Callable[..., Any], *arguments: Any) -> Any:
-        if not gpus:
-            return method(*arguments)
         import torch
 
         with torch.cuda.device(gpus[0]):
@@ -63,7 +62,7 @@ def fence(devices: Sequence[str | None]) -> Callable[..., Any]:
                 torch.cuda.synchronize(gpu)
         return result
 
-    return call
+    return call if gpus else operator.call
 
 
 def leave_memory_for(*devices: str | None) -> None:

@@ -41,15 +41,17 @@ class Handle:
         self._lock = threading.Lock()
         self._pure = host.spec.snapshot_space is not None
         # Every env of every call gets its own token, so swapped or repeated rows are stale too.
-        self._tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
-        self._current_tokens = b""
+        tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
+        self._tickets = np.stack([np.full_like(tokens, self.number), tokens * (not self._pure)], axis=1)
+        self._tokens, self._stride = self._tickets[:, 1], np.array(0 if self._pure else len(tokens), np.int32)
+        self._current_tickets = b""
         self._frame_shape: tuple[int, ...] | None = None
         _OPEN[self.number] = self
         if host.needs_main_thread:
             main_thread.dependents.add(self.number)
 
-    def run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
-        self._in_turn(self._run, operation, tokens, inputs, outputs)
+    def run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
+        self._in_turn(self._run, operation, tickets, inputs, outputs)
 
     def frame_shape(self) -> tuple[int, ...]:
         """The size of one picture, found by drawing one."""
@@ -62,25 +64,29 @@ class Handle:
 
     def _in_turn(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call `method` alone, on a thread that the simulator accepts."""
+        if self.number in main_thread.dependents:
+            return main_thread.call(lambda: self._alone(method, arguments))
+        return self._alone(method, arguments)
 
-        def work() -> Any:
-            with self._lock:
-                return method(*arguments)
+    def _alone(self, method: Callable[..., Any], arguments: tuple) -> Any:
+        with self._lock:
+            return method(*arguments)
 
-        return main_thread.call(work) if self.number in main_thread.dependents else work()
-
-    def _run(self, operation: Operation, tokens: np.ndarray, inputs: dict, outputs: dict) -> None:
+    def _run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
         host = self._open_host()
-        if operation != "reset" and not self._pure and tokens.tobytes() != self._current_tokens:
-            raise RuntimeError(STALE)
+        if tickets.tobytes() != self._current_tickets:
+            if (tickets[:, 0] != self.number).any():
+                raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
+            if operation != "reset" and not self._pure:
+                raise RuntimeError(STALE)
         if operation == "render":
             write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
             return
-        self._current_tokens = b""
+        self._current_tickets = b""
         _run_on(host, operation, inputs, outputs)
-        self._tokens += len(self._tokens)
-        self._current_tokens = self._tokens.tobytes()
-        write(outputs["token"], np.zeros_like(tokens) if self._pure else self._tokens, "token")
+        self._tokens += self._stride
+        self._current_tickets = self._tickets.tobytes()
+        write(outputs["token"], self._tokens, "token")
 
     def _close(self) -> None:
         _OPEN.pop(self.number, None)
@@ -126,10 +132,7 @@ def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any])
     """Answer one call from a compiled program. Each row's ticket is its handle's number and its token."""
     _keep_thread_state()
     tickets = to_numpy(inputs["ticket"])
-    numbers = set(tickets[:, 0].tolist())
-    if len(numbers) > 1:
-        raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
-    find(numbers.pop()).run(operation, tickets[:, 1], inputs, outputs)
+    find(tickets.item(0)).run(operation, tickets, inputs, outputs)
 
 
 @atexit.register

@@ -1,5 +1,8 @@
-"""The flags that set up JAX's devices and processes. They act before JAX first computes."""
+"""JAX's devices, processes and disk cache. The command line sets them up; importing the library does not."""
 
+import contextlib
+import os
+from pathlib import Path
 from typing import Annotated
 
 import jax
@@ -8,7 +11,32 @@ import tyro
 from .flags import check_range
 
 _HEARTBEAT_SECONDS = 60
+_CACHE_BYTES = 2**30
+_MOST_CORES = 64
 Address = Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT", help_behavior_hint="")]
+
+
+def use_disk_cache() -> None:
+    """Keep compiled programs for the next command. JAX's own variables win over this."""
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ or not jax.config.values["jax_enable_compilation_cache"]:
+        return
+    with contextlib.suppress(OSError, RuntimeError):  # no home folder, or one that is read-only
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fenv")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            jax.config.update("jax_compilation_cache_dir", str(folder))
+            if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
+                jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+
+
+def use_every_core() -> None:
+    """One CPU device for each. Small programs keep only one of a device's threads busy."""
+    if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        with contextlib.suppress(RuntimeError):  # JAX has started, in a program that calls `main`
+            use_cpu_devices(min(cores, _MOST_CORES))
 
 
 def use_cpu_devices(count: int | None) -> None:
