@@ -2,7 +2,7 @@
 
     python benchmarks/trainers.py [sb3] [torchrl] [skrl] [--seed 0]
 
-Each trains for 100,000 steps, and plays 100 episodes with its likeliest actions. The time covers both, and
+Each trains for about 100,000 steps, and plays 100 episodes with its likeliest actions. The time covers both, and
 compilation, but not imports. Exits with 1 if a mean return is below its target.
 """
 
