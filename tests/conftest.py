@@ -73,6 +73,15 @@ def transport(request):
     return "auto" if request.param == "dlpack" and jax.default_backend() != "cpu" else request.param
 
 
+@pytest.fixture
+def as_on_cuda(monkeypatch):
+    """A torch simulator on the CPU gets XLA's buffers as tensors, which is the path that one on a GPU takes."""
+    monkeypatch.setattr("fenv.bridge.transports._needs_tensors", lambda torch_device: torch_device is not None)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def x64(request):
     jax.config.update("jax_enable_x64", request.param)

@@ -33,7 +33,7 @@ def jax_on(name):
 
 
 @pytest.fixture(params=[("cpu", "cpu"), *(pytest.param(pair, marks=pytest.mark.gpu) for pair in PAIRS)], ids="-".join)
-def sim_device(request):
+def sim_device(request, as_on_cuda):
     """The simulator's device, while JAX is on the other one of the pair."""
     if "cuda:1" in request.param and torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
@@ -64,6 +64,22 @@ def test_a_torch_simulator_gives_the_right_values(sim_device, transport):
     assert not steps.obs[50].any()
 
 
+def test_on_the_cpu_a_torch_simulator_is_served_through_numpy_with_the_same_values(request):
+    class Halved(Particles):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward.bfloat16(), *rest
+
+    def steps():
+        jax.clear_caches()
+        with jax_on("cpu"), bridged(Halved, "cpu") as env:
+            return play(env, fenv.as_policy(wander), 60)
+
+    through_numpy = steps()
+    request.getfixturevalue("as_on_cuda")
+    jax.tree.map(np.testing.assert_array_equal, through_numpy, steps())
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_numpy_simulator_gives_the_right_values(device):
     with jax_on(device), bridged_counter(ends_at=3) as (env, _):
@@ -87,14 +103,14 @@ def test_ten_thousand_steps_on_a_side_stream_lose_no_observation_or_action(sim_d
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_on_a_shared_device_no_observation_visits_the_host(device, monkeypatch, tmp_path):
+def test_on_a_shared_device_no_observation_visits_the_host(device, as_on_cuda, monkeypatch, tmp_path):
     def largest_host_copy(transport):
         """In bytes: as NumPy arrays from torch, and on CUDA as the profiler sees every copy of the process."""
         sizes = [0]
         with jax_on(device), bridged(Particles, device, 256, transport=transport) as env:
             play(env, policy, 60)
             with monkeypatch.context() as patch, torch.profiler.profile() as profile:
-                patch.setattr(torch.Tensor, "numpy", lambda tensor: sizes.append(tensor.nbytes) or to_numpy(tensor))
+                patch.setattr(torch.Tensor, "numpy", lambda x, **how: sizes.append(x.nbytes) or to_numpy(x, **how))
                 play(env, policy, 60)
         profile.export_chrome_trace(str(trace := tmp_path / f"{transport}.json"))
         copies = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("cat") == "gpu_memcpy"]

@@ -53,6 +53,9 @@ class TestBothWorkflows:
         assert np.flatnonzero(steps.truncated[:, 0]).tolist() == [24]
         assert len(np.unique(steps.reward[:, 0])) == 30  # each step's own, though the buffer is reused
 
+    def test_they_are_true_too_when_the_buffers_are_tensors(self, env, as_on_cuda):
+        assert_boundaries_are_true(pushed(env)[1])
+
     def test_the_log_is_fresh_for_the_envs_that_ended_and_nan_otherwise(self, env):
         first, steps = pushed(env)
         assert all(np.isnan(value).all() for value in first.info["log"].values())

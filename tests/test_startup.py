@@ -1,0 +1,57 @@
+"""What importing the library and starting a command load, set up and reuse."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fenv_agents.cli import COMMANDS, dispatch
+
+
+def in_new_process(program, cwd=None, **variables):
+    settings = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"} | variables
+    result = subprocess.run([sys.executable, "-c", program], env=settings, cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_help_lists_every_command_without_importing_jax():
+    program = "import sys; sys.modules.update(jax=None, numpy=None); from fenv_agents.cli import main; main(['--help'])"
+    printed = in_new_process(program)
+    assert all(f"  {name} " in printed for name in COMMANDS)
+    assert {name: function.__doc__.splitlines()[0] for name, function in dispatch._FUNCTIONS.items()} == COMMANDS
+
+
+SPYING = """
+import json, jax
+from fenv_agents.cli import main
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.rpartition("/")[2]))
+assert main({arguments}.split()) == 0
+print(json.dumps([events.count("cache_hits"), events.count("cache_misses"), jax.local_device_count()]))
+"""
+
+
+def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(tmp_path):
+    sizes = "--total-steps 64 --num-envs 2 --num-steps 16 --hidden-sizes 2 --eval-episodes 1"
+    program = SPYING.format(arguments=repr(f"sweep CartPole-v1 --vary gamma=0.5,0.9 --seeds 1 {sizes}"))
+    variables = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    first, second = (json.loads(in_new_process(program, tmp_path, **variables).splitlines()[-1]) for _ in range(2))
+    assert first[1] >= 3
+    assert second == [first[0] + first[1], 0, min(64, len(os.sched_getaffinity(0)))]
+    assert any((tmp_path / "fenv").glob("jit_advance*"))
+
+
+@pytest.mark.parametrize("why", ["switched off", "no folder can be made"])
+def test_a_command_does_without_the_cache(why, tmp_path):
+    (tmp_path / "file").touch()
+    variables = {"XDG_CACHE_HOME": str(tmp_path / "file")}
+    if why == "switched off":
+        variables = {"XDG_CACHE_HOME": str(tmp_path), "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    program = (
+        "import jax; from fenv_agents.cli import main; main(['list']); print(jax.config.jax_compilation_cache_dir)"
+    )
+    assert in_new_process(program, **variables).splitlines()[-1] == "None"
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
