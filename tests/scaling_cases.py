@@ -17,9 +17,11 @@ from jax.sharding import PartitionSpec
 from toys import KEY, bridged_counter, count_compilations
 
 import fenv
-from fenv_agents import PPO, checkpoints, devices, fit, sweep
-from fenv_agents.experience import collect
+from fenv_agents import PPO, fit, sweep
+from fenv_agents.ppo.experience import collect
+from fenv_agents.storage import checkpoints
 from fenv_agents.sweeps import programs
+from fenv_agents.training import trainer
 
 FOLDER = Path(sys.argv[2])
 QUIET = {"eval_episodes": 2, "progress": False}
@@ -33,12 +35,12 @@ def update():
     state = jax.jit(PPO.init)(ppo, ENV, KEY)
     _, experience = jax.jit(collect, static_argnums=4)(ENV, state.agent, KEY, state.rollout, 4)
     experience = experience._replace(sound=experience.sound.at[2:, :3].set(False))
-    layout = devices._layout(state)
+    layout = trainer._layout(state)
     on_two = jax.shard_map(
-        lambda state, experience: ppo._learn(ENV, state, experience, KEY, devices.AXIS),
-        mesh=devices.training_mesh(True),
-        in_specs=(layout, PartitionSpec(None, devices.AXIS)),
-        out_specs=(layout, devices.SHARED),
+        lambda state, experience: ppo._learn(ENV, state, experience, KEY, trainer.AXIS),
+        mesh=trainer.training_mesh(True),
+        in_specs=(layout, PartitionSpec(None, trainer.AXIS)),
+        out_specs=(layout, trainer.SHARED),
         check_vma=False,
     )
     on_one = jax.jit(lambda state, experience: ppo._learn(ENV, state, experience, KEY, None))(state, experience)
@@ -59,9 +61,9 @@ def run():
 def sweep_():
     rates, placements, evaluate = {"learning_rate": [0, 1e-3, 1e-2]}, [], programs.evaluate
 
-    def watched(crew, population, *rest):
+    def watched(members, population, *rest):
         placements.append(len(population.diverged.sharding.device_set))
-        return evaluate(crew, population, *rest)
+        return evaluate(members, population, *rest)
 
     programs.evaluate = watched
     together = sweep(SMALL, ENV, rates, **QUIET)

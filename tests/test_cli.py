@@ -15,8 +15,9 @@ from PIL import Image
 from test_runs import STORED, edit_config
 from toys import KEY, count_compilations
 
-from fenv_agents import load_policy, runs
+from fenv_agents import load_policy
 from fenv_agents.cli import main
+from fenv_agents.storage import runs
 
 QUICK = ["--total-steps", "1e3", "--eval-episodes", "2", "--hidden-sizes", "4"]
 

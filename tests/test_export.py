@@ -12,9 +12,9 @@ from test_ppo_features import COMBINED
 from test_runs import STORED
 from toys import KEY, Everything, keys, looping
 
-from fenv_agents import export, export_onnx
-from fenv_agents.actor import Actor
+from fenv_agents import export_onnx
 from fenv_agents.cli import main
+from fenv_agents.storage import export
 
 pytestmark = pytest.mark.simulator("jax2onnx")
 
@@ -45,7 +45,7 @@ def test_images_masks_and_memory_follow_an_episode(tmp_path):
     import onnxruntime
 
     task = Everything()
-    policy = jax.jit(lambda: Actor.untrained(KEY, COMBINED, task.observation_space, task.action_space))()
+    policy = jax.jit(lambda: COMBINED.untrained_actor(KEY, task.observation_space, task.action_space))()
     interface = export_onnx(policy, tmp_path / "policy.onnx")
     names = [[entry["name"] for entry in interface[side]] for side in ("inputs", "outputs")]
     assert names[0] == ["action_mask", "level", "sensors/camera", "sensors/joints", "memory"]

@@ -19,9 +19,10 @@ from test_runs import STORED, edit_config
 from toys import KEY, Counter, bridged_counter, count_compilations, looping
 
 import fenv
-from fenv_agents import PPO, checkpoints, fit, load_policy, resuming, runs
+from fenv_agents import PPO, fit, load_policy
 from fenv_agents.cli import main
-from fenv_agents.scoring import evaluation_key
+from fenv_agents.storage import checkpoints, resuming, runs
+from fenv_agents.training.scoring import evaluation_key
 
 # With annealing, both normalisers, a memory, and episodes that span updates.
 SETTINGS = {"num_envs": 4, "num_steps": 32, "num_epochs": 2, "num_minibatches": 2, "memory_size": 4}

@@ -14,11 +14,13 @@ from toys import IDLE, KEY, Counter, CounterSimulator, Everything, bridged_count
 import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents import PPO, convolution, footprint
-from fenv_agents.actions import ActionHead
-from fenv_agents.experience import collect
-from fenv_agents.minibatches import minibatch_rows
-from fenv_agents.rates import adapted_scale
+from fenv_agents import PPO
+from fenv_agents.policy import convolution
+from fenv_agents.policy.actions import ActionHead
+from fenv_agents.ppo import footprint
+from fenv_agents.ppo.experience import collect
+from fenv_agents.ppo.minibatches import minibatch_rows
+from fenv_agents.ppo.rates import adapted_scale
 
 COMBINED = SMALL.replace(num_envs=8, num_steps=8, total_steps=640, memory_size=8, sequence_length=4, learning_rate=3e-3)
 gather = jax.jit(collect, static_argnames="num_steps")

@@ -10,9 +10,9 @@ from scipy import stats
 from toys import IDLE, KEY, Counter, keys, looping, rollout
 
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents.actions import ActionHead, RawAction
-from fenv_agents.advantages import generalized_advantages
-from fenv_agents.normalization import Normalizer
+from fenv_agents.policy.actions import ActionHead, RawAction
+from fenv_agents.policy.normalization import Normalizer
+from fenv_agents.ppo.advantages import generalized_advantages
 
 advantages_of = jax.jit(generalized_advantages)
 

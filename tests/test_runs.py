@@ -13,7 +13,8 @@ from test_ppo import SMALL, Matching
 from toys import KEY, Everything, looping
 
 import fenv
-from fenv_agents import PPO, load_policy, runs
+from fenv_agents import PPO, load_policy
+from fenv_agents.storage import runs
 
 STORED = Path(__file__).parent / "stored_runs"
 

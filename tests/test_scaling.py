@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fenv_agents import checkpoints
+from fenv_agents.storage import checkpoints
 
 ENVIRONMENT = os.environ | {
     "JAX_PLATFORMS": "cpu",

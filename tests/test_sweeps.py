@@ -20,14 +20,16 @@ from test_ppo import SMALL, Matching, init, update
 from toys import KEY, Counter, CounterSimulator, bridged_counter, count_compilations, looping
 
 import fenv
-from fenv_agents import PPO, Range, checkpoints, footprint, load_policy, runs, sweep
+from fenv_agents import PPO, Range, load_policy, sweep
 from fenv_agents.cli import main
-from fenv_agents.files import csv_text
-from fenv_agents.scoring import score
+from fenv_agents.ppo import footprint
+from fenv_agents.storage import checkpoints, runs
+from fenv_agents.storage.files import csv_text
 from fenv_agents.sweeps import programs, running
 from fenv_agents.sweeps.evolution import choose_parents
 from fenv_agents.sweeps.results import interquartile_mean, rank
 from fenv_agents.sweeps.space import points_of
+from fenv_agents.training.scoring import score
 
 SHORT = SMALL.replace(total_steps=5120)
 QUIET = {"eval_episodes": 16, "progress": False}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..spelling import did_you_mean
+from ..checks import suggest
 from .flags import Overrides, parse_value
 
 # The file's name for a command's parameter, where the two differ.
@@ -41,7 +41,7 @@ def defaults_from(path: Path, command: Callable) -> dict[str, Any]:
         elif key in flags:
             defaults[flags[key]] = _as(kinds[flags[key]], value, f"In {path}, {key}")
         else:
-            advice = did_you_mean(key, known) or " The keys are the flags of --help; the env's go under [env_options]."
+            advice = suggest(key, known) or " The keys are the flags of --help; the env's go under [env_options]."
             raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
     return defaults | {"ppo": Overrides(**overrides)}
 

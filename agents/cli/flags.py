@@ -12,8 +12,8 @@ from typing import Annotated, Any
 
 import tyro
 
-from ..settings import ENCODERS, KEY_LISTS, WHOLE_NUMBERS, Settings
-from ..spelling import did_you_mean
+from ..checks import suggest
+from ..ppo.settings import ENCODERS, KEY_LISTS, WHOLE_NUMBERS, Settings
 
 
 def _whole_number(words: list[str]) -> int:
@@ -118,5 +118,5 @@ def build_encoder(name: str | None) -> Any:
         raise ValueError(f"An encoder is named as MODULE:CLASS, such as my_networks:Encoder, but got {name!r}.")
     members = vars(_import(module_name, "The encoder's module"))
     if attribute not in members:
-        raise ValueError(f"{module_name} has no {attribute!r}.{did_you_mean(attribute, members)}")
+        raise ValueError(f"{module_name} has no {attribute!r}.{suggest(attribute, members)}")
     return members[attribute]() if isinstance(members[attribute], type) else members[attribute]

@@ -11,11 +11,11 @@ import tyro
 
 import fenv
 
-from .. import runs
-from ..actions import without_bounds
-from ..export import export_onnx
-from ..files import without_nan
-from ..scoring import MAX_EPISODES, MAX_SEED, evaluation_key, score
+from ..policy.actions import without_bounds
+from ..storage import runs
+from ..storage.export import export_onnx
+from ..storage.files import without_nan
+from ..training.scoring import MAX_EPISODES, MAX_SEED, evaluation_key, score
 from . import stored
 from .flags import EncoderName, Imports, Pairs, build_encoder, check_range, import_modules, parse_env_options
 

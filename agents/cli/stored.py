@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from ..runs import Run
+from ..storage.runs import Run
 
 # The workers' interpreter; and Isaac's launcher and config, which can name extensions, and scenes that hold scripts.
 _CHOOSE_CODE = ("python", "launch", "cfg")

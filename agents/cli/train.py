@@ -8,11 +8,13 @@ from typing import Any
 import jax
 import tyro
 
-from .. import fitting, runs, sweeps
+from .. import sweeps
 from ..ppo import PPO
+from ..ppo.settings import ENCODERS
 from ..presets import preset_for
-from ..scoring import MAX_EPISODES, MAX_SEED
-from ..settings import ENCODERS
+from ..storage import runs
+from ..training import fitting
+from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import stored
 from .flags import (
     Count,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import fenv
 
 from ..ppo import PPO, Metrics, TrainState
-from ..runs import learnt
+from ..storage.runs import learnt
 
 # The settings that take effect in the middle of a run, and so can evolve.
 EVOLVABLE = (

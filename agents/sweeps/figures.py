@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..plots import count_steps, panels, smooth
+from ..storage.plots import count_steps, panels, smooth
 from .results import SweepResult, label
 
 _NAMED_CURVES = 6

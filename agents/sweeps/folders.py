@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from .. import runs
-from ..files import csv_text, replace_file, write_json
-from ..logbook import Logbook, rows_of
+from ..storage import runs
+from ..storage.files import csv_text, replace_file, write_json
+from ..storage.logbook import Logbook, rows_of
 from .figures import plot_curves, plot_lineage, plot_scores
 from .results import Outcome, SweepResult, label
 from .space import Point

@@ -11,10 +11,10 @@ from jax.sharding import Mesh, NamedSharding
 
 import fenv
 
-from ..chunks import repeat
-from ..devices import AXIS, SHARED, SPLIT
 from ..ppo import PPO, Metrics, TrainState, restarted
-from ..scoring import evaluation_key
+from ..training.chunks import repeat
+from ..training.scoring import evaluation_key
+from ..training.trainer import AXIS, SHARED, SPLIT
 from .evolution import Evolution, Population
 from .waves import Wave
 
@@ -24,7 +24,7 @@ def _stacked(values: Any) -> np.ndarray:
     return np.array(values, np.float32 if any(isinstance(value, float) for value in values) else None)
 
 
-class Crew(fenv.Struct):
+class Members(fenv.Struct):
     """A wave's envs and seeds. Only those leaves of the env that differ between members are batched."""
 
     env: fenv.Env
@@ -66,16 +66,20 @@ def stacked_settings(wave: Wave) -> PPO:
 
 
 @jax.jit
-def init(crew: Crew, ppo: PPO) -> Population:
-    state = crew.each(lambda env, seed, ppo: ppo.init(env, jax.random.key(seed)), ppo)
-    zeros = (jnp.zeros(len(crew.seeds), dtype) for dtype in (bool, jnp.float32, jnp.int32))
-    return crew.spread(Population(ppo, state, *zeros))
+def init(members: Members, ppo: PPO) -> Population:
+    state = members.each(lambda env, seed, ppo: ppo.init(env, jax.random.key(seed)), ppo)
+    zeros = (jnp.zeros(len(members.seeds), dtype) for dtype in (bool, jnp.float32, jnp.int32))
+    return members.spread(Population(ppo, state, *zeros))
 
 
 @jax.jit
-def advance(crew: Crew, evolution: Evolution | None, population: Population, count: int) -> tuple[Population, Metrics]:
+def advance(
+    members: Members, evolution: Evolution | None, population: Population, count: int
+) -> tuple[Population, Metrics]:
     def update(population: Population) -> tuple[Population, Metrics]:
-        state, metrics = crew.each(lambda env, _, ppo, state: ppo.update(env, state), population.ppo, population.state)
+        state, metrics = members.each(
+            lambda env, _, ppo, state: ppo.update(env, state), population.ppo, population.state
+        )
         population = population.after(state, metrics)
         if evolution is None:
             return population, metrics
@@ -84,20 +88,20 @@ def advance(crew: Crew, evolution: Evolution | None, population: Population, cou
         return population, metrics | settings | {"parent": parents}
 
     population, metrics = repeat(update, population, count)
-    return crew.spread(population), metrics
+    return members.spread(population), metrics
 
 
 @jax.jit
-def restart(crew: Crew, population: Population) -> Population:
-    state = crew.each(lambda env, _, state: restarted(env, state), population.state)
-    return crew.spread(population.replace(state=state))
+def restart(members: Members, population: Population) -> Population:
+    state = members.each(lambda env, _, state: restarted(env, state), population.state)
+    return members.spread(population.replace(state=state))
 
 
 @functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))
-def evaluate(crew: Crew, population: Population, episodes: int, num_envs: int) -> fenv.Evaluation:
+def evaluate(members: Members, population: Population, episodes: int, num_envs: int) -> fenv.Evaluation:
     def play(env: fenv.Env, seed: jax.Array, state: TrainState, diverged: jax.Array) -> fenv.Evaluation:
         # A diverged member has no score. Its actions might be NaN, which a shared simulator must not get.
         params = jax.tree.map(lambda leaf: jnp.where(diverged, 0, leaf), state.actor.params)
         return fenv.evaluate(env, state.actor.replace(params=params), evaluation_key(seed), episodes, num_envs=num_envs)
 
-    return crew.each(play, population.state, population.diverged)
+    return members.each(play, population.state, population.diverged)

@@ -13,14 +13,14 @@ from tqdm import tqdm
 
 import fenv
 
-from .. import checkpoints
-from ..checkpoints import Checkpoint
-from ..chunks import deferred_signals, next_count, raise_signal
-from ..runs import learnt
-from ..scoring import evaluation_batch
+from ..storage import checkpoints
+from ..storage.checkpoints import Checkpoint
+from ..storage.runs import learnt
+from ..training.chunks import deferred_signals, next_count, raise_signal
+from ..training.scoring import evaluation_batch
 from . import programs
 from .evolution import Evolution, Population
-from .programs import Crew
+from .programs import Members
 from .waves import Wave
 
 _LOG = "log."
@@ -38,14 +38,16 @@ class Finished:
 class WaveRun:
     def __init__(self, wave: Wave, evolution: Evolution | None, shelf: Path | None, episodes: int):
         self.wave, self._evolution, self._shelf, self._episodes = wave, evolution, shelf, episodes
-        self._crew, self._settings = Crew.of(wave), programs.stacked_settings(wave)
+        self._members, self._settings = Members.of(wave), programs.stacked_settings(wave)
         env, ppo = wave.members[0].env, wave.members[0].ppo
         self._batch = ppo.batch_shape(env)[1] if env.unwrapped.num_envs else evaluation_batch(env, episodes)
         self._chunks: list[dict[str, np.ndarray]] = []
 
     def check(self) -> None:
         """Raise what tracing would, without compiling or running anything."""
-        programs.advance.trace(self._crew, self._evolution, programs.init.eval_shape(self._crew, self._settings), 1)
+        programs.advance.trace(
+            self._members, self._evolution, programs.init.eval_shape(self._members, self._settings), 1
+        )
 
     def finish(self, bar: tqdm, checkpoint_seconds: float) -> Finished:
         stored = checkpoints.newest(self._shelf) if self._shelf else None
@@ -57,7 +59,7 @@ class WaveRun:
             bar.update(self._done * self.wave.batch * len(self.wave.members))
         if stored and "evaluation.returns" in stored.arrays:
             return self._restore_finished(stored)
-        population = fenv.run(programs.init, self._crew, self._settings)
+        population = fenv.run(programs.init, self._members, self._settings)
         population = self._restore(stored, population) if stored else population
         population, evaluation = self._train(population, bar, checkpoint_seconds)
         self._save(population=_without_envs(population), evaluation=evaluation)
@@ -81,7 +83,7 @@ class WaveRun:
             with deferred_signals() as signals:
                 while (left := self.wave.num_updates - self._done) > 0:
                     count, before = min(count, left), time.monotonic() - origin
-                    population, metrics = fenv.run(programs.advance, self._crew, self._evolution, population, count)
+                    population, metrics = fenv.run(programs.advance, self._members, self._evolution, population, count)
                     seconds = np.linspace(before, time.monotonic() - origin, count + 1)[1:]
                     chunk = {name: np.asarray(values)[:count].copy() for name, values in metrics.items()}
                     self._chunks.append(chunk | {"seconds": seconds})
@@ -92,7 +94,7 @@ class WaveRun:
                         self._save(population=self._storable(population))
                         saved_at = time.monotonic()
                     raise_signal(max(signals, default=0))
-            return population, fenv.run(programs.evaluate, self._crew, population, self._episodes, self._batch)
+            return population, fenv.run(programs.evaluate, self._members, population, self._episodes, self._batch)
         except BaseException:
             if self._done > saved:
                 with contextlib.suppress(OSError):  # the error that stopped the wave says more
@@ -100,7 +102,7 @@ class WaveRun:
             raise
 
     def _storable(self, population: Population) -> Population:
-        return population if self._crew.env.is_pure else _without_envs(population)
+        return population if self._members.env.is_pure else _without_envs(population)
 
     def _save(self, **trees: Any) -> None:
         if self._shelf:
@@ -110,21 +112,21 @@ class WaveRun:
             checkpoints.save(self._shelf, self._done * self.wave.batch + is_finished, arrays, 1 if is_finished else 2)
 
     def _restore(self, stored: Checkpoint, fresh: Population) -> Population:
-        if self._crew.env.is_pure:
+        if self._members.env.is_pure:
             population = checkpoints.from_arrays(stored, {"population": fresh})["population"]
             return (
                 jax.device_put(population, jax.tree.map(lambda leaf: leaf.sharding, fresh))
-                if self._crew.mesh
+                if self._members.mesh
                 else population
             )
         warnings.warn("A simulator cannot be stored, so the simulator restarted with new episodes.", stacklevel=1)
         population = checkpoints.from_arrays(stored, {"population": _without_envs(fresh)})["population"]
         state = population.state.replace(rollout=fresh.state.rollout, episodes=fresh.state.episodes)
-        return fenv.run(programs.restart, self._crew, population.replace(state=state))
+        return fenv.run(programs.restart, self._members, population.replace(state=state))
 
     def _restore_finished(self, stored: Checkpoint) -> Finished:
-        population = programs.init.eval_shape(self._crew, self._settings)
-        evaluation = programs.evaluate.eval_shape(self._crew, population, self._episodes, self._batch)
+        population = programs.init.eval_shape(self._members, self._settings)
+        evaluation = programs.evaluate.eval_shape(self._members, population, self._episodes, self._batch)
         trees = checkpoints.from_arrays(stored, {"population": _without_envs(population), "evaluation": evaluation})
         return Finished(jax.device_get(trees["population"]), self._log(), jax.device_get(trees["evaluation"]))
 

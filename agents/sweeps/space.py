@@ -12,9 +12,9 @@ import numpy as np
 
 import fenv
 
+from ..checks import check_count, suggest
 from ..ppo import PPO
-from ..settings import ENCODERS, WHOLE_NUMBERS, whole_number
-from ..spelling import did_you_mean
+from ..ppo.settings import ENCODERS, WHOLE_NUMBERS
 
 MAX_MEMBERS = 2**16
 ENV_PREFIX = "env."
@@ -57,7 +57,7 @@ def points_of(
     if bool(ranges) != (samples is not None):
         advice = f"Say how many to draw for {list(ranges)}" if ranges else "With no range to draw from, leave it out"
         raise ValueError(f"samples is {samples}. {advice}.")
-    counts = [whole_number("samples", samples, MAX_MEMBERS)] if ranges else []
+    counts = [check_count("samples", samples, MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
     _check_size(math.prod(shape) * num_seeds)
     draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]
@@ -86,7 +86,7 @@ def _check_names(names: Any) -> None:
     for name in names:
         if name not in known and not str(name).startswith(ENV_PREFIX):
             raise ValueError(
-                f"Cannot sweep {name!r}.{did_you_mean(str(name), known)} "
+                f"Cannot sweep {name!r}.{suggest(str(name), known)} "
                 f"Give a setting of PPO, or one of the env as {ENV_PREFIX}{name}."
             )
 

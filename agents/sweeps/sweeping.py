@@ -13,13 +13,14 @@ import numpy as np
 
 import fenv
 
-from .. import runs
-from ..chunks import progress_bar
-from ..files import locked
-from ..fitting import check_seconds, identify, recorded
+from ..checks import check_count
 from ..ppo import PPO
-from ..scoring import MAX_EPISODES, MAX_SEED, summarize
-from ..settings import DEFAULT_NUM_ENVS, whole_number
+from ..ppo.settings import DEFAULT_NUM_ENVS
+from ..storage import runs
+from ..storage.files import locked
+from ..training.chunks import progress_bar
+from ..training.fitting import check_seconds, identify, recorded
+from ..training.scoring import MAX_EPISODES, MAX_SEED, summarize
 from . import folders, waves
 from .evolution import EVOLVABLE, Evolution
 from .results import Outcome, SweepResult, lineage_of, rank
@@ -76,9 +77,9 @@ def sweep(
         raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
     if resume and out is None:
         raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
-    seeds, search_seed = _seed_list(seeds), whole_number("search_seed", search_seed, MAX_SEED, least=0)
-    eval_episodes = whole_number("eval_episodes", eval_episodes, MAX_EPISODES)
-    max_members = None if max_members is None else whole_number("max_members", max_members, MAX_MEMBERS)
+    seeds, search_seed = _seed_list(seeds), check_count("search_seed", search_seed, MAX_SEED, least=0)
+    eval_episodes = check_count("eval_episodes", eval_episodes, MAX_EPISODES)
+    max_members = None if max_members is None else check_count("max_members", max_members, MAX_MEMBERS)
     check_seconds(checkpoint_seconds)
     points, shape = points_of(space, samples, sampler, search_seed, len(seeds))
     env_id, options = identify(env, env_options)
@@ -136,8 +137,8 @@ def sweep(
 
 def _seed_list(seeds: Any) -> list[int]:
     if isinstance(seeds, str) or np.ndim(seeds) == 0:
-        return list(range(whole_number("seeds", seeds, MAX_MEMBERS)))
-    listed = [whole_number("A seed", seed, MAX_SEED, least=0) for seed in np.asarray(seeds).tolist()]
+        return list(range(check_count("seeds", seeds, MAX_MEMBERS)))
+    listed = [check_count("A seed", seed, MAX_SEED, least=0) for seed in np.asarray(seeds).tolist()]
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"seeds is {seeds!r}, but must be a count or a list of different seeds.")
     return listed
@@ -192,7 +193,7 @@ def _evolution(space: Space, points: list[Point], schedule: list[Wave], every: A
             f"Population-based training needs 2 or more members that fill one wave, but a wave holds {wave.size} of "
             f"the {sum(len(wave.members) for wave in schedule)}. Change the population, num_envs or max_members."
         )
-    updates = max(1, round(whole_number("pbt_every", every, 2**53) / wave.batch))
+    updates = max(1, round(check_count("pbt_every", every, 2**53) / wave.batch))
     if updates >= wave.num_updates:
         raise ValueError(f"pbt_every is {every:,}, but must be below total_steps for any member to be replaced.")
 

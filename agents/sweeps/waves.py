@@ -10,8 +10,7 @@ import numpy as np
 
 import fenv
 
-from .. import footprint
-from ..ppo import PPO
+from ..ppo import PPO, footprint
 
 # The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
 _SHARE_OF_MEMORY = 0.4

@@ -10,8 +10,8 @@ import jax
 
 import fenv
 from fenv_agents import PPO
-from fenv_agents.devices import Trainer, training_mesh
 from fenv_agents.presets import preset_for
+from fenv_agents.training.trainer import Trainer, training_mesh
 
 from . import batches
 

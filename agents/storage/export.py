@@ -14,10 +14,10 @@ import numpy as np
 import fenv
 from fenv.spaces import Box
 
-from .actor import Actor
-from .extras import import_extra
+from ..checks import import_extra
+from ..policy.actor import Actor
+from ..policy.observations import Part, parts_of
 from .files import replace_file
-from .observations import Part, parts_of
 
 _OPSET = 18
 _MEMORY = "memory"

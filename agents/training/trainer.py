@@ -12,10 +12,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fenv
 
-from .checkpoints import is_key
+from ..ppo import PPO, Metrics, TrainState, restarted
+from ..reductions import AxisName
+from ..storage.checkpoints import is_key
 from .chunks import repeat
-from .ppo import PPO, Metrics, TrainState, restarted
-from .reductions import AxisName
 
 AXIS = "devices"
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)

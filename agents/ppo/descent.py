@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import optax
 from jax.flatten_util import ravel_pytree
 
+from ..reductions import AxisName, total
 from .experience import Explorer
 from .minibatches import Samples
 from .rates import adapted_scale
-from .reductions import AxisName, total
 from .settings import Settings
 
 Metrics = dict[str, jax.Array]

@@ -14,12 +14,12 @@ from tqdm import tqdm
 
 import fenv
 
-from . import checkpoints, runs
+from ..ppo import TrainState
+from ..storage import checkpoints, runs
+from ..storage.logbook import Logbook, Row, rows_of
 from .chunks import deferred_signals, next_count, progress_bar, raise_signal
-from .devices import Trainer
-from .logbook import Logbook, Row, rows_of
-from .ppo import TrainState
 from .scoring import score
+from .trainer import Trainer
 
 _STALLED_UPDATES = 10
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from .extras import import_extra
+from ..checks import import_extra
 from .files import csv_text, replace_file
 from .plots import plot_learning_curve
 

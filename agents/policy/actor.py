@@ -6,13 +6,11 @@ import jax
 import jax.numpy as jnp
 
 import fenv
-from fenv.spaces import Space
 
 from .actions import ActionHead, Distribution
 from .networks import Network
 from .normalization import Normalizer
 from .observations import Parts, Roles
-from .settings import Settings
 
 
 class Actor(fenv.Policy):
@@ -29,14 +27,13 @@ class Actor(fenv.Policy):
     deterministic: bool = fenv.static(default=True)
 
     @classmethod
-    def untrained(cls, key: jax.Array, settings: Settings, observation_space: Space, action_space: Space) -> Self:
-        head, roles = ActionHead.for_space(action_space), settings.roles(observation_space, action_space)
-        # A small output layer starts every action near equally likely.
-        network = settings.network(roles.actor, settings.actor_encoder, head.num_outputs, gain=0.01)
-        enabled = {part.name: part.name not in roles.raw and settings.normalize_observations for part in roles.parts}
+    def untrained(
+        cls, key: jax.Array, network: Network, roles: Roles, head: ActionHead, normalize: Any, initial_log_std: Any
+    ) -> Self:
+        enabled = {part.name: part.name not in roles.raw and normalize for part in roles.parts}
         normalizers = {part.name: Normalizer.blank((part.num_statistics,), enabled[part.name]) for part in roles.parts}
         blank = cls({}, normalizers, head, roles, network)
-        log_std = jnp.full(head.low.shape, settings.initial_log_std, jnp.float32)
+        log_std = jnp.full(head.low.shape, initial_log_std, jnp.float32)
         return blank.replace(params={"network": blank.init_network(network, key), "log_std": log_std})
 
     def init_network(self, network: Network, key: jax.Array) -> dict[str, Any]:

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 import fenv
 
-from .actions import ActionHead, RawAction
-from .actor import Actor
-from .networks import Network
-from .observations import Parts
+from ..policy.actions import ActionHead, RawAction
+from ..policy.actor import Actor
+from ..policy.networks import Network
+from ..policy.observations import Parts
 
 # Beyond this a value counts as infinite, since its square would overflow a normaliser's sums.
 _LARGEST = 1e15

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 
+from ..reductions import AxisName, count, mean_where
 from .experience import Experience
-from .reductions import AxisName, count, mean_where
 
 
 class EpisodeTotals(NamedTuple):

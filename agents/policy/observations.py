@@ -13,10 +13,10 @@ import numpy as np
 
 from fenv.spaces import Box, Space
 
+from ..checks import suggest
+from ..reductions import AxisName
 from .actions import without_bounds
 from .normalization import Normalizer
-from .reductions import AxisName
-from .spelling import did_you_mean
 
 _MIN_IMAGE_SIDE = 16
 # As Isaac Lab and MuJoCo Playground name their groups.
@@ -106,9 +106,7 @@ def _select(parts: list[Part], setting: str, keys: Sequence[str]) -> tuple[str, 
     for key in keys:
         if not _under(parts, [key]):
             groups = {name.rsplit("/", depth)[0] for name in names for depth in range(name.count("/") + 1)}
-            raise ValueError(
-                f"{setting} names {key!r}, but the observation's parts are {names}.{did_you_mean(key, groups)}"
-            )
+            raise ValueError(f"{setting} names {key!r}, but the observation's parts are {names}.{suggest(key, groups)}")
     return _under(parts, keys)
 
 

@@ -5,9 +5,9 @@ import dataclasses
 import warnings
 from pathlib import Path
 
+from ..ppo import TrainState
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
-from .ppo import TrainState
 from .runs import Run
 
 # The rest set a shape, or the meaning of something in the checkpoint.

@@ -9,9 +9,11 @@ import numpy as np
 import fenv
 from fenv.spaces import Space
 
-from .actions import ActionHead
-from .networks import ACTIVATIONS, Module, Network
-from .observations import Roles
+from ..checks import check_count
+from ..policy.actions import ActionHead
+from ..policy.actor import Actor
+from ..policy.networks import ACTIVATIONS, Module, Network
+from ..policy.observations import Roles
 
 DEFAULT_NUM_ENVS = 64
 MAX_BATCH = 2**26
@@ -117,11 +119,11 @@ class Settings(fenv.Struct):
         super().__post_init__()
         counts = ["total_steps", "num_steps", "num_epochs", "num_minibatches"]
         counts += [name for name in ("num_envs", "sequence_length") if getattr(self, name) is not None]
-        tidied: dict[str, Any] = {name: whole_number(name, getattr(self, name), 2**53) for name in counts}
+        tidied: dict[str, Any] = {name: check_count(name, getattr(self, name), 2**53) for name in counts}
         if not isinstance(self.hidden_sizes, tuple | list):
             raise TypeError(f"hidden_sizes is {self.hidden_sizes!r}, but must be a tuple such as (64, 64).")
-        tidied["hidden_sizes"] = tuple(whole_number("A hidden size", n, MAX_HIDDEN_SIZE) for n in self.hidden_sizes)
-        tidied["memory_size"] = whole_number("memory_size", self.memory_size, MAX_HIDDEN_SIZE, least=0)
+        tidied["hidden_sizes"] = tuple(check_count("A hidden size", n, MAX_HIDDEN_SIZE) for n in self.hidden_sizes)
+        tidied["memory_size"] = check_count("memory_size", self.memory_size, MAX_HIDDEN_SIZE, least=0)
         tidied |= {name: _keys(name, getattr(self, name)) for name in KEY_LISTS}
         tidied["raw_keys"] = tidied["raw_keys"] or ()
         for name, value in tidied.items():
@@ -191,17 +193,14 @@ class Settings(fenv.Struct):
             raw=self.raw_keys,
         )
 
+    def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space) -> Actor:
+        head, roles = ActionHead.for_space(action_space), self.roles(observation_space, action_space)
+        # A small output layer starts every action near equally likely.
+        network = self.network(roles.actor, self.actor_encoder, head.num_outputs, gain=0.01)
+        return Actor.untrained(key, network, roles, head, self.normalize_observations, self.initial_log_std)
+
     def network(self, inputs: tuple[str, ...], encoder: Module | None, outputs: int, gain: float) -> Network:
         return Network(inputs, encoder, self.memory_size, self.hidden_sizes, self.activation, outputs, gain)
-
-
-def whole_number(name: str, value: Any, most: int, least: int = 1) -> int:
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError(f"{name} sets a shape, so it cannot be traced or swept with vmap. Loop over it instead.")
-    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
-    if not (is_number and least <= value <= most and value == int(value)):
-        raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} to {most:,}.")
-    return int(value)
 
 
 def _keys(name: str, value: Any) -> tuple[str, ...] | None:

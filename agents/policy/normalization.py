@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import fenv
 
-from .reductions import AxisName, total
+from ..reductions import AxisName, total
 
 CLIP = 10.0
 _EPSILON = 1e-8

@@ -15,14 +15,14 @@ import jax
 
 import fenv
 
-from . import checkpoints, resuming, runs
-from .devices import Trainer, training_mesh
-from .extras import import_extra
-from .files import locked, without_nan
-from .ppo import PPO, TrainState
+from ..checks import check_count, import_extra
+from ..ppo import PPO, TrainState
+from ..ppo.settings import DEFAULT_NUM_ENVS
+from ..storage import checkpoints, resuming, runs
+from ..storage.files import locked, without_nan
+from .loop import Plan, Training
 from .scoring import MAX_EPISODES, MAX_SEED
-from .settings import DEFAULT_NUM_ENVS, whole_number
-from .training import Plan, Training
+from .trainer import Trainer, training_mesh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +77,9 @@ def fit(
     if not isinstance(ppo, PPO):
         raise TypeError(f"fit takes a PPO and then an env, but got {ppo!r} first.")
     plan = Plan(
-        seed=whole_number("seed", seed, MAX_SEED, least=0),
-        eval_every=whole_number("eval_every", eval_every, 2**53, least=0) if eval_every else None,
-        eval_episodes=whole_number("eval_episodes", eval_episodes, MAX_EPISODES),
+        seed=check_count("seed", seed, MAX_SEED, least=0),
+        eval_every=check_count("eval_every", eval_every, 2**53, least=0) if eval_every else None,
+        eval_episodes=check_count("eval_episodes", eval_episodes, MAX_EPISODES),
         eval_env=eval_env,
         checkpoint_seconds=check_seconds(checkpoint_seconds),
         tensorboard=bool(tensorboard and import_extra("tensorboardX", "tensorboard")),

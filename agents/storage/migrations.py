@@ -6,8 +6,8 @@ import numpy as np
 
 from fenv.spaces import Space
 
+from ..policy.observations import parts_of
 from .checkpoints import Checkpoint, quoted
-from .observations import parts_of
 
 
 def current_settings(settings: dict[str, Any], version: int, observation_space: Space) -> dict[str, Any]:

@@ -18,13 +18,12 @@ import numpy as np
 
 import fenv
 
+from ..policy.networks import Module
+from ..ppo import PPO, TrainState
+from ..ppo.settings import ENCODERS
 from . import checkpoints, migrations
-from .actor import Actor
 from .checkpoints import Checkpoint
 from .files import without_nan, write_json
-from .networks import Module
-from .ppo import PPO, TrainState
-from .settings import ENCODERS
 
 FORMAT_VERSION = 2
 REPORTING = ("eval_every", "eval_episodes", "checkpoint_seconds", "tensorboard")
@@ -200,5 +199,5 @@ def load_policy(
     if checkpoint is None:
         raise FileNotFoundError(f"{folder} has no checkpoint: its training stopped before the first was saved.")
     settings, spaces = run.ppo.replace(actor_encoder=actor_encoder), (run.observation_space, run.action_space)
-    template = jax.eval_shape(lambda: {"actor": Actor.untrained(jax.random.key(0), settings, *spaces)})
+    template = jax.eval_shape(lambda: {"actor": settings.untrained_actor(jax.random.key(0), *spaces)})
     return checkpoints.from_arrays(checkpoint, template)["actor"].replace(deterministic=deterministic)

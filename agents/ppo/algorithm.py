@@ -9,16 +9,16 @@ from jax.flatten_util import ravel_pytree
 
 import fenv
 
+from ..policy.actor import Actor
+from ..policy.networks import Network
+from ..policy.normalization import Normalizer
+from ..reductions import AxisName, num_devices, own_key
 from . import footprint
-from .actor import Actor
 from .descent import Learner, Metrics, descend, optimizer
 from .episodes import EpisodeTotals, follow_episodes
 from .experience import Experience, Explorer, collect, contained
 from .minibatches import minibatch_rows, samples_of
-from .networks import Network
-from .normalization import Normalizer
 from .rates import annealing
-from .reductions import AxisName, num_devices, own_key
 from .settings import Settings
 
 
@@ -103,7 +103,7 @@ class PPO(Settings):
         return state.agent.appraise(state.critic_network.blank_memory(), roles.read(obs, roles.critic))[1]
 
     def _untrained(self, env: fenv.Env, actor_key: jax.Array, critic_key: jax.Array) -> Explorer:
-        actor = Actor.untrained(actor_key, self, env.observation_space, env.action_space)
+        actor = self.untrained_actor(actor_key, env.observation_space, env.action_space)
         critic_network = self.network(actor.roles.critic, self.critic_encoder, outputs=1, gain=1.0)
         return Explorer(actor, actor.init_network(critic_network, critic_key), critic_network)
 

@@ -1,0 +1,34 @@
+"""Checks of user input that many modules share. fenv's own are private to it."""
+
+import difflib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def check_count(name: str, value: Any, most: int, least: int = 1) -> int:
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} sets a shape, so it cannot be traced or swept with vmap. Loop over it instead.")
+    is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+    if not (is_number and least <= value <= most and value == int(value)):
+        raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} to {most:,}.")
+    return int(value)
+
+
+def suggest(given: str, known: Iterable[str]) -> str:
+    """A sentence, with its leading space, that names the closest known word. Empty if none is close."""
+    close = difflib.get_close_matches(given, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    if importlib.util.find_spec(module) is None:
+        command = f'{sys.executable} -m pip install ".[{extra}]"'
+        raise ModuleNotFoundError(f"This needs the {module} package. In your clone of fenv, run: {command}")
+    return importlib.import_module(module)

@@ -1,0 +1,1 @@
+"""What goes to disk and comes back: run folders, checkpoints, logs, plots and ONNX."""
