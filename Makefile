@@ -5,6 +5,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
 JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
+EXTRAS ?= all
 TASK := CartPole-v1
 BIN := .venv/bin
 PIP := -m pip install --quiet --no-compile
@@ -14,7 +15,7 @@ INSTALL := bash scripts/pip-install.sh
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions bench
+.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions test-install test-extras bench
 
 train: .venv/core.stamp
 	$(BIN)/fenv train $(TASK)
@@ -47,6 +48,13 @@ test-gpu:
 
 test-jax-versions: $(UV)
 	PYTHON=$(PYTHON) bash scripts/test-jax-versions.sh
+
+test-install: $(UV)
+	bash scripts/test-install.sh
+
+# `make test-extras EXTRAS="brax sb3" VERSION=3.12` tries some, on another Python.
+test-extras: $(UV)
+	bash scripts/test-install.sh $(EXTRAS)
 
 # `make bench CONTESTS="small wide"` runs some.
 bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp

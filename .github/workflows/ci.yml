@@ -1,0 +1,39 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  check:
+    name: ${{ matrix.command }}
+    runs-on: ubuntu-22.04
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, make test-extras]
+    steps:
+      - uses: actions/checkout@v4
+      # The last is the default. Old Gym needs 3.8, and the newest JAX 3.12.
+      - uses: actions/setup-python@v5
+        with:
+          python-version: |
+            3.8
+            3.12
+            3.11
+      # For the software Vulkan and OpenGL drivers.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
+      - name: Make room for torch
+        run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet /opt/ghc
+      - run: ${{ matrix.command }}
