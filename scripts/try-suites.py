@@ -7,7 +7,9 @@ Exits with 1 if an id fails for any reason but a download that it names.
 
 import argparse
 import collections
+import contextlib
 import sys
+import tempfile
 
 import jax
 
@@ -51,4 +53,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):  # where MuJoCo leaves its log
+        main()

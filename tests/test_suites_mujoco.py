@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import os
 from pathlib import Path
 
 import jax
@@ -25,10 +26,6 @@ def outside_the_checkout(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-def is_a_picture(picture):
-    return picture.shape == (240, 320, 3) and picture.dtype == np.uint8 and len(np.unique(picture)) > 50
-
-
 @needs_brax
 def test_brax_conformance():
     fenv.check_env(fenv.make("brax/fast", max_episode_steps=3), num_steps=8)
@@ -47,14 +44,19 @@ def test_brax_steps_as_it_does_itself_but_starts_afresh():
         state, timestep = env.step(state, action)
         return state, (timestep, expected)
 
-    state, (steps, expected) = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((30, 1))))()
+    steps, expected = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((30, 1)))[1])()
     assert_close(steps.final_obs, expected.obs)
     assert_close(steps.reward, expected.reward)
     assert steps.terminated.tolist() == expected.done.tolist()
     starts = np.asarray(steps.obs)[np.asarray(steps.done)]
     assert np.abs(starts).max() <= 0.011
     assert len(np.unique(starts, axis=0)) == len(starts) > 1
-    assert is_a_picture(jax.jit(env.render)(state))
+
+
+@needs_brax
+def test_the_swimmer_steps_although_brax_calls_clip_by_its_old_keywords():
+    env = fenv.make("brax/swimmer")
+    assert jax.eval_shape(env.reset, KEY)[1].obs.shape == (8,)  # a reset traces the step too
 
 
 def heavier_cart(model, keys):
@@ -89,13 +91,40 @@ def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episod
         )
 
     run = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((9, 1))))
-    state, (steps, obs, reward, metrics, carried) = run()
+    steps, obs, reward, metrics, carried = run()[1]
     assert_close(steps.final_obs, obs)
     assert_close(steps.reward, reward)
     jax.tree.map(assert_close, steps.info["log"], metrics)
     assert (carried["reward/upright"] == 0).tolist() == steps.truncated.tolist() == [False, False, True] * 3
     assert np.unique(steps.info["physics"]["body_mass"][:, 1], return_counts=True)[1].tolist() == [3, 3, 3]
-    assert is_a_picture(env.render(state))
+
+
+@pytest.fixture
+def opengl():
+    camera = importlib.import_module("fenv.suites.mujoco_camera")
+    try:
+        camera.require_opengl()
+    except RuntimeError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+
+
+@needs_playground
+@pytest.mark.parametrize(
+    ("env_id", "options"), [("brax/inverted_pendulum", {"backend": "spring"}), ("playground/CartpoleBalance", {})]
+)
+def test_pictures_follow_the_pose(opengl, env_id, options):
+    env = fenv.make(env_id, **options).unwrapped
+    shapes = jax.eval_shape(env.reset, KEY)[0]
+
+    def draw(position):
+        def fill(leaf):
+            return jax.lax.full(leaf.shape, position if leaf.dtype == np.float32 else 0, leaf.dtype)
+
+        return env.render(jax.tree.map(fill, shapes))
+
+    pictures = np.asarray(jax.jit(jax.vmap(draw))(jnp.array([0, 0.3, 0])))
+    assert (pictures.shape, pictures.dtype) == ((3, 240, 320, 3), np.uint8)
+    assert [(picture == pictures[0]).all() for picture in pictures] == [True, False, True]
 
 
 @pytest.fixture
@@ -126,6 +155,12 @@ def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(mena
     drawn = jax.jit(jax.vmap(env.env.env.physics))(jax.random.split(KEY, 4))
     assert {"body_mass", "geom_friction", "qpos0"} < set(drawn) < set(env.unwrapped.default_params())
     assert len(np.unique(drawn["body_mass"], axis=0)) == 4
+
+
+@needs_playground
+@needs_robots
+def test_a_task_without_a_choice_of_impl_loads(menagerie):
+    assert fenv.make("playground/AeroCubeRotateZAxis").action_space.shape == (7,)
 
 
 @needs_playground

@@ -9,9 +9,11 @@ from ..checks import import_extra
 from ..env import TimeStep
 from ..spaces import Box, Space
 from .base import Loaded, SuiteEnv, info_of
+from .old_clip import allow_old_clip
 from .options import build_once, check_options, keywords_of
 
 envs = import_extra("brax.envs", "brax")
+allow_old_clip("brax.fluid")
 
 _EPISODE_STEPS = 1000  # as brax.envs.create sets it
 _BACKENDS = ("generalized", "mjx", "positional", "spring")

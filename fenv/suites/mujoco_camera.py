@@ -26,12 +26,16 @@ _GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
 
 def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
     """`pose` holds fields of `mujoco.MjData`, such as qpos."""
-    _GL_THREAD.submit(_open_context).result()  # here, since an error from a callback is hard to read
+    require_opengl()  # here, since an error from a callback is hard to read
 
     def draw(pose: dict[str, jax.Array]) -> np.ndarray:
         return _GL_THREAD.submit(_draw, model, jax.device_get(pose)).result()
 
     return draw_on_host(draw, pose, _HEIGHT, _WIDTH)
+
+
+def require_opengl() -> None:
+    _GL_THREAD.submit(_open_context).result()
 
 
 @functools.cache
@@ -43,7 +47,8 @@ def _open_context() -> Any:
     except Exception as error:  # each back end fails in a way of its own
         raise RuntimeError(
             f"MuJoCo needs OpenGL to draw, and got no context: {error!r}. Without a display it uses EGL: install "
-            "your GPU's driver, or Mesa's software one (apt install libegl1 libgl1-mesa-dri), or set MUJOCO_GL."
+            "your GPU's driver, or Mesa's software one (apt install libegl1 libopengl0 libgl1-mesa-dri), "
+            "or set MUJOCO_GL."
         ) from error
     return context
 

@@ -16,10 +16,13 @@ from ..spaces import Box, Space
 from ..struct import Struct, static
 from ..wrappers import RandomizePhysics
 from .base import Loaded, SuiteEnv, info_of, lenient_numpy
+from .old_clip import allow_old_clip
 from .options import build_once, check_options, refuse_download
 
 registry = import_extra("mujoco_playground._src.registry", "playground")
 mjx = import_extra("mujoco.mjx", "playground")
+allow_old_clip("mujoco_playground._src.manipulation.leap_hand.reorient")
+allow_old_clip("mujoco_playground._src.manipulation.franka_emika_panda_robotiq.push_cube")
 
 _IMPLS = ("jax", "warp")
 _FETCH_ROBOTS = "from mujoco_playground._src import mjx_env; mjx_env.ensure_menagerie_exists()"
@@ -51,12 +54,16 @@ class PlaygroundEnv(SuiteEnv):
         timestep = TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
         return self._without_workspace(state), timestep
 
+    @property
+    def _is_on_warp(self) -> bool:
+        return self.task.mjx_model.impl.value == "warp"
+
     def _without_workspace(self, state: Any) -> Any:
         """A batch shares Warp's contact buffers, so they cannot sit in one instance's state. A step refills them."""
-        return state.replace(data=state.data.replace(_impl=None)) if self.task._config.impl == "warp" else state
+        return state.replace(data=state.data.replace(_impl=None)) if self._is_on_warp else state
 
     def _with_workspace(self, state: Any) -> Any:
-        if self.task._config.impl != "warp":
+        if not self._is_on_warp:
             return state
         sizes = {name: self.task._config.get(name) for name in ("naconmax", "naccdmax", "njmax")}
         blank = mjx.make_data(self.task.mj_model, impl="warp", **sizes)
@@ -142,8 +149,9 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
     config = _dotted(registry.get_default_config(name).to_dict())
     settings = {key: value for key, value in options.items() if key in config}
     check_options(env_id, settings, config)
-    settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
-    if settings["impl"] not in _IMPLS:
+    if "impl" in config:  # AeroCubeRotateZAxis offers no choice
+        settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
+    if "impl" in settings and settings["impl"] not in _IMPLS:
         raise ValueError(f"impl is {settings['impl']!r}, but must be one of {list(_IMPLS)}.")
     if settings.get("vision"):
         raise ValueError(f"{env_id} draws vision for a fixed batch, but an env is one instance. Leave vision out.")
