@@ -170,6 +170,16 @@ def test_a_simulator_refuses_what_it_cannot_do_and_goes_on():
         assert env.step(GO)[0][:, 0].tolist() == [1, 2]
 
 
+def test_a_refused_action_does_not_use_up_a_next_step_reset():
+    with vector("native", "NextStep") as env:
+        env.reset()
+        env.step(STOP_FIRST)
+        with pytest.raises(ValueError, match="must lie in"):
+            env.step([0, 2])
+        obs, rewards, *_ = env.step(GO)
+        assert (obs[:, 0].tolist(), rewards.tolist()) == ([0, 2], [0, 1])
+
+
 def test_a_simulator_of_one_env_has_next_step_mode():
     with contextlib.closing(to_gymnasium(stopwatch("bridged", 1), 1, autoreset_mode="NextStep")) as env:
         env.reset()

@@ -98,13 +98,12 @@ class GymnasiumVectorEnv(VectorEnv):
         return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
-        moving = np.ones(self.num_envs, bool)
         if self._mode == AutoresetMode.DISABLED:
             self._batch.require_reset_after_end()
-        elif self._mode == AutoresetMode.NEXT_STEP and self._batch.ended.any():
-            moving = ~self._batch.ended
-            self._batch.reset(rows=~moving)
+        moving = ~(self._batch.ended & (self._mode == AutoresetMode.NEXT_STEP))
         timestep = self._batch.step(actions, moving)
+        if not moving.all():  # only now, so that a refused action leaves the reset still to come
+            timestep = self._batch.reset(rows=~moving)
         info, ended = copy_info(timestep.info), self._batch.ended
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
             info = _masked(info, ~ended) | _masked({"final_info": info}, ended) | self._final_observations()
