@@ -158,12 +158,12 @@ class Batch:
                 raise ValueError(f"An action is {part[rows][outside][0]}, but must lie in {space}.")
             return part
 
+        structure: Any = jax.tree.structure(self._actions)
         try:
-            parts = jax.tree.structure(self._actions).flatten_up_to(action)
+            parts = structure.flatten_up_to(action)
         except (ValueError, TypeError):
             raise ValueError(f"The action is {action!r}, but must be nested as {self.env.action_space} is.") from None
-        spaces, structure = jax.tree.flatten(self._actions)
-        return structure.unflatten(map(check, spaces, parts))
+        return jax.tree.unflatten(structure, map(check, jax.tree.leaves(self._actions), parts))
 
 
 def check_seed(seed: Any) -> int:
@@ -173,7 +173,7 @@ def check_seed(seed: Any) -> int:
 def success_at_end(info: dict[str, np.ndarray]) -> np.ndarray | None:
     """Whether each env's task was achieved as its step ended, if the task says."""
     flags = info.get(LAST_SUCCESS, info.get("success"))
-    return None if flags is None else np.asarray(flags).astype(bool).reshape(len(flags), -1).all(axis=1)
+    return None if flags is None else np.asarray(np.asarray(flags).reshape(len(flags), -1).all(axis=1))
 
 
 @jax.jit

@@ -57,7 +57,7 @@ class VectorAction(Wrapper):
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         spaces, structure = jax.tree.flatten(self.env.action_space.tree())
         pieces = jnp.split(action, np.cumsum([math.prod(space.shape) for space in spaces])[:-1])
-        return self.env.step(state, structure.unflatten(map(_as_part, spaces, pieces)))
+        return self.env.step(state, jax.tree.unflatten(structure, map(_as_part, spaces, pieces)))
 
 
 def _as_part(space: Any, piece: jax.Array) -> jax.Array:

@@ -62,7 +62,7 @@ class SB3VecEnv(VecEnv):
         self.render_mode = "rgb_array"
         spaces = gymnasium_space(env.observation_space), gymnasium_space(_bounded(env.action_space, action_bound))
         super().__init__(self._batch.num_envs, *spaces)
-        self.metadata["render_fps"] = float(env.render_fps)
+        self.metadata: dict[str, Any] = {**self.metadata, "render_fps": float(env.render_fps)}
 
     def reset(self) -> Any:
         options, seeds = self._options, self._seeds

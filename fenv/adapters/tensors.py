@@ -34,7 +34,7 @@ def to_torch(tree: Any, device: torch.device) -> Any:
     # Once the views are gone XLA may reuse their memory, and it does not wait for torch's streams.
     for gpu in {view.device for view in views if view.is_cuda}:
         torch.cuda.current_stream(gpu).synchronize()
-    return structure.unflatten(copies)
+    return jax.tree.unflatten(structure, copies)
 
 
 def _view(array: Any) -> torch.Tensor:

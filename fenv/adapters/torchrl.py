@@ -53,7 +53,7 @@ class TorchRLEnv(EnvBase):
         self._batch.require_reset_after_end(rows)
 
         def read(path: tuple, _: Any) -> jax.Array:
-            names = (jax.tree_util.keystr([key], simple=True) for key in path)
+            names = (jax.tree_util.keystr((key,), simple=True) for key in path)
             return to_jax(tensordict[("action", *names)], self._batch.device)
 
         timestep = self._batch.step(jax.tree.map_with_path(read, self._action_parts), rows)

@@ -50,7 +50,7 @@ class _Call:
     run: Callable[[], Any] = dataclasses.field(compare=False)
 
 
-def _fingerprint(leaf: Any) -> Hashable:
+def _fingerprint(leaf: Any) -> tuple:
     if isinstance(leaf, np.ndarray | jax.Array):
         array = np.asarray(jax.random.key_data(leaf) if isinstance(leaf, jax.Array) and is_typed(leaf) else leaf)
         return str(leaf.dtype), array.shape, array.tobytes()
