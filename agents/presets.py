@@ -20,7 +20,7 @@ _GENERAL = _preset(500_000, 16, 128, epochs=10, minibatches=16)
 _ISAAC = _preset(1_500_000, 512, 16, epochs=5, minibatches=8, learning_rate=1e-3)
 # A starting point that is sized for an accelerator, and not tuned.
 _JAX_PHYSICS = _preset(20_000_000, 1024, 32, epochs=4, minibatches=16, hidden_sizes=(256, 256), activation="elu")
-# Tuned on Breakout, where less entropy or raw observations leave most seeds stuck at a return of 7.
+# Tuned on Breakout, where an MLP learns each rally by heart and stalls.
 _MINATAR = _preset(
     4_000_000,
     64,
@@ -28,8 +28,10 @@ _MINATAR = _preset(
     epochs=2,
     minibatches=4,
     activation="relu",
-    learning_rate=1.5e-3,
-    entropy_coef=0.1,
+    learning_rate=3e-3,
+    entropy_coef=0.05,
+    image_keys=("obs",),
+    normalize_observations=False,
 )
 _PRESETS = {
     "Acrobot-v1": _preset(500_000, 32, 64, epochs=4, minibatches=8, learning_rate=3e-3),

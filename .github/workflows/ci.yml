@@ -30,7 +30,7 @@ jobs:
             3.8
             3.12
             3.11
-      # For the software Vulkan and OpenGL drivers.
+      # For the software Vulkan driver.
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
