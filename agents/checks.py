@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 
-def check_count(name: str, value: Any, most: int, least: int = 1) -> int:
+def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
+    """Return `value` as an int, or say why it cannot be a count. Budgets are often written as 1e6, so that is one."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a shape, so it cannot be traced or swept with vmap. Loop over it instead.")
     is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from .struct import stacked
+from .stacking import side_by_side
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
@@ -42,7 +42,7 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
 
 
 def _as_key_data(first: jax.Array, second: jax.Array) -> jax.Array:
-    return stacked(*jnp.broadcast_arrays(first, second))
+    return side_by_side(*jnp.broadcast_arrays(first, second))
 
 
 def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -58,9 +58,13 @@ def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
     return first << np.uint64(32) | second if width == 64 else second
 
 
+def _seed(seed: Any) -> jax.Array:
+    return jax.random.key_data(jax.random.key(seed, impl="threefry2x32"))
+
+
 _FAST = define_prng_impl(
     key_shape=(2,),
-    seed=lambda seed: jax.random.key_data(jax.random.key(seed, impl="threefry2x32")),
+    seed=_seed,
     # Under jit, so that a program traces the rounds once for all its draws of one shape.
     split=jax.jit(_split, static_argnums=1, inline=True),
     random_bits=jax.jit(_bits, static_argnums=(1, 2), inline=True),
@@ -71,7 +75,7 @@ _FAST = define_prng_impl(
 
 
 def fast_key(key: jax.Array) -> jax.Array:
-    """A key for `jax.random` in place of `key`, whose draws are several times cheaper on a CPU.
+    """A key for `jax.random` in place of the single `key`, whose draws are several times cheaper on a CPU.
 
     Draw from it or split it, but keep ordinary keys in a state: other libraries cannot store this kind.
     """

@@ -90,12 +90,3 @@ def as_pytree_function(function: Callable) -> Callable:
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     """Choose between two pytrees of one structure by a scalar condition."""
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
-
-
-def stacked(*parts: jax.Array) -> jax.Array:
-    """`jnp.stack` on a new last axis, by selection. On a CPU, XLA does not vectorise what feeds a concatenation."""
-    shape = (*parts[0].shape, len(parts))
-    place, result = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1), parts[0][..., None]
-    for index, part in enumerate(parts[1:], 1):
-        result = jnp.where(place == index, part[..., None], result)
-    return result

@@ -24,7 +24,7 @@ declare -A uses=(
   [skrl]='adapt to_skrl(env, 2).reset()'
 )
 
-cli() { JAX_COMPILATION_CACHE_DIR=$work/cache "$venv/bin/fenv" "$@"; }
+cli() { XDG_CACHE_HOME=$work/user/cache "$venv/bin/fenv" "$@"; }
 train() {
   cli train "$@" --total-steps 16 --num-envs 2 --num-steps 8 --num-minibatches 2 --eval-episodes 2 \
     --env-option max_episode_steps=5
@@ -32,7 +32,8 @@ train() {
 stored() { train CartPole-v1 --out run && cli "$1" run "${@:2}"; }
 adapt() { "$venv/bin/python" -c "import fenv; env = fenv.make('CartPole-v1'); fenv.adapters.$*"; }
 solve() {
-  cli train CartPole-v1 | "$venv/bin/python" -c 'import json, sys; sys.exit(json.load(sys.stdin)["eval_return_mean"] < 475)'
+  cli train CartPole-v1 | "$venv/bin/python" -c 'import json, sys; sys.exit(json.load(sys.stdin)["eval_return_mean"] < 475)' &&
+    ls cache/fenv/*-cache
 }
 
 try() {

@@ -11,9 +11,8 @@ ROOT = Path(__file__).parent.parent
 # A module or folder may import only from the rows above its own.
 LAYERS = {
     "fenv": [
-        "checks",
-        "struct",
-        "keys",
+        "checks stacking",
+        "struct keys",
         "spaces policy",
         "env",
         "wrappers envs",
@@ -21,7 +20,7 @@ LAYERS = {
         "evaluation registry conformance video",
         "adapters diagnosis probes",
     ],
-    "agents": ["checks reductions presets", "policy", "ppo", "storage", "training", "sweeps", "cli", "__main__"],
+    "agents": ["checks keys reductions presets", "policy", "ppo", "storage", "training", "sweeps", "cli", "__main__"],
 }
 
 

@@ -29,7 +29,7 @@ def find(arguments: Sequence[str]) -> Path | None:
 def defaults_from(path: Path, command: Callable) -> dict[str, Any]:
     """The file's values by the command's parameters, in their types."""
     kinds, settings = typing.get_type_hints(command), typing.get_type_hints(Overrides)
-    flags = {name: name for name in inspect.signature(command).parameters if name not in ("config", "ppo")}
+    flags = {name: name for name in inspect.signature(command).parameters if name not in ("config", "overrides")}
     flags = {key: name for key, name in (flags | _PARAMETERS).items() if name in flags}
     known = {*settings, *flags} - {"modules", "space", "env_option"}
 
@@ -43,7 +43,7 @@ def defaults_from(path: Path, command: Callable) -> dict[str, Any]:
         else:
             advice = suggest(key, known) or " The keys are the flags of --help; the env's go under [env_options]."
             raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
-    return defaults | {"ppo": Overrides(**overrides)}
+    return defaults | {"overrides": Overrides(**overrides)}
 
 
 def _entries(path: Path) -> list[tuple[str, Any]]:

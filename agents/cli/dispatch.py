@@ -11,43 +11,17 @@ from typing import Any
 import jax
 import tyro
 
-import fenv
-
-from . import config_file, replay, train
-from .flags import Imports, import_modules
+from . import config_file, listings, replay, sweep, train
 from .jax_setup import use_disk_cache
-
-
-def list_envs(suite: tyro.conf.Positional[str] = "", *, modules: Imports = []) -> None:  # noqa: B006
-    """List the env ids, and the prefixes of simulators and suites.
-
-    Args:
-        suite: List this suite's ids instead: brax/, gymnax/, jumanji/ or playground/.
-        modules: A module that registers your env. May be repeated.
-    """
-    import_modules(modules)
-    for env_id in fenv.registered(suite or None):
-        print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
-
-
-def doctor(*, python: str | None = None) -> None:
-    """Check versions, devices and memory settings, and play each installed simulator.
-
-    Args:
-        python: Another interpreter, whose simulators to try too.
-    """
-    if not fenv.doctor(python=python):
-        raise SystemExit(1)
-
 
 _FUNCTIONS: dict[str, Any] = {
     "train": train.train,
     "eval": replay.evaluate,
     "record": replay.record,
     "export": replay.export,
-    "sweep": train.sweep,
-    "list": list_envs,
-    "doctor": doctor,
+    "sweep": sweep.sweep,
+    "list": listings.list_envs,
+    "doctor": listings.doctor,
 }
 
 

@@ -13,7 +13,9 @@ from typing import Annotated, Any
 import tyro
 
 from ..checks import suggest
+from ..ppo import PPO
 from ..ppo.settings import ENCODERS, KEY_LISTS, WHOLE_NUMBERS, Settings
+from ..presets import preset_for
 
 
 def _whole_number(words: list[str]) -> int:
@@ -55,6 +57,7 @@ Overrides = dataclasses.make_dataclass(
     namespace={"__doc__": "Each defaults to the env's preset.\n\n" + (Settings.__doc__ or "").partition("\n\n")[2]},
     frozen=True,
 )
+NO_OVERRIDES = Overrides()
 OverrideFlags = Annotated[Overrides, tyro.conf.arg(name="")]  # type: ignore[valid-type]
 
 
@@ -120,3 +123,10 @@ def build_encoder(name: str | None) -> Any:
     if attribute not in members:
         raise ValueError(f"{module_name} has no {attribute!r}.{suggest(attribute, members)}")
     return members[attribute]() if isinstance(members[attribute], type) else members[attribute]
+
+
+def from_preset(env: str, settings: dict[str, Any], options: dict[str, Any]) -> tuple[PPO, dict[str, Any]]:
+    if not env:
+        raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
+    preset = preset_for(env)
+    return PPO(**preset.ppo | settings), preset.env_options | options

@@ -26,6 +26,9 @@ def use_disk_cache() -> None:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fenv")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if os.access(folder, os.W_OK):
+            # An entry whose writer was killed has no time of last use, and JAX would never store another.
+            for entry in folder.glob("*-cache"):
+                entry.with_name(entry.name.removesuffix("cache") + "atime").open("ab").close()
             jax.config.update("jax_compilation_cache_dir", str(folder))
             if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
                 jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -12,6 +12,8 @@ import numpy as np
 import fenv
 from fenv.spaces import Box, Space
 
+from ..keys import cheap
+
 _NEVER = -1e9  # the logit of an impossible choice; -inf would make the entropy NaN
 _FEW_VALUES = 8
 
@@ -36,7 +38,7 @@ class Distribution(NamedTuple):
     def sample(self, key: jax.Array) -> RawAction:
         # One draw serves both kinds, which keeps the rollout's loop small.
         size = self.mean.size + self.log_probs.size
-        noise = jax.random.uniform(fenv.fast_key(key), (size,), jnp.float32, minval=2.0**-24)
+        noise = jax.random.uniform(cheap(key), (size,), jnp.float32, minval=2.0**-24)
         normal = jax.scipy.special.ndtri(noise[: self.mean.size])
         gumbel = -jnp.log(-jnp.log(noise[self.mean.size :])).reshape(self.log_probs.shape)
         return Distribution(self.mean + jnp.exp(self.log_std) * normal, self.log_std, self.log_probs + gumbel).mode()

@@ -15,6 +15,7 @@ from .convolution import convolve
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu}
 Module = nn.Module
+_MOST_PADDED = 2**18
 
 
 # Under vmap, one at a time: JAX's batched QR waits on the CPU's thread pool from inside it, and can hang for good.
@@ -25,9 +26,12 @@ def _orthonormal_columns(noise: jax.Array) -> jax.Array:
 
 
 def _orthogonal_matrices(key: jax.Array, shapes: Sequence[tuple[int, int]]) -> list[jax.Array]:
-    """Uniformly random ones. All are cut from one padded draw, which compiles once however many there are."""
+    """Uniformly random ones. Small ones are cut from one padded draw, which compiles once for them all."""
     heights = np.array([max(shape) for shape in shapes])
-    noise = jax.random.normal(key, (len(shapes), heights.max(), max(map(min, shapes))), jnp.float32)
+    together = len(shapes), int(heights.max()), max(map(min, shapes))
+    if len(shapes) > 1 and math.prod(together) > _MOST_PADDED:
+        return [_orthogonal_matrices(jax.random.fold_in(key, 3 + i), [shape])[0] for i, shape in enumerate(shapes)]
+    noise = jax.random.normal(key, together, jnp.float32)
     # Rows of zeros stay so in the first columns, which are all that a smaller matrix takes.
     padded = jax.vmap(_orthonormal_columns)(noise * (np.arange(heights.max()) < heights[:, None])[..., None])
     return [

@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 import fenv
 
+from ..keys import cheap, like
 from ..policy.actor import Actor
 from ..policy.networks import Network
 from ..policy.normalization import Normalizer
@@ -58,10 +59,10 @@ class PPO(Settings):
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> TrainState:
         """Build the networks, and reset the envs."""
         _, num_envs = self.batch_shape(env, num_devices(axis_name))
-        footprint.check_fits(self._footprint(env, num_envs))
-        actor_key, critic_key, reset_key, key = jax.random.split(fenv.fast_key(key), 4)
-        agent = self._untrained(env, actor_key, critic_key)
-        rollout = fenv.start_rollout(env, agent, _ordinary(own_key(reset_key, axis_name)), num_envs)
+        footprint.check_fits(footprint.estimate(self, env, num_envs))
+        actor_key, critic_key, reset_key, next_key = jax.random.split(cheap(key), 4)
+        agent = Explorer.untrained(self, env, actor_key, critic_key)
+        rollout = fenv.start_rollout(env, agent, like(key, own_key(reset_key, axis_name)), num_envs)
 
         # The first observations give each normaliser a centre, which the first rollout replaces.
         parts, sound = jax.vmap(lambda obs: contained(agent.actor.roles.read(obs)))(rollout.obs)
@@ -76,15 +77,15 @@ class PPO(Settings):
             update_count=jnp.zeros((), jnp.int32),
             rollout=rollout,
             episodes=EpisodeTotals.zeros(num_envs),
-            key=_ordinary(key),
+            key=like(key, next_key),
             critic_network=agent.critic_network,
         )
 
     def update(self, env: fenv.Env, state: TrainState, axis_name: AxisName = None) -> tuple[TrainState, Metrics]:
         """Collect one batch of experience, and learn from it."""
-        key, act_key, learn_key = jax.random.split(fenv.fast_key(state.key), 3)
+        key, act_key, learn_key = jax.random.split(cheap(state.key), 3)
         rollout, experience = collect(env, state.agent, own_key(act_key, axis_name), state.rollout, self.num_steps)
-        state = state.replace(rollout=rollout, key=_ordinary(key))
+        state = state.replace(rollout=rollout, key=like(state.key, key))
         state, metrics = self._learn(env, state, experience, learn_key, axis_name)
         if env.is_pure:  # a simulator's envs cannot be reset singly from here
             state = restarted(env, state, axis_name, where=state.episodes.spoilt)
@@ -101,15 +102,6 @@ class PPO(Settings):
         """
         roles = state.actor.roles
         return state.agent.appraise(state.critic_network.blank_memory(), roles.read(obs, roles.critic))[1]
-
-    def _untrained(self, env: fenv.Env, actor_key: jax.Array, critic_key: jax.Array) -> Explorer:
-        actor = self.untrained_actor(actor_key, env.observation_space, env.action_space)
-        critic_network = self.network(actor.roles.critic, self.critic_encoder, outputs=1, gain=1.0)
-        return Explorer(actor, actor.init_network(critic_network, critic_key), critic_network)
-
-    def _footprint(self, env: fenv.Env, num_envs: int) -> dict[str, int]:
-        agent = jax.eval_shape(lambda: self._untrained(env, jax.random.key(0), jax.random.key(0)))
-        return footprint.estimate(self, env, agent, num_envs)
 
     def _learn(
         self, env: fenv.Env, state: TrainState, experience: Experience, key: jax.Array, axis_name: AxisName
@@ -135,11 +127,6 @@ class PPO(Settings):
         return state, episode_metrics | loss_metrics
 
 
-def _ordinary(key: jax.Array) -> jax.Array:
-    """A fast key as JAX's usual kind, which any env can use and any library can store."""
-    return jax.random.wrap_key_data(jax.random.key_data(key), impl="threefry2x32")
-
-
 def _observed(actor: Actor, parts: dict[str, jax.Array], sound: jax.Array, axis_name: AxisName) -> Actor:
     return actor.replace(
         normalizers={
@@ -151,7 +138,7 @@ def _observed(actor: Actor, parts: dict[str, jax.Array], sound: jax.Array, axis_
 
 def restarted(env: fenv.Env, state: TrainState, axis_name: AxisName = None, where: Any = None) -> TrainState:
     """Start new episodes in the envs that `where` marks, or in all. Those that are cut short go unreported."""
-    key = _ordinary(own_key(jax.random.fold_in(fenv.fast_key(state.key), 0), axis_name))
+    key = like(state.key, own_key(jax.random.fold_in(cheap(state.key), 0), axis_name))
     num_envs = len(state.episodes.length)
     envs = fenv.start_rollout(env, state.agent, key, num_envs), EpisodeTotals.zeros(num_envs)
     if where is not None:

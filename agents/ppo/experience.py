@@ -1,7 +1,7 @@
 """Collecting one update's experience, with whatever NaN an env emits kept out of it."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ from ..policy.actions import ActionHead, RawAction
 from ..policy.actor import Actor
 from ..policy.networks import Network
 from ..policy.observations import Parts
+from .settings import Settings
 
 # Beyond this a value counts as infinite, since its square would overflow a normaliser's sums.
 _LARGEST = 1e15
-_ROWS = 512
+# The steps that the critic values at once. A CPU keeps so many in its cache; an accelerator wants them large.
+_CPU_ROWS, _ACCELERATOR_ROWS = 512, 2**16
 
 
 class Decision(NamedTuple):
@@ -71,6 +73,12 @@ class Explorer(fenv.Policy):
     actor: Actor
     critic: Any
     critic_network: Network = fenv.static()
+
+    @classmethod
+    def untrained(cls, settings: Settings, env: fenv.Env, actor_key: jax.Array, critic_key: jax.Array) -> Self:
+        actor = settings.untrained_actor(actor_key, env.observation_space, env.action_space)
+        critic_network = settings.network(actor.roles.critic, settings.critic_encoder, outputs=1, gain=1.0)
+        return cls(actor, actor.init_network(critic_network, critic_key), critic_network)
 
     def init(self) -> tuple[Any, Any]:
         return self.actor.init(), self.critic_network.blank_memory()
@@ -157,7 +165,8 @@ def collect(env: fenv.Env, agent: Explorer, key: jax.Array, rollout: Any, num_st
 def _appraised(agent: Explorer, experience: Experience, final_parts: Parts) -> Experience:
     """Fill in the values, a few steps at a time, so that the activations stay small."""
     num_steps, num_envs = experience.reward.shape
-    together = max(n for n in range(1, num_steps + 1) if num_steps % n == 0 and (n == 1 or n * num_envs <= _ROWS))
+    most = _CPU_ROWS if jax.default_backend() == "cpu" else _ACCELERATOR_ROWS
+    together = max(n for n in range(1, num_steps + 1) if num_steps % n == 0 and (n == 1 or n * num_envs <= most))
 
     def appraise(pieces: tuple[Parts, Parts]) -> jax.Array:
         rows = jax.tree.map(lambda *pair: jnp.concatenate(pair), *pieces)

@@ -20,10 +20,11 @@ _BOOKKEEPING_BYTES = 52
 _WEIGHT_COPIES = 8
 
 
-def estimate(settings: Settings, env: fenv.Env, agent: Explorer, num_envs: int) -> dict[str, int]:
-    """Bytes by purpose. `agent` may hold shapes in place of arrays."""
+def estimate(settings: Settings, env: fenv.Env, num_envs: int) -> dict[str, int]:
+    """Bytes by purpose."""
     samples, length = settings.num_steps * num_envs, settings.steps_per_sequence
     key = jax.eval_shape(jax.random.key, 0)
+    agent = jax.eval_shape(lambda key: Explorer.untrained(settings, env, key, key), key)
     env_state, timestep = jax.eval_shape(lambda key: env.reset(key), key)
     decision = jax.eval_shape(lambda agent, key, obs: agent(agent.init(), key, obs)[1][0], agent, key, timestep.obs)
 

@@ -119,11 +119,11 @@ class Settings(fenv.Struct):
         super().__post_init__()
         counts = ["total_steps", "num_steps", "num_epochs", "num_minibatches"]
         counts += [name for name in ("num_envs", "sequence_length") if getattr(self, name) is not None]
-        tidied: dict[str, Any] = {name: check_count(name, getattr(self, name), 2**53) for name in counts}
+        tidied: dict[str, Any] = {name: check_count(name, getattr(self, name), most=2**53) for name in counts}
         if not isinstance(self.hidden_sizes, tuple | list):
             raise TypeError(f"hidden_sizes is {self.hidden_sizes!r}, but must be a tuple such as (64, 64).")
-        tidied["hidden_sizes"] = tuple(check_count("A hidden size", n, MAX_HIDDEN_SIZE) for n in self.hidden_sizes)
-        tidied["memory_size"] = check_count("memory_size", self.memory_size, MAX_HIDDEN_SIZE, least=0)
+        tidied["hidden_sizes"] = tuple(check_count("A hidden size", n, most=MAX_HIDDEN_SIZE) for n in self.hidden_sizes)
+        tidied["memory_size"] = check_count("memory_size", self.memory_size, most=MAX_HIDDEN_SIZE, least=0)
         tidied |= {name: _keys(name, getattr(self, name)) for name in KEY_LISTS}
         tidied["raw_keys"] = tidied["raw_keys"] or ()
         for name, value in tidied.items():

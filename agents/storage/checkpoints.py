@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from ..keys import is_typed
+
 Arrays = dict[str, np.ndarray]
 _CHECKSUM = "checksum"
 
@@ -38,20 +40,16 @@ def _by_name(tree: Any) -> dict[str, Any]:
     return {quoted(jax.tree_util.keystr(path, simple=True, separator=".")): leaf for path, leaf in named}
 
 
-def is_key(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def to_arrays(tree: Any) -> Arrays:
     leaves = {name: leaf for name, leaf in _by_name(tree).items() if leaf.size}  # Orbax refuses empty arrays
-    return {name: np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf) for name, leaf in leaves.items()}
+    return {name: np.asarray(jax.random.key_data(leaf) if is_typed(leaf) else leaf) for name, leaf in leaves.items()}
 
 
 def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
     """A pytree like `template`, which may hold shapes alone, with the checkpoint's values."""
 
     def restore(name: str, leaf: Any) -> Any:
-        held_as = jax.eval_shape(jax.random.key_data, leaf) if is_key(leaf) else leaf
+        held_as = jax.eval_shape(jax.random.key_data, leaf) if is_typed(leaf) else leaf
         array = checkpoint.arrays.get(name) if leaf.size else np.zeros(held_as.shape)
         if array is None or np.shape(array) != held_as.shape:
             found = "is missing" if array is None else f"has shape {np.shape(array)}"
@@ -60,7 +58,7 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
                 f"{held_as.shape}. Use the env and the networks that the run was trained with."
             )
         value = jax.device_put(np.asarray(array, held_as.dtype))
-        if not is_key(leaf):
+        if not is_typed(leaf):
             return value
         return jax.random.wrap_key_data(value, impl=jax.random.key_impl(jax.numpy.zeros((), leaf.dtype)))
 

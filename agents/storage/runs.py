@@ -201,3 +201,14 @@ def load_policy(
     settings, spaces = run.ppo.replace(actor_encoder=actor_encoder), (run.observation_space, run.action_space)
     template = jax.eval_shape(lambda: {"actor": settings.untrained_actor(jax.random.key(0), *spaces)})
     return checkpoints.from_arrays(checkpoint, template)["actor"].replace(deterministic=deterministic)
+
+
+def default_stem(env_name: str, seed: int) -> str:
+    return f"{env_name}-seed{seed}"
+
+
+def choose_folder(out: str | os.PathLike | None, stem: str, resume: bool) -> Path | None:
+    """None stands for a new folder under runs/, to be claimed once all else is known to be right."""
+    if out is not None:
+        return Path(out).expanduser()
+    return latest_default_folder(stem) if resume else None

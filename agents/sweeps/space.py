@@ -57,7 +57,7 @@ def points_of(
     if bool(ranges) != (samples is not None):
         advice = f"Say how many to draw for {list(ranges)}" if ranges else "With no range to draw from, leave it out"
         raise ValueError(f"samples is {samples}. {advice}.")
-    counts = [check_count("samples", samples, MAX_MEMBERS)] if ranges else []
+    counts = [check_count("samples", samples, most=MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
     _check_size(math.prod(shape) * num_seeds)
     draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]

@@ -77,9 +77,9 @@ def sweep(
         raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
     if resume and out is None:
         raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
-    seeds, search_seed = _seed_list(seeds), check_count("search_seed", search_seed, MAX_SEED, least=0)
-    eval_episodes = check_count("eval_episodes", eval_episodes, MAX_EPISODES)
-    max_members = None if max_members is None else check_count("max_members", max_members, MAX_MEMBERS)
+    seeds, search_seed = _seed_list(seeds), check_count("search_seed", search_seed, most=MAX_SEED, least=0)
+    eval_episodes = check_count("eval_episodes", eval_episodes, most=MAX_EPISODES)
+    max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     check_seconds(checkpoint_seconds)
     points, shape = points_of(space, samples, sampler, search_seed, len(seeds))
     env_id, options = identify(env, env_options)
@@ -95,8 +95,8 @@ def sweep(
             Member(i * len(seeds) + j, *pair, seed) for i, pair in enumerate(settings) for j, seed in enumerate(seeds)
         ]
         groups = waves.grouped(members)
-        sizes = [waves.wave_size(group, max_members) for group in groups]
-        sizes = sizes if pbt_every else list(map(waves.filling_the_devices, groups, sizes))  # padding must not evolve
+        # The copies that pad a wave must not evolve.
+        sizes = [waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups]
         run = runs.Run(env_id, recorded(options), search_seed, ppo, env.observation_space, env.action_space)
         search = {"seeds": seeds, "pbt_every": pbt_every, "metric": metric, "eval_episodes": eval_episodes}
         plan = folders.plan_of(run, points, search, sizes) if folder else {}
@@ -137,8 +137,8 @@ def sweep(
 
 def _seed_list(seeds: Any) -> list[int]:
     if isinstance(seeds, str) or np.ndim(seeds) == 0:
-        return list(range(check_count("seeds", seeds, MAX_MEMBERS)))
-    listed = [check_count("A seed", seed, MAX_SEED, least=0) for seed in np.asarray(seeds).tolist()]
+        return list(range(check_count("seeds", seeds, most=MAX_MEMBERS)))
+    listed = [check_count("A seed", seed, most=MAX_SEED, least=0) for seed in np.asarray(seeds).tolist()]
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"seeds is {seeds!r}, but must be a count or a list of different seeds.")
     return listed
@@ -193,7 +193,7 @@ def _evolution(space: Space, points: list[Point], schedule: list[Wave], every: A
             f"Population-based training needs 2 or more members that fill one wave, but a wave holds {wave.size} of "
             f"the {sum(len(wave.members) for wave in schedule)}. Change the population, num_envs or max_members."
         )
-    updates = max(1, round(check_count("pbt_every", every, 2**53) / wave.batch))
+    updates = max(1, round(check_count("pbt_every", every, most=2**53) / wave.batch))
     if updates >= wave.num_updates:
         raise ValueError(f"pbt_every is {every:,}, but must be below total_steps for any member to be replaced.")
 

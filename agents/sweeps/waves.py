@@ -71,11 +71,11 @@ def _nearest_multiples(value: int, of: int) -> str:
     return f"{below} or {below + of}" if below else str(of)
 
 
-def wave_size(group: list[Member], max_members: int | None) -> int:
-    """As many members as fit, spread evenly over the fewest waves."""
+def wave_size(group: list[Member], max_members: int | None, may_pad: bool) -> int:
+    """As many members as fit, spread evenly over the fewest waves. With `may_pad`, a multiple of the devices."""
     _, ppo, env, _ = group[0]
     _, num_envs = ppo.batch_shape(env)
-    needs = ppo._footprint(env, num_envs)
+    needs = footprint.estimate(ppo, env, num_envs)
     if simulated := env.unwrapped.num_envs:
         if simulated % num_envs:
             raise ValueError(
@@ -88,8 +88,12 @@ def wave_size(group: list[Member], max_members: int | None) -> int:
     footprint.check_fits(needs)
     # CPU devices share one memory.
     memories = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    fitting = memories * max(1, int(min(len(group), _SHARE_OF_MEMORY * footprint.capacity() / sum(needs.values()))))
-    return evenly(len(group), min(fitting, max_members or fitting))
+    fitting = memories * max(1, int(min(2**31, _SHARE_OF_MEMORY * footprint.capacity() / sum(needs.values()))))
+    most = min(fitting, max_members or fitting)
+    if not may_pad:
+        return evenly(len(group), most)
+    devices = _most_devices(group, min(len(group), most))
+    return devices * evenly(math.ceil(len(group) / devices), most // devices)
 
 
 def evenly(members: int, most: int) -> int:
@@ -98,10 +102,6 @@ def evenly(members: int, most: int) -> int:
 
 def _most_devices(group: list[Member], size: int) -> int:
     return 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
-
-
-def filling_the_devices(group: list[Member], size: int) -> int:
-    return math.ceil(size / _most_devices(group, size)) * _most_devices(group, size)
 
 
 def waves_of(group: list[Member], size: int) -> list[Wave]:

@@ -77,9 +77,9 @@ def fit(
     if not isinstance(ppo, PPO):
         raise TypeError(f"fit takes a PPO and then an env, but got {ppo!r} first.")
     plan = Plan(
-        seed=check_count("seed", seed, MAX_SEED, least=0),
-        eval_every=check_count("eval_every", eval_every, 2**53, least=0) if eval_every else None,
-        eval_episodes=check_count("eval_episodes", eval_episodes, MAX_EPISODES),
+        seed=check_count("seed", seed, most=MAX_SEED, least=0),
+        eval_every=check_count("eval_every", eval_every, most=2**53, least=0) if eval_every else None,
+        eval_episodes=check_count("eval_episodes", eval_episodes, most=MAX_EPISODES),
         eval_env=eval_env,
         checkpoint_seconds=check_seconds(checkpoint_seconds),
         tensorboard=bool(tensorboard and import_extra("tensorboardX", "tensorboard")),
@@ -87,8 +87,8 @@ def fit(
         progress=progress,
     )
     env_id, options = identify(env, env_options)
-    stem = default_stem(env_id or type(env.unwrapped).__name__, plan.seed)  # type: ignore[union-attr]
-    folder = choose_folder(out, stem, resume)
+    stem = runs.default_stem(env_id or type(env.unwrapped).__name__, plan.seed)  # type: ignore[union-attr]
+    folder = runs.choose_folder(out, stem, resume)
     stored = runs.read(folder) if resume and folder and runs.exists(folder) else None
     if folder and not stored:
         runs.check_free(folder)
@@ -143,17 +143,6 @@ def identify(env: fenv.Env | str, env_options: Mapping[str, Any] | None) -> tupl
 def recorded(env_options: Mapping[str, Any]) -> dict[str, Any]:
     """The number of workers belongs to the machine, not to the run."""
     return {name: value for name, value in env_options.items() if name != "num_workers"}
-
-
-def default_stem(env_name: str, seed: int) -> str:
-    return f"{env_name}-seed{seed}"
-
-
-def choose_folder(out: str | os.PathLike | None, stem: str, resume: bool) -> Path | None:
-    """None stands for a new folder under runs/, to be claimed once all else is known to be right."""
-    if out is not None:
-        return Path(out).expanduser()
-    return runs.latest_default_folder(stem) if resume else None
 
 
 def _trainer(

@@ -12,9 +12,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fenv
 
+from ..keys import map_arrays
 from ..ppo import PPO, Metrics, TrainState, restarted
 from ..reductions import AxisName
-from ..storage.checkpoints import is_key
 from .chunks import repeat
 
 AXIS = "devices"
@@ -66,17 +66,6 @@ def _restart(mesh: Mesh | None, env: fenv.Env, state: TrainState) -> TrainState:
     return _on_each_device(mesh, restart, (env, state), (SHARED, _layout(state)), _layout(state))
 
 
-def _map_arrays(function: Callable, tree: Any, *others: Any) -> Any:
-    """`jax.tree.map`, with typed keys taken as the integers in them."""
-
-    def apply(leaf: Any, *rest: Any) -> Any:
-        if not (isinstance(leaf, jax.Array) and is_key(leaf)):
-            return function(leaf, *rest)
-        return jax.random.wrap_key_data(function(jax.random.key_data(leaf), *rest), impl=jax.random.key_impl(leaf))
-
-    return jax.tree.map(apply, tree, *others)
-
-
 @dataclasses.dataclass(frozen=True)
 class Trainer:
     """PPO's steps, compiled for `mesh`. On a mesh, every process must make the same calls in the same order."""
@@ -110,7 +99,7 @@ class Trainer:
 
     def spread(self, state: TrainState) -> TrainState:
         """Lay a whole state out over the mesh."""
-        return state if self.mesh is None else _map_arrays(self._place, state, _layout(state))
+        return state if self.mesh is None else map_arrays(self._place, state, _layout(state))
 
     def gathered(self, tree: Any) -> Any:
         """The whole of each array, in this process and on its default device."""
@@ -119,7 +108,7 @@ class Trainer:
             is_here = leaf.is_fully_addressable or leaf.is_fully_replicated
             return jax.numpy.asarray(np.asarray(leaf) if is_here else multihost_utils.process_allgather(leaf, True))
 
-        return tree if self.mesh is None else _map_arrays(whole, tree)
+        return tree if self.mesh is None else map_arrays(whole, tree)
 
     def largest(self, *values: int) -> list[int]:
         """Each value's maximum over the processes, on which they can then all act alike."""
@@ -133,7 +122,7 @@ class Trainer:
         return self._share((self.ppo, self.env))
 
     def _share(self, tree: Any) -> Any:
-        return tree if self.mesh is None else _map_arrays(lambda leaf: self._place(leaf, SHARED), tree)
+        return tree if self.mesh is None else map_arrays(lambda leaf: self._place(leaf, SHARED), tree)
 
     def _place(self, leaf: Any, spec: PartitionSpec) -> jax.Array:
         assert self.mesh is not None

@@ -44,6 +44,7 @@ def _figures(starts):
         "seconds": [turn["seconds"] for turn in later],
         "compile_seconds": [compile_seconds(turns) for turns in starts],
         "peak_mib": max(turn["peak_mib"] for turn in later),
+        "program_mib": later[-1]["program_mib"],
     }
 
 
@@ -53,8 +54,9 @@ def measure(contest):
     return {"work": contest.work, "targets": contest.targets, "setups": setups}
 
 
-def matmul_flops(size=2048):
+def matmul_flops():
     """What a large float32 product reaches, which no training loop can exceed."""
+    size = 2048 if jax.default_backend() == "cpu" else 16384  # so long that starting it does not count
     matrix, product, seconds = jnp.ones((size, size)), jax.jit(jnp.matmul), []
     for _ in range(12):
         started = time.perf_counter()
@@ -74,11 +76,12 @@ def main():
         parser.error(f"There is no contest {unknown[0]!r}. Choose from: {' '.join(table | others)}.")
 
     flops, stored = matmul_flops(), arguments.out and arguments.out / "speed.json"
-    print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; a large matmul reaches {flops / 1e9:.0f} GFLOP/s")
+    machine = {"jax": jax.__version__, "device": jax.devices()[0].device_kind, "matmul_flops": flops}
+    print(f"JAX {machine['jax']} on {machine['device']}; a large matmul reaches {flops / 1e9:.0f} GFLOP/s")
     results = json.loads(stored.read_text()) if stored and stored.exists() else {}
     for name in arguments.names or table:
-        results[name] = measure((table | others)[name])
-        print(report.describe(name, results[name], flops), flush=True)
+        results[name] = measure((table | others)[name]) | {"machine": machine}
+        print(report.describe(name, results[name]), flush=True)
         if stored:
             stored.parent.mkdir(parents=True, exist_ok=True)
             stored.write_text(json.dumps(results))

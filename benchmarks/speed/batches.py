@@ -22,6 +22,11 @@ def repeated(function, *arguments, steps):
         jax.block_until_ready(program(*arguments))
         return steps
 
+    def program_bytes():
+        sizes = program.lower(*arguments).compile().memory_analysis()
+        return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+    run.program_bytes = program_bytes
     return run
 
 
@@ -44,11 +49,12 @@ def stepping(reset, step, physics, draw_actions, num_envs, num_steps):
             state, outputs = jax.vmap(step, (None, 0, 0))(physics, carry[0], action)
             return (state, jax.tree.map(jnp.add, carry[1], outputs)), None
 
-        state, actions = jax.vmap(reset, (None, 0))(physics, inputs[0]), inputs[1].swapaxes(0, 1)
-        shapes = jax.eval_shape(jax.vmap(step, (None, 0, 0)), physics, state, actions[0])[1]
+        state, actions = jax.vmap(reset, (None, 0))(physics, inputs[0][0]), inputs[1]
+        first = jax.tree.map(lambda leaf: leaf[0], actions)
+        shapes = jax.eval_shape(jax.vmap(step, (None, 0, 0)), physics, state, first)[1]
         sums = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, jnp.promote_types(leaf.dtype, jnp.int32)), shapes)
-        return jax.lax.scan(advance, (state, sums), actions)[0][1]
+        return jax.tree.map(lambda leaf: leaf[None], jax.lax.scan(advance, (state, sums), actions)[0][1])
 
-    keys = jax.random.split(jax.random.key(0), (num_envs, 1 + num_steps))
-    inputs = keys[:, 0], jax.jit(jax.vmap(jax.vmap(draw_actions)))(keys[:, 1:])
-    return repeated(spread(play), physics, inputs, steps=num_envs * num_steps)
+    keys = jax.random.split(jax.random.key(0), (1 + num_steps, num_envs))
+    inputs = keys[:1], jax.jit(jax.vmap(jax.vmap(draw_actions)))(keys[1:])
+    return repeated(spread(play, axis=1), physics, inputs, steps=num_envs * num_steps)

@@ -68,7 +68,7 @@ def contests(platform):
                 "Rejax vmapped": rejax(sweep, True)[:1],
                 "Rejax sharded": rejax(sweep, True)[-1:],
             },
-            {"Rejax vmapped": 4, "Rejax sharded": None},
+            {"Rejax vmapped": 4, "Rejax sharded": 4},
             rounds=5,
         ),
         "command": Contest(
@@ -141,12 +141,9 @@ def _simulator_contests(cores):
 def _scaling_contests():
     base = {"num_envs": 128, "num_steps": 32, "num_minibatches": 8, "updates": 8}
     tenfold = {"10x the envs": "num_envs", "10x the rollout's steps": "num_steps", "10x the updates": "updates"}
-    contenders = {name: _one("ours:ppo", **base | {size: 10 * base[size]}) for name, size in tenfold.items()}
-    return {
-        "scaling": Contest(
-            "PPO, CartPole, from 128 envs x 32 steps", {"fenv": _one("ours:ppo", **base)} | contenders, {}, 5
-        )
-    }
+    sizes = {"fenv": base} | {name: base | {size: 10 * base[size]} for name, size in tenfold.items()}
+    contenders = {name: [Setup("ours:ppo", options, sized=True)] for name, options in sizes.items()}
+    return {"scaling": Contest("PPO, CartPole, from 128 envs x 32 steps", contenders, {}, 5)}
 
 
 def _named_contests(cores):

@@ -132,15 +132,15 @@ def gymnax_stepping(stack, env_id, num_envs, num_steps):
 
     env, physics = gymnax.make(env_id)
 
-    def reset(physics, key):
-        return key, env.reset(key, physics)[1]
+    def step(physics, state, inputs):
+        obs, state, reward, terminated, truncated, info = env.step(inputs[0], state, inputs[1], physics)
+        return state, (obs, reward, terminated, truncated, info["final_observation"])
 
-    def step(physics, state, action):
-        key, step_key = jax.random.split(state[0])
-        obs, inner, reward, terminated, truncated, info = env.step(step_key, state[1], action, physics)
-        return (key, inner), (obs, reward, terminated, truncated, info["final_observation"])
+    def draw(key):
+        """Each step's key is made beforehand, at no cost to gymnax."""
+        return jax.random.fold_in(key, 1), env.action_space(physics).sample(key)
 
-    return batches.stepping(reset, step, physics, env.action_space(physics).sample, num_envs, num_steps)
+    return batches.stepping(lambda physics, key: env.reset(key, physics)[1], step, physics, draw, num_envs, num_steps)
 
 
 def _push_cube():

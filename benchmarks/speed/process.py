@@ -9,6 +9,7 @@ import dataclasses
 import importlib
 import json
 import os
+import re
 import resource
 import subprocess
 import sys
@@ -30,6 +31,7 @@ class Setup:
     venv: str | None = None
     cores: int | None = None
     devices: int | None = None
+    sized: bool = False  # also report the memory of the compiled program
 
 
 class Process:
@@ -43,7 +45,7 @@ class Process:
         reader, writer = os.pipe()
         self._setup, self._answers, self._log = setup, os.fdopen(reader), tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._child = subprocess.Popen(
-            [python, "-m", __name__, json.dumps([setup.function, setup.options, setup.cores, writer])],
+            [python, "-m", __name__, json.dumps([setup.function, setup.options, setup.cores, setup.sized, writer])],
             cwd=ROOT,
             env=os.environ | variables,
             pass_fds=[writer],
@@ -68,7 +70,21 @@ class Process:
         self._log.close()
 
 
-def serve(function, options, cores, descriptor):
+def _high_water_kib(process):
+    """Of a process and its live descendants. The libraries that they share count for each."""
+    own = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    children = "".join(path.read_text() for path in Path(f"/proc/{process}/task").glob("*/children"))
+    return (int(own[1]) if own else 0) + sum(map(_high_water_kib, children.split()))
+
+
+def _peak_mib():
+    """Linux only. A command that has ended counts in place of the process that started it."""
+    with contextlib.suppress(OSError):
+        return max(_high_water_kib("self"), resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) / 2**10
+    return 0
+
+
+def serve(function, options, cores, with_size, descriptor):
     if cores:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     warnings.simplefilter("ignore")
@@ -79,9 +95,8 @@ def serve(function, options, cores, descriptor):
             started = time.perf_counter()
             steps = run()
             seconds = time.perf_counter() - started
-            peak = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
-            peak_mib = peak / (2**20 if sys.platform == "darwin" else 2**10)
-            print(json.dumps({"steps": steps, "seconds": seconds, "peak_mib": peak_mib}), file=answers)
+            sizes = {"peak_mib": _peak_mib(), "program_mib": run.program_bytes() / 2**20 if with_size else None}
+            print(json.dumps({"steps": steps, "seconds": seconds, **sizes}), file=answers)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ def comparisons(name, result):
         yield "compiling, fenv against Rejax", _ratios(theirs, ours), round(1 / _COMPILE_TARGET, 2)
 
 
-def describe(name, result, flops):
+def describe(name, result):
+    flops = result["machine"]["matmul_flops"]
     lines = [f"\n{name}: {result['work']}"]
     for setup in result["setups"]:
         who, speeds = ", ".join(filter(None, (setup["name"], setup["setup"]))), setup["speeds"]
@@ -46,8 +47,10 @@ def describe(name, result, flops):
         base, *larger = result["setups"]
         for setup in larger:
             seconds, compiling = (median(_ratios(setup[key], base[key])) for key in ("seconds", "compile_seconds"))
-            memory = setup["peak_mib"] / base["peak_mib"]
-            lines.append(f"  {setup['name']}: time {seconds:.1f}x, memory {memory:.2f}x, compile {compiling:.2f}x")
+            memory = setup["program_mib"] / base["program_mib"]
+            lines.append(
+                f"  {setup['name']}: time {seconds:.1f}x, program memory {memory:.1f}x, compile {compiling:.2f}x"
+            )
     return "\n".join(lines)
 
 

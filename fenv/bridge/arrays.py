@@ -57,9 +57,9 @@ def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, ad
         if type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31:
             target[...] = value
             return
-        value = value if type(value) is np.ndarray else to_numpy(value)
-        same_kind = target.dtype is value.dtype or target.dtype.kind == value.dtype.kind == "f"
-        target[...] = value if same_kind and target.shape == value.shape else _conform(target, value, name)
+        array = value if type(value) is np.ndarray else to_numpy(value)
+        same_kind = target.dtype is array.dtype or target.dtype.kind == array.dtype.kind == "f"
+        target[...] = array if same_kind and target.shape == array.shape else _conform(target, value, name)
     elif isinstance(target, dict):
         for key, part in target.items():
             try:
@@ -84,8 +84,10 @@ def _conform(target: Any, value: Any, name: str) -> Any:
     if is_tensor(target):
         value = sys.modules["torch"].as_tensor(value).detach().to(target.device, target.dtype)
     else:
-        value = to_numpy(value)
-        if value.dtype != target.dtype:
+        was_tensor, value = is_tensor(value), to_numpy(value)
+        if was_tensor and (value.dtype.kind == "f" or target.dtype.kind == "b"):
+            value = value.astype(target.dtype)  # as torch does on a GPU
+        elif value.dtype != target.dtype:
             value = _narrowed(value, target.dtype, name)
     if value.shape == target.shape:
         return value

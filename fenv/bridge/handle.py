@@ -43,6 +43,7 @@ class Handle:
         # Every env of every call gets its own token, so swapped or repeated rows are stale too.
         tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
         self._tickets = np.stack([np.full_like(tokens, self.number), tokens * (not self._pure)], axis=1)
+        # A view, so that new tokens are new tickets too.
         self._tokens, self._stride = self._tickets[:, 1], np.array(0 if self._pure else len(tokens), np.int32)
         self._current_tickets = b""
         self._frame_shape: tuple[int, ...] | None = None

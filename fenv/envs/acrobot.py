@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
-from ..struct import stacked
+from ..stacking import side_by_side
 from .angles import sin_cos, wrapped
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
@@ -63,7 +63,7 @@ class Acrobot(Env):
         k4 = self._rates(moved(k3, self.dt), torque)
         rates = [(a + 2 * b + 2 * c + d) / 6 for a, b, c, d in zip(k1, k2, k3, k4, strict=True)]
         shoulder, elbow, shoulder_speed, elbow_speed = moved(rates, self.dt)
-        state = stacked(
+        state = side_by_side(
             wrapped(shoulder),
             wrapped(elbow),
             jnp.clip(shoulder_speed, -self.max_shoulder_speed, self.max_shoulder_speed),
@@ -103,4 +103,4 @@ class Acrobot(Env):
 
 def _observe(state: jax.Array) -> jax.Array:
     (shoulder_sin, shoulder_cos), (elbow_sin, elbow_cos) = sin_cos(state[0]), sin_cos(state[1])
-    return stacked(shoulder_cos, shoulder_sin, elbow_cos, elbow_sin, state[2], state[3])
+    return side_by_side(shoulder_cos, shoulder_sin, elbow_cos, elbow_sin, state[2], state[3])

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
-from ..struct import stacked
+from ..stacking import side_by_side
 from .angles import sin_cos
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
@@ -53,7 +53,7 @@ class CartPole(Env):
         drive = push / mass + lever * spin**2 * sin
         spin_rate = (self.gravity * sin - drive * cos) / (4 / 3 * self.pole_half_length - lever * cos**2)
         acceleration = drive - lever * spin_rate * cos
-        state = (state + self.dt * stacked(velocity, acceleration, spin, spin_rate)).astype(jnp.float32)
+        state = (state + self.dt * side_by_side(velocity, acceleration, spin, spin_rate)).astype(jnp.float32)
         fallen = (jnp.abs(state[0]) > self.max_position) | (jnp.abs(state[2]) > self.max_angle)
         return state, TimeStep.of(state, 1.0, fallen)
 

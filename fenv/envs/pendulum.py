@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box
-from ..struct import stacked
+from ..stacking import side_by_side
 from .angles import sin_cos, wrapped
 from .drawing import INK, ORANGE, Canvas
 
@@ -47,7 +47,7 @@ class Pendulum(Env):
         inertia = self.mass * self.length**2 / 3
         weight_torque = self.mass * self.gravity * self.length / 2 * sin_cos(angle)[0]
         spin = jnp.clip(spin + (weight_torque + torque) / inertia * self.dt, -self.max_speed, self.max_speed)
-        state = stacked(angle + spin * self.dt, spin).astype(jnp.float32)
+        state = side_by_side(angle + spin * self.dt, spin).astype(jnp.float32)
         return state, TimeStep.of(_observe(state), -cost)
 
     def render(self, state: jax.Array) -> jax.Array:
@@ -58,4 +58,4 @@ class Pendulum(Env):
 
 def _observe(state: jax.Array) -> jax.Array:
     sin, cos = sin_cos(state[0])
-    return stacked(cos, sin, state[1])
+    return side_by_side(cos, sin, state[1])
