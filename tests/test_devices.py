@@ -67,8 +67,8 @@ def test_a_torch_simulator_gives_the_right_values(sim_device, transport):
 def test_on_the_cpu_a_torch_simulator_is_served_through_numpy_with_the_same_values(request):
     class Halved(Particles):
         def step(self, action):
-            obs, reward, *rest = super().step(action)
-            return obs, reward.bfloat16(), *rest
+            obs, reward, terminated, truncated, info = super().step(action)
+            return obs, reward.bfloat16(), terminated, 2 * truncated.long(), info
 
     def steps():
         jax.clear_caches()

@@ -137,3 +137,8 @@ def test_sines_have_exact_derivatives_and_a_gpu_keeps_its_own():
     assert jax.grad(jax.grad(lambda angle: sin_cos(angle)[0]))(np.float32(1)) == pytest.approx(-np.sin(1), abs=1e-6)
     traced = jax.jit(sin_cos).trace(np.float32(1))
     assert ["sine" in traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda")] == [False, True]
+
+
+def test_large_layers_are_not_padded_to_each_others_size():
+    program = jax.make_jaxpr(lambda key: _orthogonal_matrices(key, [(100_000, 64), (64, 512), (512, 512)]))(KEY)
+    assert max(value.aval.size for equation in program.eqns for value in equation.outvars) == 100_000 * 64

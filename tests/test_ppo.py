@@ -198,3 +198,14 @@ def test_a_sampling_policy_stays_within_bounds():
 def test_bad_settings(settings, message):
     with pytest.raises((TypeError, ValueError), match=message):
         PPO(**settings).init(looping(Counter()), KEY)
+
+
+@pytest.mark.parametrize("key", [jax.random.PRNGKey(0), jax.random.key(0, impl="rbg")], ids=["raw", "rbg"])
+def test_the_env_and_the_state_get_the_callers_kind_of_key(key):
+    class Watchful(fenv.envs.CartPole):
+        def reset(self, given):
+            assert (given.dtype, given.shape) == (key.dtype, key.shape)
+            return super().reset(given)
+
+    state, _ = jax.eval_shape(PPO(total_steps=4096).train, fenv.wrappers.AutoReset(Watchful()), key)
+    assert (state.key.dtype, state.key.shape) == (key.dtype, key.shape)

@@ -25,7 +25,7 @@ from fenv_agents.cli import main
 from fenv_agents.ppo import footprint
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
-from fenv_agents.sweeps import programs, running
+from fenv_agents.sweeps import programs, running, waves
 from fenv_agents.sweeps.evolution import choose_parents
 from fenv_agents.sweeps.results import interquartile_mean, rank
 from fenv_agents.sweeps.space import points_of
@@ -103,7 +103,7 @@ def test_a_member_that_diverges_harms_no_other_and_new_values_compile_nothing(se
 
 def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(searched, monkeypatch, tmp_path):
     env = looping(Matching())
-    monkeypatch.setattr(footprint, "capacity", lambda: 2.5 * 3.5 * sum(SHORT._footprint(env, 16).values()))
+    monkeypatch.setattr(footprint, "capacity", lambda: 2.5 * 3.5 * sum(footprint.estimate(SHORT, env, 16).values()))
     before = programs.advance._cache_size()
     result = sweep(SHORT, env, {"learning_rate": [0, 1e-2, 1e9, 1e-3, 1e-4]}, [1], out=tmp_path, **QUIET)
     assert json.loads((tmp_path / "sweep.json").read_text())["wave_sizes"] == [3]
@@ -251,3 +251,12 @@ def test_a_sweep_stored_in_the_released_format_gives_its_results_again(tmp_path)
     assert main(["sweep", "CartPole-v1", *flags.split(), "--out", str(folder)]) == 0
     assert read_csv(folder / "members.csv") == read_csv(stored / "members.csv")
     assert [path.name for path in (folder / "waves" / "0").iterdir()] == ["2049"]
+
+
+@pytest.mark.parametrize(
+    ("members", "most", "size"), [(9, 3, 3), (17, 17, 16), (17, None, 32), (40, 39, 32), (5, 9, 5)]
+)
+def test_filling_the_devices_never_passes_max_members(members, most, size, monkeypatch):
+    monkeypatch.setattr(jax, "local_device_count", lambda: 16)
+    group = [waves.Member(0, SHORT, fenv.make("CartPole-v1"), 0)] * members
+    assert waves.wave_size(group, most, may_pad=True) == size
