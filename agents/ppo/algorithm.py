@@ -59,7 +59,7 @@ class PPO(Settings):
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> TrainState:
         """Build the networks, and reset the envs."""
         _, num_envs = self.batch_shape(env, num_devices(axis_name))
-        footprint.check_fits(footprint.estimate(self, env, num_envs))
+        footprint.check_fits(footprint.estimate(self, env, num_envs, key))
         actor_key, critic_key, reset_key, next_key = jax.random.split(cheap(key), 4)
         agent = Explorer.untrained(self, env, actor_key, critic_key)
         rollout = fenv.start_rollout(env, agent, like(key, own_key(reset_key, axis_name)), num_envs)

@@ -20,10 +20,10 @@ _BOOKKEEPING_BYTES = 52
 _WEIGHT_COPIES = 8
 
 
-def estimate(settings: Settings, env: fenv.Env, num_envs: int) -> dict[str, int]:
-    """Bytes by purpose."""
+def estimate(settings: Settings, env: fenv.Env, num_envs: int, key: Any = None) -> dict[str, int]:
+    """Bytes by purpose. Only the kind of `key` matters."""
     samples, length = settings.num_steps * num_envs, settings.steps_per_sequence
-    key = jax.eval_shape(jax.random.key, 0)
+    key = jax.eval_shape(jax.random.key, 0) if key is None else key
     agent = jax.eval_shape(lambda key: Explorer.untrained(settings, env, key, key), key)
     env_state, timestep = jax.eval_shape(lambda key: env.reset(key), key)
     decision = jax.eval_shape(lambda agent, key, obs: agent(agent.init(), key, obs)[1][0], agent, key, timestep.obs)
