@@ -93,7 +93,7 @@ $(UV): | .venv-uv/bin/python
 # Brax's PPO calls a function that JAX 0.10 dropped.
 .venv-brax/stamp: | $(UV)
 	$(PYTHON) -m venv --without-pip $(@D)
-	$(INSTALL) $(@D) brax==0.14.2 "mujoco<4.1" gymnax==0.0.9 "$(JAX)==0.9.2"
+	$(INSTALL) $(@D) brax==0.14.2 "mujoco<4.1" gymnax==0.0.9 six "$(JAX)==0.9.2"
 	touch $@
 
 .venv-gym-0.23/stamp: | $(UV)

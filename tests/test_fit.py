@@ -105,6 +105,7 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(unbroken, tmp_
     else:
         arrays = checkpoints.newest(folder / "checkpoints").arrays
         true_sum = checkpoints._checksum(arrays)
+        shutil.rmtree(folder / "checkpoints" / "1280")
         with monkeypatch.context() as patch:
             patch.setattr(checkpoints, "_checksum", lambda _: true_sum)
             checkpoints.save(folder / "checkpoints", 1280, arrays | {"actor.params.log_std": np.ones(1, np.float32)})
@@ -227,7 +228,7 @@ def test_the_best_policy_the_callback_and_tensorboard(tmp_path):
 
     # Learning the one task makes the score in the other fall, so the best policy is an early one.
     rows, judge = [], looping(Contrary())
-    ppo = SMALL.replace(total_steps=2560, actor_encoder=SignOnly())
+    ppo = SMALL.replace(total_steps=2560, learning_rate=1e-3, actor_encoder=SignOnly())
     options = {"eval_every": 500, "eval_env": judge, "eval_episodes": 50, "progress": False}
     result = fit(ppo, looping(Matching()), tmp_path, callback=rows.append, tensorboard=True, **options)
     assert [row["env_steps"] for row in rows] == list(range(256, 2561, 256))

@@ -37,13 +37,13 @@ print(json.dumps([events.count("cache_hits"), events.count("cache_misses"), jax.
 def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(tmp_path):
     sizes = "--total-steps 64 --num-envs 2 --num-steps 16 --hidden-sizes 2 --eval-episodes 1"
     program = SPYING.format(arguments=repr(f"sweep CartPole-v1 --vary gamma=0.5,0.9 --seeds 1 {sizes}"))
-    variables = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    (tmp_path / "fenv").mkdir()
-    (tmp_path / "fenv" / "left-by-a-kill-cache").touch()
+    variables = {"XDG_CACHE_HOME": str(cache := tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    (cache / "fenv").mkdir(parents=True)
+    (cache / "fenv" / "left-by-a-kill-cache").touch()
     first, second = (json.loads(in_new_process(program, tmp_path, **variables).splitlines()[-1]) for _ in range(2))
     assert first[1] >= 3
     assert second == [first[0] + first[1], 0, min(64, len(os.sched_getaffinity(0)))]
-    assert any((tmp_path / "fenv").glob("jit_advance*"))
+    assert any((cache / "fenv").glob("jit_advance*"))
 
 
 @pytest.mark.parametrize("why", ["switched off", "no folder can be made"])

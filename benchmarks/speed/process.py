@@ -61,6 +61,7 @@ class Process:
             os.write(self._child.stdin.fileno(), b"\n")
         if answer := self._answers.readline():
             return json.loads(answer)
+        self._child.wait()
         self._log.seek(0)
         raise SystemExit(f"{self._setup} failed:\n{self._log.read()[-4000:]}")
 
