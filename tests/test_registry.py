@@ -104,7 +104,9 @@ assert not {"brax", "gymnax", "jumanji", "mujoco", "mujoco_playground"} & set(sy
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-@pytest.mark.parametrize("module", [fenv, fenv.spaces, fenv.wrappers, fenv.bridge, fenv.envs, fenv_agents])
+@pytest.mark.parametrize(
+    "module", [fenv, fenv.spaces, fenv.wrappers, fenv.bridge, fenv.envs, fenv.adapters, fenv_agents]
+)
 def test_every_public_name_is_documented(module, pytestconfig):
-    manual = "".join(path.read_text() for path in (pytestconfig.rootpath / "docs").glob("*.md"))
+    manual = (pytestconfig.rootpath / "docs" / "api.md").read_text()
     assert [name for name in module.__all__ if not hasattr(module, name) or name not in manual] == []
