@@ -224,9 +224,10 @@ def test_the_best_policy_the_callback_and_tensorboard(tmp_path):
     class Contrary(Matching):
         def step(self, sign, action):
             sign, timestep = super().step(sign, action)
-            return sign, timestep.replace(reward=-timestep.reward)
+            return sign, timestep.replace(reward=-((action["throttle"][0] - 3) ** 2))
 
-    # Learning the one task makes the score in the other fall, so the best policy is an early one.
+    # The judge pays for the untrained throttle. Slow learning moves steadily away from that, so
+    # the best policy is an early one.
     rows, judge = [], looping(Contrary())
     ppo = SMALL.replace(total_steps=2560, learning_rate=1e-3, actor_encoder=SignOnly())
     options = {"eval_every": 500, "eval_env": judge, "eval_episodes": 50, "progress": False}
