@@ -131,7 +131,8 @@ def test_closing_lets_each_env_close(tmp_path):
 
 # Like a notebook: the class lives in a __main__ that no worker can import, and there is no main guard.
 SCRIPT = """
-import subprocess, sys, time, jax, fenv, gym_toys, toys
+import signal, subprocess, sys, time, jax, fenv, gym_toys, toys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 class Mine(gym_toys.Faulty):
     def __init__(self):
         super().__init__("hang holding the GIL")
