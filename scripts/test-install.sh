@@ -57,16 +57,19 @@ git -C "$work/source" -c user.name=fenv -c user.email=fenv@localhost commit --qu
 .venv-uv/bin/python -m pip wheel --quiet --no-deps --wheel-dir "$work" "$work/source"
 wheel=$(echo "$work"/*.whl)
 
+try_core() {
+  try "$1" "$wheel" solve
+  try "$2" "git+file://$work/source" solve
+}
+
 if [ $# = 0 ]; then
-  try 3.11 "$wheel" solve
-  try 3.12 "git+file://$work/source" solve
+  try_core 3.11 3.12
   exit
 fi
 [ "$1" != all ] || set -- core "${!uses[@]}"
 for extra in "$@"; do
   if [ "$extra" = core ]; then
-    try "${VERSION:-3.11}" "$wheel" solve
-    try "${VERSION:-3.11}" "git+file://$work/source" solve
+    try_core "${VERSION:-3.11}" "${VERSION:-3.11}"
     continue
   fi
   # shellcheck disable=SC2086
