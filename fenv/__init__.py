@@ -4,9 +4,9 @@ The public API is what the `__all__` of this package and of its listed submodule
 """
 
 from . import adapters, bridge, envs, spaces, wrappers
-from .bridge.main_thread import run
-from .conformance import EnvCheckError, check_env
-from .diagnosis import doctor
+from .bridge.callback.main_thread import run
+from .diagnostics.conformance import EnvCheckError, check_env
+from .diagnostics.doctor import doctor
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .keys import fast_key

@@ -153,7 +153,7 @@ def _load_bridge(name: str) -> ModuleType:
     """Import a bridge only when it is used, since it may import its simulator."""
     if name in _PACKAGES_OF_EXTRAS:
         require_extra(_PACKAGES_OF_EXTRAS[name], extra=name)
-    return importlib.import_module(f".bridge.{name}", __package__)
+    return importlib.import_module(f".simulators.{name}", __package__)
 
 
 def _make_bridged(bridge: str, name: str, /, num_envs: int = 1, **options: Any) -> Env:

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from .bridge.main_thread import run
+from .bridge.callback.main_thread import run
 from .checks import check_count, import_extra
 from .env import Env
 from .policy import Policy

@@ -5,7 +5,7 @@ set -euo pipefail
 venv=$(cd "$1" && pwd)
 
 has_device() {
-  "$venv/bin/python" -c 'from fenv.bridge.vulkan import require_device; require_device()' >/dev/null 2>&1
+  "$venv/bin/python" -c 'from fenv.simulators.vulkan import require_device; require_device()' >/dev/null 2>&1
 }
 
 has_device && exit 0

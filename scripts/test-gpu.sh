@@ -18,5 +18,5 @@ if jax.default_backend() != "gpu" or not torch.cuda.is_available():
     ;;
   *) echo "DEVICE is '$device', but must be cuda or cpu." >&2; exit 2 ;;
 esac
-"$python" -m pytest -p no:cacheprovider -m "$cases" tests/test_devices.py
+"$python" -m pytest -p no:cacheprovider -m "$cases" tests/bridge/test_devices.py
 "$python" -m benchmarks.speed "torch-$device"

@@ -8,8 +8,8 @@ check() {
   [ -x "$venv/bin/python" ] || "$interpreter" -m venv --without-pip "$venv"
   bash scripts/pip-install.sh "$venv" --upgrade "$requirement" --editable ".[test,gymnasium]"
   "$venv/bin/python" -c 'import jax; print("JAX", jax.__version__)'
-  "$venv/bin/pytest" --quiet -p no:cacheprovider tests/test_bridge.py tests/test_main_thread.py tests/test_runs.py \
-    tests/test_numerics.py
+  "$venv/bin/pytest" --quiet -p no:cacheprovider tests/bridge/test_bridge.py tests/bridge/test_main_thread.py \
+    tests/agents/storage/test_runs.py tests/test_numerics.py
 }
 
 newest=$(bash scripts/find-python.sh 3.12 3.13 3.14)

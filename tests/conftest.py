@@ -2,10 +2,10 @@ import functools
 import importlib.util
 import os
 import tempfile
-from pathlib import Path
 
 import jax
 import pytest
+from paths import ROOT
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -25,7 +25,6 @@ if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
     settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
     settings.load_profile("quick")
 
-ROOT = Path(__file__).parent.parent
 # Only the Isaac Lab environment has these. The double of IsaacGymEnvs reads its configs with the real Hydra.
 ISAAC_PACKAGES = {"isaaclab", "hydra"}
 
@@ -50,7 +49,7 @@ def why_unavailable(package):
     if importlib.util.find_spec(package) is None:
         return f"{package} is not installed: run `make {'test-isaac' if package in ISAAC_PACKAGES else 'install'}`"
     if package == "mani_skill":
-        from fenv.bridge.vulkan import require_device
+        from fenv.simulators.vulkan import require_device
 
         try:
             require_device()
@@ -76,7 +75,7 @@ def transport(request):
 @pytest.fixture
 def as_on_cuda(monkeypatch):
     """A torch simulator on the CPU gets XLA's buffers as tensors, which is the path that one on a GPU takes."""
-    monkeypatch.setattr("fenv.bridge.transports._needs_tensors", lambda torch_device: torch_device is not None)
+    monkeypatch.setattr("fenv.bridge.callback.transports._needs_tensors", lambda torch_device: torch_device is not None)
     jax.clear_caches()
     yield
     jax.clear_caches()

@@ -158,7 +158,7 @@ def sb3_push_cube(stack, subprocesses):
     from stable_baselines3 import PPO
     from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
 
-    from fenv.bridge.vulkan import require_device
+    from fenv.simulators.vulkan import require_device
 
     require_device()
     torch.set_num_threads(1)

@@ -13,7 +13,7 @@ import fenv
 
 from . import batches
 
-sys.path.append(str(Path(__file__).parents[2] / "tests"))
+sys.path.append(str(Path(__file__).parents[2] / "tests" / "support"))
 
 
 def _rollouts(env, num_steps):
@@ -79,7 +79,7 @@ def bare_maniskill(stack, num_scenes, num_envs, num_steps, **options):
     import mani_skill.envs  # noqa: F401
     import torch
 
-    from fenv.bridge.vulkan import require_device
+    from fenv.simulators.vulkan import require_device
 
     require_device()
     make = functools.partial(gymnasium.make, "PushCube-v1", num_envs=num_envs, obs_mode="state", **options)

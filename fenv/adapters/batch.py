@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..bridge.main_thread import run
+from ..bridge.callback.main_thread import run
 from ..checks import MAX_ENVS, check_count
 from ..env import Env, TimeStep
 from ..spaces import MultiDiscrete

@@ -14,13 +14,14 @@ from ..env import Env, TimeStep
 from ..spaces import Space
 from ..struct import Struct, static
 from ..wrappers.episodes import as_names
-from . import devices, handle, main_thread, transports
+from . import devices
+from .callback import handle, main_thread, transports
+from .callback.primitive import call_simulator
 from .episodes import EpisodeOptions, Host, start_episodes
-from .foreign import ForeignSimulator, Recipe, as_recipe, find_python
-from .pool import Pool
-from .primitive import call_simulator
 from .simulator import Simulator
 from .spec import Operation, Spec, scalar
+from .workers.foreign import ForeignSimulator, Recipe, as_recipe, find_python
+from .workers.pool import Pool
 
 MAX_BRIDGED_ENVS = 2**17
 MAX_WORKERS = 512

@@ -1,0 +1,149 @@
+"""The open simulators, and the checks that keep a stateful one honest.
+
+A compiled program holds no simulator. It passes a handle's number at run time, so closing frees
+everything whatever jit has cached, and the next env of the same shape compiles nothing.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import itertools
+import os
+import secrets
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..arrays import to_numpy, write
+from ..episodes import Host
+from ..spec import Operation
+from . import main_thread
+
+CLOSED = "This env is closed. Make a new one; a `with` block closes its env on exit."
+STALE = (
+    "This state is stale: the simulator has been stepped or reset since, or its last step failed. Use "
+    "the newest state, whole and in order, or reset. To step old states, make the env with rewind=True."
+)
+
+_thread = threading.local()
+_OPEN: dict[int, "Handle"] = {}
+# Random starts, so that a state or env from another process matches nothing here.
+_numbers = itertools.count(secrets.randbits(30))
+
+
+class Handle:
+    def __init__(self, host: Host):
+        self.number = next(_numbers)
+        self._host: Host | None = host
+        self._lock = threading.Lock()
+        self._pure = host.spec.snapshot_space is not None
+        # Every env of every call gets its own token, so swapped or repeated rows are stale too.
+        tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
+        self._tickets = np.stack([np.full_like(tokens, self.number), tokens * (not self._pure)], axis=1)
+        # A view, so that new tokens are new tickets too.
+        self._tokens, self._stride = self._tickets[:, 1], np.array(0 if self._pure else len(tokens), np.int32)
+        self._current_tickets = b""
+        self._frame_shape: tuple[int, ...] | None = None
+        _OPEN[self.number] = self
+        if host.needs_main_thread:
+            main_thread.dependents.add(self.number)
+
+    def run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
+        self._in_turn(self._run, operation, tickets, inputs, outputs)
+
+    def frame_shape(self) -> tuple[int, ...]:
+        """The size of one picture, found by drawing one."""
+        if self._frame_shape is None:
+            self._frame_shape = self._in_turn(lambda: self._open_host().run("render", {}, {})).shape[1:]
+        return self._frame_shape
+
+    def close(self) -> None:
+        self._in_turn(self._close)
+
+    def _in_turn(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `method` alone, on a thread that the simulator accepts."""
+        if self.number in main_thread.dependents:
+            return main_thread.call(lambda: self._alone(method, arguments))
+        return self._alone(method, arguments)
+
+    def _alone(self, method: Callable[..., Any], arguments: tuple) -> Any:
+        with self._lock:
+            return method(*arguments)
+
+    def _run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
+        host = self._open_host()
+        if tickets.tobytes() != self._current_tickets:
+            if (tickets[:, 0] != self.number).any():
+                raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
+            if operation != "reset" and not self._pure:
+                raise RuntimeError(STALE)
+        if operation == "render":
+            write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
+            return
+        self._current_tickets = b""
+        _run_on(host, operation, inputs, outputs)
+        self._tokens += self._stride
+        self._current_tickets = self._tickets.tobytes()
+        write(outputs["token"], self._tokens, "token")
+
+    def _close(self) -> None:
+        _OPEN.pop(self.number, None)
+        main_thread.dependents.discard(self.number)
+        host, self._host = self._host, None
+        if host is not None:
+            host.close()
+
+    def _open_host(self) -> Host:
+        if self._host is None:
+            raise RuntimeError(CLOSED)
+        return self._host
+
+
+def _run_on(host: Host, operation: Operation, inputs: dict, outputs: dict) -> Any:
+    try:
+        return host.run(operation, inputs, outputs)
+    except Exception as error:
+        # XLA passes on an error's message, but not its source lines, causes or notes.
+        report = "".join(traceback.format_exception(error)).rstrip()
+        raise RuntimeError(f"The simulator's {operation} failed.\n\n{report}") from None
+
+
+def find(number: int) -> Handle:
+    if (handle := _OPEN.get(number)) is None:
+        raise RuntimeError(CLOSED)
+    return handle
+
+
+def close(number: int) -> None:
+    if handle := _OPEN.get(number):
+        handle.close()
+
+
+def _keep_thread_state() -> None:
+    """Python builds and frees a state for XLA's thread around every callback, unless it is held once more."""
+    if not hasattr(_thread, "is_kept"):
+        _thread.is_kept = True
+        ctypes.pythonapi.PyGILState_Ensure()
+
+
+def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+    """Answer one call from a compiled program. Each row's ticket is its handle's number and its token."""
+    _keep_thread_state()
+    tickets = to_numpy(inputs["ticket"])
+    find(tickets.item(0)).run(operation, tickets, inputs, outputs)
+
+
+@atexit.register
+def close_all() -> None:
+    for handle in list(_OPEN.values()):
+        # A call may be stuck on another thread. Exit must not wait for it: workers end with this process.
+        if not handle._lock.locked():
+            with contextlib.suppress(Exception):
+                handle.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_OPEN.clear)  # a forked child must not drive or close our simulators

@@ -1,0 +1,126 @@
+"""A simulator in workers under another Python, which has neither JAX nor fenv. Its side is in `guest`."""
+
+import dataclasses
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import spaces
+from .. import devices
+from ..instances import Notice
+from ..simulator import Simulator
+from ..spec import scalar, shapes
+from . import guest
+from .group import WorkerGroup
+from .guest.job import COMMANDS, STEP_RESULTS
+
+# Loading the folder by path keeps this interpreter's packages out of the other's sight.
+_BOOT = (
+    "import sys; sys.path[:] = filter(None, sys.path); "  # a file in the current folder must not pass for a package
+    "import importlib.util as util, json, sys; descriptors, path = json.loads(sys.argv.pop()), sys.argv.pop(); "
+    "sys.modules['fenv_guest'] = util.module_from_spec(util.spec_from_file_location('fenv_guest', path)); "
+    "from fenv_guest import job, link; link.serve(job.Job(), *descriptors)"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Over there, `entry` names a function as "module:name", which gets `num_envs` and the keywords.
+
+    The modules in `folder` load there as those of `fenv_guest` do, and must keep to the same rules.
+    """
+
+    entry: str
+    keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    folder: Path | None = None
+
+    def message(self, num_envs: int) -> bytes:
+        try:
+            return json.dumps([self.entry, dict(self.keywords), num_envs, self.folder], default=_as_plain).encode()
+        except TypeError as error:
+            raise TypeError(f"Only numbers, text, lists and dicts can go to another Python, not {error}.") from None
+
+
+def _as_plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic | os.PathLike):
+        raise TypeError(repr(value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
+
+
+def as_recipe(factory: Any) -> Recipe:
+    if isinstance(factory, Recipe):
+        return factory
+    if not (isinstance(factory, str) and re.fullmatch(r"[\w.]+:\w+", factory)):
+        raise TypeError(
+            "No function can travel to another Python. python= works with gym/, gymnasium/ and isaacgym/ ids, and "
+            "with from_simulator('module:factory', ...)."
+        )
+    return Recipe(factory)
+
+
+def find_python(python: Any) -> str:
+    """The interpreter at a path, in a virtual environment, or on PATH. Links are kept: they select the venv."""
+    if isinstance(python, str | os.PathLike):
+        given = os.path.expanduser(python)
+        if found := shutil.which(os.path.join(given, "bin", "python") if os.path.isdir(given) else given):
+            return os.path.abspath(found)
+    raise ValueError(f"python is {python!r}, but must be a Python interpreter, or the folder of an environment.")
+
+
+class ForeignSimulator(Simulator):
+    def __init__(self, recipe: Recipe, python: str, num_workers: int, timeout: float | None, num_envs: int):
+        self.num_envs, self._everyone = num_envs, np.ones(num_envs, bool)
+        self._workers = WorkerGroup(num_envs, num_workers, timeout)
+        try:
+            self._start(recipe, python)
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, recipe: Recipe, python: str) -> None:
+        # As if its environment were active: Isaac Gym builds an extension with the ninja beside the interpreter.
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
+        environment["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
+        first, *others = self._workers.start([python, "-u", "-c", _BOOT, guest.__file__], environment, recipe.message)
+        if any(other["spaces"] != first["spaces"] for other in others):
+            raise ValueError("Every env must have the same spaces and info, but the workers differ.")
+        parts: dict[str, Any] = {name: spaces.from_json(space) for name, space in first["spaces"].items()}
+        self.observation_space, self.action_space, self.info_space = parts["obs"], parts["action"], parts["info"]
+        self.last_info, self.max_episode_steps = first["last_info"], first["max_episode_steps"]
+        self.render_fps = first["render_fps"]
+        inputs = {"mask": scalar(np.bool_), "seeds": scalar(np.int32), "action": shapes(self.action_space)}
+        outputs = [shapes(self.observation_space), *map(scalar, (np.float32, bool, bool)), shapes(self.info_space)]
+        self._workers.share(inputs, dict(zip(STEP_RESULTS, outputs, strict=True)))
+        devices.leave_memory_for(first["torch_device"])
+        if dropped := ", ".join(first["dropped"]):
+            warnings.warn(f"Dropped {dropped}: JAX takes only fixed-size arrays.", Notice, stacklevel=2)
+
+    def _ask(self, command: str, **inputs: Any) -> Any:
+        self._workers.ask(COMMANDS.index(command), inputs)
+        return tuple(self._workers.shared["outputs"][name] for name in STEP_RESULTS)
+
+    def reset(self, seeds: np.ndarray) -> Any:
+        return self._ask("reset", mask=self._everyone, seeds=seeds)[0]
+
+    def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        return self._ask("reset_rows", mask=mask, seeds=seeds)[0]
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        return self._ask("step", mask=self._everyone, action=action)
+
+    def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        return self._ask("step_rows", mask=mask, action=action)
+
+    def render(self) -> np.ndarray:
+        shares = self._workers.ask(COMMANDS.index("render"), {})
+        return np.concatenate([np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in shares])
+
+    def close(self) -> None:
+        self._workers.close()

@@ -1,0 +1,70 @@
+"""Driving a simulator for a parent that keeps the episode contract. Only plain data goes through the channel."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from typing import Any
+
+COMMANDS = ("reset", "reset_rows", "step", "step_rows", "render")
+STEP_RESULTS = ("obs", "reward", "terminated", "truncated", "info")
+
+
+class Job:
+    def start(self, message: bytes) -> dict[str, Any]:
+        entry, keywords, num_envs, folder = json.loads(message)
+        if folder:
+            sys.modules[__package__].__path__.append(folder)
+        module, _, name = entry.partition(":")
+        if not module.startswith(__package__) or ":" in keywords.get("env_id", ""):
+            sys.path.append("")  # the user has named a module, which may lie in the current folder
+        try:
+            self._values = importlib.import_module(".values", __package__)
+            self._simulator = simulator = getattr(importlib.import_module(module), name)(num_envs, **keywords)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(f"{error}. Install it for {sys.executable}, or change python=.") from None
+        self._device = getattr(simulator, "torch_device", None)
+        spaces, dropped = self._values.describe_simulator(simulator)
+        limit = getattr(simulator, "max_episode_steps", None)
+        return {
+            "spaces": spaces,
+            "dropped": dropped,
+            "last_info": tuple(getattr(simulator, "last_info", ())),
+            "max_episode_steps": limit and int(limit),
+            "render_fps": float(getattr(simulator, "render_fps", 30)),
+            "torch_device": self._device and str(self._device),
+        }
+
+    def attach(self, shared: dict[str, Any], _first_row: int) -> None:
+        self._inputs, self._outputs = shared["inputs"], shared["outputs"]
+        if hasattr(self._simulator, "busy"):
+            self._simulator.busy = shared["busy"]
+
+    def run(self, command: int) -> Any:
+        name, inputs, simulator, values = COMMANDS[command], self._inputs, self._simulator, self._values
+        if name == "render":
+            if not hasattr(simulator, "render"):
+                raise NotImplementedError(f"{type(simulator).__name__} cannot be drawn: it has no render method.")
+            frames = values.to_numpy(simulator.render())
+            return frames.shape, frames.dtype.name, frames.tobytes()
+        mask = inputs["mask"].copy()
+        if not mask.any():
+            return None
+        if name.startswith("reset"):
+            seeds = inputs["seeds"].copy()
+            starts_over = name == "reset" and hasattr(simulator, "reset")
+            results = [simulator.reset(seeds) if starts_over else simulator.reset_rows(mask, seeds)]
+        else:
+            action = values.own_copy(inputs["action"], self._device)
+            values.synchronize(self._device)
+            skips = name == "step_rows" and hasattr(simulator, "step_rows")
+            results = simulator.step_rows(mask, action) if skips else simulator.step(action)
+        values.synchronize(self._device)
+        for key, result in zip(STEP_RESULTS, results):
+            values.write(self._outputs[key], result, key)
+        return None
+
+    def close(self) -> None:
+        if hasattr(self._simulator, "close"):
+            self._simulator.close()

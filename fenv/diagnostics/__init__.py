@@ -1,0 +1,1 @@
+"""`check_env` tests an env, and `doctor` a machine."""

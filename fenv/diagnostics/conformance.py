@@ -1,0 +1,221 @@
+"""`check_env`: does an env keep the contract that rollouts and agents rely on?"""
+
+import functools
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..bridge.callback.main_thread import run
+from ..checks import check_count
+from ..env import Env, TimeStep
+from ..spaces import Space
+from ..wrappers import AutoReset
+
+# How many episode ends must agree before a pattern counts as a fault rather than chance.
+_ENOUGH_ENDS = 8
+_REPLAY_STEPS = 16
+
+_FAULTS_OF_A_STEP = {
+    "not_finite": "the reward or an observation is NaN or infinite",
+    "obs_outside": "obs lies outside observation_space",
+    "final_obs_outside": "final_obs lies outside observation_space",
+    "final_obs_differs": "final_obs differs from obs, though no new episode began",
+}
+
+
+class EnvCheckError(AssertionError):
+    """An env breaks the contract."""
+
+
+def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None = None) -> None:
+    """Raise `EnvCheckError`, saying what is wrong, if `env` breaks the contract under random actions.
+
+    This checks structure and dtypes, spaces, jit and vmap, both key styles, repeatability and episode
+    boundaries. It resets and steps a simulator. `num_steps` is 1,024 for a native env and 256 for a
+    simulator; a warning says if no episode ended within it.
+    """
+    _require(isinstance(env, Env), f"{env!r} is not a fenv.Env. Subclass fenv.Env, or use fenv.from_gymnasium")
+    key = jax.random.key(0) if key is None else key
+    is_simulator = env.unwrapped.auto_resets and env.num_envs is not None
+    num_steps = check_count("num_steps", (256 if is_simulator else 1024) if num_steps is None else num_steps)
+    batch = env.num_envs if is_simulator and env.num_envs else 16
+
+    _check_declarations(env)
+    _check_types(env)
+    run(_check_repeatable, env, key, batch)
+    if env.is_pure:
+        run(_check_pure, env, key, batch)
+    _check_episodes(env, key, batch, num_steps)
+
+
+def _require(condition: Any, problem: str) -> None:
+    if not condition:
+        raise EnvCheckError(f"{problem}.")
+
+
+def _check_declarations(env: Env) -> None:
+    for name in ("observation_space", "action_space"):
+        space = getattr(env, name)
+        _require(isinstance(space, Space), f"{name} is {space!r}, but must come from fenv.spaces")
+    for path, leaf in jax.tree.leaves_with_path(env):
+        is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float)
+        _require(is_number, f"env{jax.tree_util.keystr(path)} is {leaf!r}. Mark it with fenv.static()")
+
+
+def _types(tree: Any) -> dict[str, str]:
+    return {
+        jax.tree_util.keystr(path): f"{'weakly typed ' * leaf.weak_type}{leaf.dtype}{list(leaf.shape)}"
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _require_same_types(name: str, one: Any, other: Any, where: tuple[str, str], advice: str) -> None:
+    first, second = _types(one), _types(other)
+    for path in sorted(first | second):
+        found = first.get(path, "missing"), second.get(path, "missing")
+        _require(found[0] == found[1], f"{name}{path} is {found[0]} {where[0]}, but {found[1]} {where[1]}. {advice}")
+    structures = {jax.tree.structure(one), jax.tree.structure(other)}
+    _require(len(structures) == 1, f"{name} changes structure. {advice}")
+
+
+def _trace(method: str, env: Env, *arguments: Any) -> tuple[Any, TimeStep]:
+    try:
+        result = jax.eval_shape(lambda env, *arguments: getattr(env, method)(*arguments), env, *arguments)
+    except Exception as error:
+        raise EnvCheckError(
+            f"{method} fails under jit, given {list(_types(arguments).values())}. Fields that set a shape or "
+            f"a Python branch need fenv.static(). {type(error).__name__}: {error}"
+        ) from error
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)
+    _require(is_pair, f"{method} must return (state, fenv.TimeStep)")
+    return result
+
+
+def _check_types(env: Env) -> None:
+    for key in (jax.random.key(0), jax.random.PRNGKey(0)):
+        state, first = _trace("reset", env, key)
+        next_state, second = _trace("step", env, state, jax.eval_shape(env.action_space.sample, key))
+        where, advice = ("after reset", "after step"), "Both must give the same keys, shapes and dtypes"
+        _require_same_types("state", state, next_state, where, advice)
+        _require_same_types("timestep", first, second, where, advice)
+
+    declared = jax.eval_shape(env.observation_space.sample, key)
+    for name in ("obs", "final_obs"):
+        where = "in the timestep", "in observation_space"
+        _require_same_types(name, getattr(second, name), declared, where, "Change one of them")
+    for name, kind in (("reward", "f"), ("terminated", "b"), ("truncated", "b")):
+        value = getattr(second, name)
+        wanted = "one float" if kind == "f" else "one bool"
+        is_right = getattr(value, "shape", None) == () and value.dtype.kind == kind
+        _require(is_right, f"{name} is {list(_types(value).values())}, but must be {wanted}")
+    _require(isinstance(second.info, dict), "info must be a dict")
+
+
+def _equal(one: Any, other: Any) -> jax.Array:
+    return jnp.all(jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other)), bool))
+
+
+def _close(one: Any, other: Any) -> bool:
+    def close(a: jax.Array, b: jax.Array) -> bool:
+        return np.allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+    return jax.tree.all(jax.tree.map(close, one, other))
+
+
+def _random_step(env: Env, state: Any, key: jax.Array) -> tuple[Any, TimeStep]:
+    return env.step(state, env.action_space.sample(key))
+
+
+def _check_repeatable(env: Env, key: jax.Array, batch: int) -> None:
+    def play() -> Any:
+        # A new function each time, so that it is traced anew and Python-side randomness shows.
+        def one_env(env: Env, key: jax.Array) -> Any:
+            state, first = env.reset(key)
+            keys = jax.random.split(jax.random.fold_in(key, 1), _REPLAY_STEPS)
+            rest = jax.lax.scan(functools.partial(_random_step, env), state, keys)[1]
+            return jax.tree.map(jnp.mean, (first.obs, rest.obs, rest.reward, rest.done))
+
+        return jax.jit(jax.vmap(one_env, in_axes=(None, 0)))(env, jax.random.split(key, batch))
+
+    _require(_close(play(), play()), "The same key gave different results. Draw all randomness from the key")
+
+
+def _check_pure(env: Env, key: jax.Array, batch: int) -> None:
+    keys = jax.random.split(key, batch)
+    step = jax.jit(jax.vmap(functools.partial(_random_step, env)))
+    state, _ = jax.jit(jax.vmap(env.reset))(keys)
+    later, first = step(state, keys)
+    step(later, keys)
+    _require(_close(first, step(state, keys)[1]), "Stepping one state twice gave different results")
+
+
+def _observe_steps(env: Env, key: jax.Array, num_steps: int) -> dict[str, jax.Array]:
+    """Facts about each step of one env. Only flags are kept, so that images do not fill the memory."""
+    space = env.observation_space
+    state, start = env.reset(key)
+
+    def step(carry: tuple, key: jax.Array) -> tuple[tuple, dict[str, jax.Array]]:
+        state, before, last_start = carry
+        state, ts = _random_step(env, state, key)
+        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((ts.reward, ts.obs, ts.final_obs))]
+        facts = {
+            "not_finite": ~jnp.array(finite).all(),
+            "obs_outside": ~space.contains(ts.obs),
+            "final_obs_outside": ~space.contains(ts.final_obs),
+            "final_obs_differs": ~ts.done & ~_equal(ts.obs, ts.final_obs),
+            "done": ts.done,
+            "final_is_next": _equal(ts.final_obs, ts.obs),
+            "final_is_previous": _equal(ts.final_obs, before),
+            "start_repeats": _equal(ts.obs, last_start),
+        }
+        last_start = jax.tree.map(lambda new, old: jnp.where(ts.done, new, old), ts.obs, last_start)
+        return (state, ts.obs, last_start), facts
+
+    keys = jax.random.split(jax.random.fold_in(key, 1), num_steps)
+    facts = jax.lax.scan(step, (state, start.obs, start.obs), keys)[1]
+    is_sound = space.contains(start.obs) & _equal(start.obs, start.final_obs) & ~start.done
+    return facts | {"start": start.obs, "start_is_sound": is_sound}
+
+
+def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> None:
+    looping = env if env.auto_resets else AutoReset(env)
+    observe = jax.vmap(lambda key: _observe_steps(looping, key, num_steps))
+    facts = jax.device_get(run(jax.jit(observe), jax.random.split(key, batch)))
+    _require(
+        facts["start_is_sound"].all(),
+        "After reset, obs must lie in observation_space, final_obs must equal it, and neither flag may be set",
+    )
+    for name, fault in _FAULTS_OF_A_STEP.items():
+        faulty_steps = facts[name].any(axis=0)
+        _require(not faulty_steps.any(), f"On step {faulty_steps.argmax() + 1}, {fault}")
+
+    done = facts["done"]
+    if not done.any() and env.auto_resets:
+        warnings.warn(f"No episode ended in {num_steps} steps, so no boundary was checked.", stacklevel=3)
+    # What follows judges restarts by their pattern, which is needless where they are our own.
+    if done.sum() < _ENOUGH_ENDS or isinstance(looping, AutoReset):
+        return
+    later = np.cumsum(done, axis=1) - done > 0
+    _require(
+        done[:, 0].any() or later.sum() < _ENOUGH_ENDS or not done[later].all(),
+        "Every episode after the first lasts one step. Restart the whole state, counters included",
+    )
+    moves = ~facts["final_is_previous"]
+    _require(
+        not (facts["final_is_next"][done].all() and moves.any()),
+        "At every episode's end, final_obs equals obs. final_obs must be the observation that the episode "
+        "ended on, and obs the first of a new episode",
+    )
+    _require(
+        moves[done].any() or done.all() or moves[~done].mean() < 0.99,
+        "At every episode's end, final_obs is the observation from before the action, not after it",
+    )
+    starts = np.concatenate([leaf.reshape(batch, -1) for leaf in jax.tree.leaves(facts["start"])], axis=1)
+    starts_vary = len(np.unique(starts, axis=0)) > batch / 2 + 0.5
+    _require(
+        not (starts_vary and facts["start_repeats"][done].all()),
+        "Every episode replays its env's first start. Draw a new start for each episode",
+    )

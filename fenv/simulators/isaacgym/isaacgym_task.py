@@ -1,0 +1,160 @@
+"""An IsaacGymEnvs task, whichever way it times its resets.
+
+Most tasks return an episode's last observation, and reset during the next step, before or after its
+physics. Some reset within the step that ends it. Here all give the last observation, and then the new start.
+"""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+import inspect
+import random
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+from fenv_guest import values
+
+
+def make(num_envs: int, task: str, sim_device: str, render_device: str | None, limit: int | None, cfg: dict) -> Any:
+    importlib.import_module("isaacgym")  # it refuses to load after torch
+    import hydra
+    import isaacgymenvs
+    from omegaconf import OmegaConf
+
+    folder = Path(isaacgymenvs.__file__).resolve().parent / "cfg"
+    tasks = sorted(path.stem for path in folder.glob("task/*.yaml"))
+    if task not in tasks:
+        raise ValueError(
+            f"IsaacGymEnvs has no task {task!r}. The closest are {difflib.get_close_matches(task, tasks, 3, 0)}."
+        )
+    pipeline = "cpu" if sim_device == "cpu" else "gpu"
+    with hydra.initialize_config_dir(config_dir=str(folder), version_base="1.1"):
+        overrides = [f"task={task}", f"num_envs={num_envs}", f"sim_device={sim_device}", f"pipeline={pipeline}"]
+        config = hydra.compose(config_name="config", overrides=overrides)
+    config.task.env.numEnvs = num_envs
+    for path, value in cfg.items():
+        if OmegaConf.select(config.task, path, default=KeyError) is KeyError:
+            raise ValueError(
+                f"The config of {task} has no setting {path!r}. Paths start as in its file: 'env.envSpacing'."
+            )
+        OmegaConf.update(config.task, path, value)
+    _seed(0)  # for what is drawn once, at start-up: `make` takes a seed, but never uses it
+    env = isaacgymenvs.make(
+        seed=0,
+        task=task,
+        num_envs=num_envs,
+        sim_device=sim_device,
+        rl_device=sim_device,
+        graphics_device_id=int((render_device or sim_device).partition(":")[2] or 0),
+        headless=True,
+        force_render=False,
+        cfg=config,
+    )
+    if limit is not None:
+        env.max_episode_length = limit + 1  # tasks end one step before it
+    return IsaacGymTask(env)
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    importlib.import_module("torch").manual_seed(seed)
+
+
+class IsaacGymTask:
+    def __init__(self, env: Any):
+        if getattr(env, "num_agents", 1) != 1 or not hasattr(env, "compute_observations"):
+            raise ValueError(f"fenv needs a task of one agent with a compute_observations method, unlike {env}.")
+        self._torch, self._env, self._reset_idx = importlib.import_module("torch"), env, env.reset_idx
+        # The hand tasks also want to know whose goals to redraw.
+        self._takes_goals = "goal_env_ids" in inspect.signature(env.reset_idx).parameters
+        self.torch_device = env.device
+        self.render_fps = 1 / (env.dt * env.control_freq_inv)
+        self.action_space = values.box([env.num_acts], low=-1, high=1)
+        is_on_gpu = self.torch_device != "cpu"
+        self._generator = (
+            self._torch.cuda.default_generators[self._torch.device(env.device).index]
+            if is_on_gpu
+            else self._torch.default_generator
+        )
+        self._before_reset: Any = None
+        self._draw_of_reset: Any = None
+        self._restarted = np.zeros(env.num_envs, bool)
+        # One step with every env flagged shows the timing: a reset before the physics leaves a count of 1.
+        env.reset_buf[:] = 1
+        with mock.patch.object(env, "reset_idx", wraps=self._reset_idx) as spy:
+            self._obs = self._groups(env.step(env.zero_actions())[0])
+        self._resets_before_physics = spy.called and bool((env.progress_buf == 1).all())
+        groups = {name: values.box(group.shape[1:]) for name, group in self._obs.items()}
+        self.observation_space = {"type": "Dict", "spaces": groups}
+
+    def _groups(self, obs: dict[str, Any]) -> dict[str, np.ndarray]:
+        names = {"obs": "policy", "states": "critic"}
+        return {names.get(name, name): values.to_numpy(group).copy() for name, group in obs.items()}
+
+    def _observe(self) -> dict[str, np.ndarray]:
+        env = self._env
+        env.compute_observations()
+        if env.dr_randomizations.get("observations"):
+            env.obs_buf = env.dr_randomizations["observations"]["noise_lambda"](env.obs_buf)
+        return self._groups(env.reset())  # which clips the buffers, and resets nothing
+
+    def reset(self, seeds: np.ndarray) -> Any:
+        _seed(int(seeds[0]))
+        self._restarted[:] = False
+        return self.reset_rows(np.ones(len(seeds), bool), seeds)
+
+    def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        waiting = mask & ~self._restarted
+        if waiting.any():
+            rows = self._torch.as_tensor(np.flatnonzero(waiting), device=self.torch_device)
+            self._env.reset_buf[rows] = 1  # domain randomisation redraws the flagged envs alone
+            self._draw_of_reset = self._generator.get_state()
+            self._reset_idx(*[rows] * (1 + self._takes_goals))
+            self._env.reset_buf[rows] = int(self._resets_before_physics)
+            self._env.progress_buf[rows] = 0
+            for name, group in self._observe().items():
+                self._obs[name][waiting] = group[waiting]
+        return self._obs
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        env, self._before_reset = self._env, None
+        env.reset_idx = self._repeat_reset if self._resets_before_physics else self._observe_and_reset
+        try:
+            obs, reward, done, _ = env.step(action)
+        finally:
+            env.reset_idx = self._reset_idx
+        self._obs, done = self._groups(obs), values.to_numpy(done) != 0
+        last_obs, progress = self._obs, values.to_numpy(env.progress_buf)
+        # Left standing, a flag would spend the next step on a reset.
+        env.reset_buf[:] = 0
+        self._restarted = done & (progress == 0) & (self._before_reset is not None)
+        if self._restarted.any():
+            final, progress = self._before_reset
+            last_obs = {name: group.copy() for name, group in self._obs.items()}
+            for name, group in last_obs.items():
+                group[self._restarted] = final[name][self._restarted]
+        # extras["time_outs"] is computed after such a reset has zeroed the count, and is then never true.
+        truncated = done & (progress >= env.max_episode_length - 1)
+        return last_obs, reward, done & ~truncated, truncated, {}
+
+    def _observe_and_reset(self, *args: Any, **kwargs: Any) -> Any:
+        if self._before_reset is None:
+            self._before_reset = self._observe(), values.to_numpy(self._env.progress_buf).copy()
+        return self._reset_idx(*args, **kwargs)
+
+    def _repeat_reset(self, *args: Any, **kwargs: Any) -> Any:
+        """Draw the start that `reset_rows` showed, again.
+
+        Such tasks hand a reset to the physics themselves, merged with new goals: of several such calls
+        in one step, Isaac Gym may keep only the last. So ours served only to show the start.
+        """
+        present = self._generator.get_state()
+        self._generator.set_state(self._draw_of_reset)
+        try:
+            return self._reset_idx(*args, **kwargs)
+        finally:
+            self._generator.set_state(present)

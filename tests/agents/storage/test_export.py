@@ -1,0 +1,77 @@
+"""ONNX export, against onnxruntime."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from stored import STORED
+from test_ppo import SMALL, Matching, train
+from test_ppo_features import COMBINED
+from toys import KEY, Everything, keys, looping
+
+from fenv_agents import export_onnx
+from fenv_agents.cli import main
+from fenv_agents.storage import export
+
+pytestmark = pytest.mark.simulator("jax2onnx")
+
+RUN_ALONE = """
+import sys, numpy, onnxruntime
+session, inputs = onnxruntime.InferenceSession("policy.onnx"), dict(numpy.load("inputs.npz"))
+numpy.savez("outputs.npz", *session.run(None, inputs))
+assert "jax" not in sys.modules and [entry.name for entry in session.get_inputs()] == ["sign"]
+"""
+
+
+def test_onnxruntime_alone_gives_the_same_actions_from_raw_observations(tmp_path):
+    ppo = SMALL.replace(actor_keys="sign", total_steps=5000)
+    policy = ppo.policy(train(ppo, looping(Matching(1000)), KEY)[0])
+    export_onnx(policy, tmp_path / "policy.onnx")
+    signs = np.random.default_rng(0).uniform(998, 1002, 1000).astype(np.float32)
+    np.savez(tmp_path / "inputs.npz", sign=signs)
+    subprocess.run([sys.executable, "-c", RUN_ALONE], cwd=tmp_path, check=True)
+
+    gear, throttle = np.load(tmp_path / "outputs.npz").values()
+    _, expected = jax.vmap(lambda sign: policy((), KEY, {"sign": sign}))(signs)
+    np.testing.assert_array_equal(gear, expected["gear"])
+    np.testing.assert_allclose(throttle, expected["throttle"], atol=1e-5, rtol=0)
+    assert np.ptp(throttle) > 1
+
+
+def test_images_masks_and_memory_follow_an_episode(tmp_path):
+    import onnxruntime
+
+    task = Everything()
+    policy = jax.jit(lambda: COMBINED.untrained_actor(KEY, task.observation_space, task.action_space))()
+    interface = export_onnx(policy, tmp_path / "policy.onnx")
+    names = [[entry["name"] for entry in interface[side]] for side in ("inputs", "outputs")]
+    assert names[0] == ["action_mask", "level", "sensors/camera", "sensors/joints", "memory"]
+    assert names[1] == ["action/gear", "action/grip", "action/move", "next_memory"]
+
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["fenv"])["inputs"] == interface["inputs"]
+    carry, memory, act = policy.init(), np.zeros((1, 8), np.float32), jax.jit(policy)
+    for obs in map(jax.jit(task.observe), keys(5)):
+        obs["sensors"]["joints"] -= 1000
+        carry, action = act(carry, KEY, obs)
+        parts = {name: np.asarray(part)[None] for name, part in policy.roles.read(obs, names[0]).items()}
+        *actual, memory = session.run(None, parts | {"memory": memory})
+        for got, expected in zip([*actual, memory], jax.tree.leaves((action, carry)), strict=True):
+            np.testing.assert_allclose(got[0], expected, atol=1e-5)
+
+
+def test_the_command_writes_only_a_model_that_passed_the_check(tmp_path, capsys, monkeypatch):
+    command = ["export", str(STORED / "format-1"), "--out", str(tmp_path / "policy.onnx")]
+    convert = export._convert
+    with monkeypatch.context() as patch:
+        patch.setattr(export, "_convert", lambda module, act, *rest: convert(module, lambda obs: act(-obs), *rest))
+        assert main(command) == 1
+    assert "action differs in" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out)["inputs"] == [{"name": "obs", "shape": ["batch", 4], "dtype": "float32"}]
+    assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]

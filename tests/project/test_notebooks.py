@@ -1,0 +1,166 @@
+"""The notebooks run at a reduced size, set up Colab, and are stored as scripts/run-notebooks.py leaves them."""
+
+import importlib.util
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+
+import pytest
+from paths import ROOT
+
+NEEDS = {
+    "1_quick_start": ["imageio_ffmpeg"],
+    "2_your_own_env": ["imageio_ffmpeg"],
+    "3_hyperparameter_search": [],
+    "4_maniskill": ["imageio_ffmpeg", "mani_skill"],
+    "5_bring_your_own": ["imageio_ffmpeg", "minigrid", "stable_baselines3"],
+}
+MAX_BYTES = 400_000
+MACHINE_PATH = re.compile(r"(?<![\w.])/(home|Users|root|work|tmp|var|usr|opt|mnt|content)/|site-packages|\b[A-Z]:\\")
+
+every_notebook = pytest.mark.parametrize("name", NEEDS)
+
+
+def path_of(name):
+    return ROOT / "notebooks" / f"{name}.ipynb"
+
+
+def cells_of(name, kind):
+    return [cell for cell in json.loads(path_of(name).read_bytes())["cells"] if cell["cell_type"] == kind]
+
+
+def outputs_of(cells):
+    return [output for cell in cells for output in cell["outputs"]]
+
+
+def pictures_in(outputs):
+    return sum(bool({"image/png", "text/html"} & set(output.get("data", {}))) for output in outputs)
+
+
+def test_every_notebook_is_listed():
+    assert sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")) == list(NEEDS)
+
+
+@pytest.mark.simulator("nbclient")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=list(map(pytest.mark.simulator, needs))) for name, needs in NEEDS.items()]
+)
+def test_runs_at_reduced_size(name, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    monkeypatch.setenv("FENV_QUICK", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)  # the kernel's default draws inline
+    notebook = nbformat.read(path_of(name), as_version=4)
+    nbformat.validate(notebook)
+    nbclient.NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
+    outputs = outputs_of(cell for cell in notebook.cells if cell.cell_type == "code")
+    assert pictures_in(outputs) == pictures_in(outputs_of(cells_of(name, "code"))) > 0
+
+
+@every_notebook
+def test_is_stored_small_and_fully_executed(name):
+    assert path_of(name).stat().st_size < MAX_BYTES
+    cells = cells_of(name, "code")
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert not any(cell["metadata"] for cell in cells)
+    assert not cells[0]["outputs"]
+
+
+@every_notebook
+def test_stored_outputs_hold_no_errors_warnings_or_paths(name):
+    for output in outputs_of(cells_of(name, "code")):
+        assert output["output_type"] != "error"
+        assert output.get("name") != "stderr"
+        text = "".join(output.get("text") or output["data"].get("text/plain", ""))
+        assert not MACHINE_PATH.search(text)
+        assert "\r" not in text
+
+
+@every_notebook
+def test_the_files_that_it_names_exist(name):
+    text = "\n".join("".join(cell["source"]) for cell in cells_of(name, "markdown"))
+    for target in re.findall(r"\]\((.+?)\)", text):
+        assert (ROOT / "notebooks" / target).is_file()
+    for target in re.findall(r"`((?:docs|examples)/.+?)`", text):
+        assert (ROOT / target).is_file()
+
+
+class Machine:
+    """Runs a notebook's first cell as if fenv were absent, and notes the commands instead of running them."""
+
+    def __init__(self, monkeypatch, folder):
+        self.installed, self.has_gpu, self.status, self.commands, self.share = False, False, 0, [], folder / "share"
+        find_spec = importlib.util.find_spec
+        monkeypatch.setattr(importlib.util, "find_spec", lambda *args: find_spec(*args) if self.installed else None)
+        monkeypatch.setattr(shutil, "which", lambda program: program if self.has_gpu else None)
+        monkeypatch.setattr(subprocess, "run", self._run)
+        monkeypatch.setitem(sys.modules, "google.colab", object())
+
+    def _run(self, command, **_):
+        self.commands.append(command)
+        return subprocess.CompletedProcess(command, self.status, "", "what went wrong")
+
+    def set_up(self, name, source=""):
+        code = "".join(cells_of(name, "code")[0]["source"])
+        assert code.count('FENV_SOURCE = ""') == 1
+        code = code.replace('FENV_SOURCE = ""', f"FENV_SOURCE = {str(source)!r}")
+        exec(code.replace('"/usr/share"', repr(str(self.share))), {})
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    return Machine(monkeypatch, tmp_path)
+
+
+@every_notebook
+def test_setup_does_nothing_where_fenv_is_installed(name, machine):
+    machine.installed = True
+    machine.set_up(name)
+    assert not machine.commands
+
+
+@every_notebook
+@pytest.mark.parametrize("source", ["", "fenv-jax", "no/such/clone"])
+def test_setup_refuses_a_source_that_is_unset_or_missing(name, source, machine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match="FENV_SOURCE"):
+        machine.set_up(name, source)
+    assert not machine.commands
+
+
+@every_notebook
+def test_setup_installs_from_the_source_with_extras_that_exist(name, machine, tmp_path):
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    address = tmp_path.resolve().as_uri()
+    for source, expected in [(tmp_path, address), (f"git+{address}", f"git+{address}")]:
+        machine.set_up(name, source)
+        wanted, location = machine.commands[-1][-1].split(" @ ")
+        assert location == expected
+        assert set(re.findall(r"\w+", wanted.removeprefix("fenv-jax"))) <= set(extras)
+
+
+@every_notebook
+def test_setup_says_why_an_install_failed(name, machine, tmp_path):
+    machine.status = 1
+    with pytest.raises(RuntimeError, match="what went wrong"):
+        machine.set_up(name, tmp_path)
+
+
+@pytest.mark.parametrize(("has_gpu", "package", "manifests"), [(False, "mesa-lavapipe", 0), (True, "libvulkan", 2)])
+def test_setup_gives_colab_a_vulkan_driver(has_gpu, package, manifests, machine, tmp_path):
+    machine.has_gpu = has_gpu
+    machine.set_up("4_maniskill", tmp_path)
+    assert package in machine.commands[0]
+    assert len([json.loads(path.read_text())["ICD"] for path in machine.share.rglob("*.json")]) == manifests
+
+
+def test_setup_leaves_the_drivers_of_other_machines_alone(machine, tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "google.colab")
+    machine.has_gpu = True
+    machine.set_up("4_maniskill", tmp_path)
+    assert len(machine.commands) == 1
+    assert not machine.share.exists()

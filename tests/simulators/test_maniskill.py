@@ -1,0 +1,275 @@
+"""Real ManiSkill. test_contract.py compares it with a plain loop."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from toys import KEY, keys, random_policy, rollout
+
+import fenv
+from fenv.bridge.callback import handle
+from fenv_agents import PPO
+
+pytestmark = pytest.mark.simulator("mani_skill")
+
+
+def push_cube(num_envs=2, **options):
+    return fenv.make("maniskill/PushCube-v1", num_envs=num_envs, sim_backend="physx_cpu", **options)
+
+
+def simulator_of(env):
+    return handle.find(env.handle_number)._host.simulator
+
+
+# One env is the class that also serves CUDA, with torch tensors over DLPack. More are NumPy-batched copies of it.
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_conformance(num_envs, transport):
+    with push_cube(num_envs, max_episode_steps=4, transport=transport) as env:
+        assert (env.observation_space.shape, env.action_space.shape) == ((35,), (8,))
+        fenv.check_env(env, num_steps=40)
+
+
+@pytest.mark.parametrize("reseeds", [True, False], ids=["as on CPU", "as in a CUDA batch"])
+def test_the_key_decides_every_start_and_torchs_generator_none(reseeds):
+    import torch
+
+    def cube_starts(key, torch_seed):
+        before = torch.manual_seed(torch_seed).get_state()
+        obs = np.asarray(rollout(env, policy, key, num_steps=10).obs)
+        assert torch.equal(before, torch.get_rng_state())
+        return obs[:, 0, -7].tolist()
+
+    with push_cube(1, max_episode_steps=1) as env:
+        policy = random_policy(env)
+        simulator_of(env).reseeds_every_episode = reseeds
+        starts = cube_starts(KEY, 1)
+        assert len(set(starts) | set(cube_starts(jax.random.key(1), 1))) == 20
+        assert cube_starts(KEY, 2) == starts
+
+
+@pytest.mark.parametrize("ignore", [False, True])
+def test_success_survives_the_reset_and_can_be_ignored(ignore):
+    with push_cube(1, ignore_terminations=ignore, reward_mode="sparse") as env:
+        state, first = env.reset(KEY)
+        task = simulator_of(env).env
+        task.obj.set_pose(
+            type(task.obj.pose).create_from_pq(task.goal_region.pose.p + task.obj.pose.p.new([0, 0, 0.019]))
+        )
+        _, timestep = env.step(state, jnp.zeros(8))
+    assert not first.info["success"]
+    assert timestep.info["success"]
+    assert (timestep.reward.dtype, timestep.reward) == (np.float32, 1)
+    assert timestep.terminated != ignore
+    goal_to_cube = lambda obs: float(jnp.linalg.norm(obs[-7:-5] - obs[-10:-8]))  # noqa: E731
+    assert goal_to_cube(timestep.final_obs) == pytest.approx(0, abs=0.01)
+    assert goal_to_cube(timestep.obs) == pytest.approx(0 if ignore else 0.2, abs=0.01)
+
+
+def test_the_tasks_limit_is_fifty_steps():
+    with push_cube() as env:
+        result = fenv.evaluate(env, fenv.as_policy(lambda key, obs: jnp.zeros(8)), KEY, 2)
+    assert (result.lengths.tolist(), result.success_once.tolist()) == ([50, 50], [False, False])
+
+
+@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 0), ("rgbd", 2, 2)])
+def test_cameras_keep_their_dtypes_and_final_frames(mode, num_envs, num_workers):
+    import gymnasium
+
+    with push_cube(num_envs, obs_mode=mode, num_workers=num_workers, max_episode_steps=1) as env:
+        state, _ = jax.vmap(env.reset)(keys(num_envs))
+        timestep = jax.device_get(jax.vmap(env.step)(state, jnp.ones((num_envs, 8)))[1])
+    original = gymnasium.make("PushCube-v1", obs_mode=mode, render_backend="cpu")
+    original.reset(seed=int(fenv.bridge.seed_from_key(keys(num_envs)[-1])))
+    expected = original.step(np.ones(8, np.float32))[0]["sensor_data"]["base_camera"]
+    final, fresh = (obs["sensor_data"]["base_camera"] for obs in (timestep.final_obs, timestep.obs))
+    assert {name: image.dtype.name for name, image in final.items()} == (
+        {"rgb": "uint8", "depth": "int16"} if mode == "rgbd" else {"rgb": "uint8"}
+    )
+    for name, image in final.items():
+        np.testing.assert_array_equal(image[-1], expected[name][0])
+        assert (image != fresh[name]).any()
+
+
+def test_state_dict_holds_the_numbers_of_state():
+    with push_cube(obs_mode="state_dict") as nested, push_cube() as flat:
+        parts, vector = (jax.vmap(env.reset)(keys(2))[1].obs for env in (nested, flat))
+    np.testing.assert_array_equal(parts["agent"]["qpos"], vector[:, :9])
+    np.testing.assert_array_equal(parts["extra"]["obj_pose"], vector[:, -7:])
+
+
+@pytest.mark.parametrize(
+    ("control_mode", "num_envs", "num_workers"),
+    [("pd_joint_delta_pos", 1, 0), ("pd_joint_target_delta_pos", 2, 2), ("pd_ee_target_delta_pos", 2, 0)],
+)
+def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers):
+    options = {"control_mode": control_mode, "num_workers": num_workers, "max_episode_steps": 30}
+    with push_cube(num_envs, rewind=True, ignore_terminations=True, **options) as env:
+        # One sequence for all envs, biased downwards so that the arm meets the table.
+        actions = (
+            jax.vmap(env.action_space.sample)(keys(40))
+            .at[:, 2 if "ee" in control_mode else 1]
+            .set(-1 if "ee" in control_mode else 1)
+        )
+        play = jax.jit(lambda state, actions: jax.lax.scan(jax.vmap(env.step, (0, None)), state, actions))
+        middle, _ = play(jax.vmap(env.reset)(keys(num_envs))[0], actions[:20])
+        end, first = play(middle, actions[20:])
+        assert np.flatnonzero(first.done[:, 0]).tolist() == [9]
+        assert first.info["elapsed_steps"][8:11, 0].tolist() == [29, 30, 1]
+        play(end, actions[:20])
+        chex.assert_trees_all_equal((end, first), play(middle, actions[20:]))
+
+        last = np.full(num_envs, -1)
+        _, branched = play(jax.tree.map(lambda leaf: leaf[last], middle), actions[20:])
+        chex.assert_trees_all_equal(branched, jax.tree.map(lambda leaf: leaf[:, last], first))
+
+
+def test_rewind_is_exact_while_the_gripper_pushes_the_cube():
+    with push_cube(1, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:
+        step, history = jax.jit(env.step), []
+        state, timestep = start = env.reset(KEY)
+        for t in range(30):
+            target = timestep.obs[-7:-4] + jnp.array([-0.05 if t < 9 else 0.05, 0, 0])
+            action = jnp.append(jnp.clip(8 * (target - timestep.obs[18:21]), -1, 1), -1)
+            history.append((state, action, step(state, action)))
+            state, timestep = history[-1][2]
+        assert timestep.obs[-7] - start[1].obs[-7] > 0.1
+        for index in np.random.default_rng(0).integers(30, size=90):
+            state, action, result = history[index]
+            chex.assert_trees_all_equal(step(state, action), result)
+
+
+def test_rewind_leaves_free_motion_and_cameras_as_they_are():
+    def play(rewind):
+        with push_cube(1, obs_mode="rgb", rewind=rewind) as env:
+            return jax.device_get(rollout(env, random_policy(env), KEY, num_steps=4).final_obs)
+
+    plain, rewound = play(False), play(True)
+    chex.assert_trees_all_close(plain["agent"], rewound["agent"], atol=1e-4)
+    assert np.mean(plain["sensor_data"]["base_camera"]["rgb"] != rewound["sensor_data"]["base_camera"]["rgb"]) < 1e-3
+
+
+def test_rewind_restores_what_a_task_keeps_outside_the_physics():
+    with fenv.make("maniskill/RollBall-v1", sim_backend="physx_cpu", rewind=True) as env:
+        state, _ = env.reset(KEY)
+        reward = env.step(state, jnp.zeros(8))[1].reward
+        simulator_of(env).env.reached_status[:] = 1  # as if another branch had touched the ball
+        assert env.step(state, jnp.zeros(8))[1].reward == reward
+
+
+def test_a_partial_reset_keeps_the_targets_of_running_envs(monkeypatch):
+    import torch
+
+    # Partial resets need a CUDA batch. This double for one resets every row's target, as ManiSkill's does.
+    with push_cube(1, control_mode="pd_joint_target_delta_pos") as env:
+        scene = simulator_of(env)
+        arm = scene.env.agent.controller.controllers["arm"]
+        arm._target_qpos = torch.ones(2, 7)
+        monkeypatch.setattr(scene.env, "reset", lambda **_: (arm._target_qpos.zero_(), {}))
+        scene.reset_rows(np.array([False, True]), np.arange(2))
+        assert arm._target_qpos[:, 0].tolist() == [1, 0]
+
+
+def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfig):
+    planner = runpy.run_path(str(pytestconfig.rootpath / "examples" / "random_shooting.py"))
+    with push_cube(8, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:
+        planned = jax.jit(planner["play"], static_argnums=2)(env, KEY, 12)
+        random = rollout(env, random_policy(env), KEY, num_steps=12)
+    assert planned.info["elapsed_steps"].tolist() == list(range(1, 13))
+    assert planned.reward.sum() > 1.3 * random.reward.sum(axis=0).mean()
+
+
+def test_ppo_acts_on_cameras_while_its_critic_reads_the_state():
+    ppo = PPO(num_steps=4, total_steps=16, num_epochs=1, actor_keys="sensor_data", critic_keys="state")
+    with push_cube(obs_mode="state+rgb+depth", max_episode_steps=3) as env:
+        start = jax.jit(PPO.init)(ppo, env, KEY)
+        state, metrics = jax.jit(PPO.update)(ppo, env, start)
+    images = [part for part in state.actor.roles.parts if part.is_image]
+    assert [(part.name, part.space.dtype) for part in images] == [
+        ("sensor_data/base_camera/depth", np.int16),
+        ("sensor_data/base_camera/rgb", np.uint8),
+    ]
+    assert state.critic_network.inputs == ("state",)
+    assert (metrics["episodes"], metrics["nonfinite_steps"], metrics["nonfinite_gradients"]) == (2, 0, 0)
+    encoders = [one.actor.params["network"]["encoder"] for one in (start, state)]
+    assert all(jax.tree.leaves(jax.tree.map(lambda old, new: (old != new).any(), *encoders)))
+
+
+def test_ppo_trains_it_as_one_program():
+    with push_cube(max_episode_steps=5) as env:
+        _, metrics = jax.jit(PPO.train)(PPO(num_steps=10, total_steps=40), env, KEY)
+    assert (metrics["episodes"].tolist(), metrics["success_once"].tolist()) == ([4, 4], [0, 0])
+    assert np.isfinite(metrics["policy_loss"]).all()
+
+
+def test_recording(tmp_path):
+    from videos import read_frames
+
+    with push_cube(max_episode_steps=3) as env:
+        frames = read_frames(fenv.record(env, random_policy(env), KEY, tmp_path / "push.mp4", tile_size=128))
+    assert frames.shape == (4, 128, 258, 3)
+    assert np.abs(frames[2] - frames[0]).max() > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("PushCub-v1", {}, "Did you mean 'PushCube-v1'"),
+        ("PushCube-v1", {"num_envs": 4096}, "limit is 512"),
+        ("PushCube-v1", {"rewind": True, "reconfiguration_freq": 1}, "rebuilds its scene"),
+    ],
+)
+def test_bad_input(name, options, message):
+    with pytest.raises(ValueError, match=message):
+        fenv.make(f"maniskill/{name}", sim_backend="physx_cpu", **options)
+
+
+def test_devices_become_maniskills_backends(monkeypatch):
+    import torch
+
+    from fenv.simulators import maniskill
+
+    def backends(**devices):
+        keywords = fenv.make("maniskill/PushCube-v1", **devices).args[1]
+        return keywords["sim_backend"], keywords["render_backend"]
+
+    with fenv.make("maniskill/PushCube-v1", sim_device="cpu", render_device="cpu") as env:
+        assert env.spec.torch_device == "cpu"
+    # From here on, a double of a machine with two GPUs, on which nothing is built.
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(maniskill, "from_simulator", lambda factory, **_: factory)
+    assert backends(sim_device="cuda", render_device="cuda:1") == ("physx_cuda:0", "sapien_cuda:1")
+    assert backends(sim_device="cuda:1") == ("physx_cuda:1", "gpu:1")
+    with pytest.raises(ValueError, match="sees only 'cpu', 'cuda:0', 'cuda:1'"):
+        backends(render_device="cuda:2")
+    with pytest.raises(ValueError, match="Give one of them"):
+        backends(sim_device="cpu", sim_backend="physx_cpu")
+
+
+def test_a_missing_vulkan_device_is_explained(tmp_path):
+    command = [sys.executable, "-m", "fenv_agents", "train", "maniskill/PushCube-v1"]
+    settings = os.environ | dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))
+    result = subprocess.run(command, env=settings, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "needs a Vulkan device" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.gpu
+def test_one_batched_scene_on_cuda():
+    # In a new process, since PhysX must be told of the GPU before any CPU scene exists.
+    program = """
+import fenv
+for transport in ("dlpack", "host"):
+    with fenv.make("maniskill/PushCube-v1", num_envs=64, max_episode_steps=4, transport=transport) as env:
+        assert env.spec.torch_device.startswith("cuda")
+        fenv.check_env(env, num_steps=20)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
