@@ -1,13 +1,14 @@
 """The environment interface and the record that it returns."""
 
 import abc
+import copy
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from .spaces import Space
-from .struct import Struct, field_names
+from .struct import Struct, field_names, set_fields
 
 
 class TimeStep(Struct):
@@ -102,7 +103,24 @@ class Env(Struct, abc.ABC):
         return None
 
     @property
+    def device(self) -> str | None:
+        """Where a simulator's arrays are: "cpu" or "cuda". None for an env that runs wherever JAX does."""
+        return None
+
+    @property
+    def has_curriculum(self) -> bool:
+        """Whether playing changes what later episodes are like, so that evaluating here would disturb training."""
+        return False
+
+    @property
     def unwrapped(self) -> "Env":
+        return self
+
+    def staggered(self) -> "Env":
+        """A copy whose `reset` counts a random share of the time limit as used, so a batch does not end in step.
+
+        Later episodes are whole. The original env can step the copy's state. Without a time limit, this is `self`.
+        """
         return self
 
     def close(self) -> None:
@@ -148,6 +166,14 @@ class Wrapper(Env):
     def render(self, state: Any) -> jax.Array:
         return self.env.render(self.inner_state(state))
 
+    def staggered(self) -> Env:
+        inner = self.env.staggered()
+        if inner is self.env:
+            return self
+        wrapper = copy.copy(self)  # a subclass's constructor may take other arguments than its fields
+        set_fields(wrapper, env=inner)
+        return wrapper
+
     def close(self) -> None:
         self.env.close()
 
@@ -174,6 +200,14 @@ class Wrapper(Env):
     @property
     def num_envs(self) -> int | None:
         return self.env.num_envs
+
+    @property
+    def device(self) -> str | None:
+        return self.env.device
+
+    @property
+    def has_curriculum(self) -> bool:
+        return self.env.has_curriculum
 
     @property
     def unwrapped(self) -> Env:

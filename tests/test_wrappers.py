@@ -248,3 +248,36 @@ def test_bad_wrapping(wrap, message):
 def test_a_simulator_takes_limits_and_repeats_as_options(wrapper):
     with bridged_counter() as (env, _), pytest.raises(ValueError, match="max_episode_steps= or frame_skip="):
         wrapper(env, 3)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda env: wrappers.FrameStack(env, 2),
+        lambda env: wrappers.TimeLimit(env, 1000),
+        lambda env: wrappers.StartPool(env, KEY, 4),
+    ],
+    ids=["outer wrapper", "two limits", "start pool"],
+)
+def test_a_staggered_env_spreads_first_episodes_only(wrap):
+    env = wrap(looping(Counter(NEVER), 4))
+
+    def ends(start, stepper, key):
+        def step(state, _):
+            state, timestep = stepper.step(state, jnp.zeros_like(env.action_space.sample(key)))
+            return state, timestep.truncated
+
+        return jax.lax.scan(step, start.reset(key)[0], length=12)[1]
+
+    play = jax.jit(jax.vmap(ends, (None, None, 0)))
+    done = np.asarray(play(env.staggered(), env.staggered(), keys(400)))
+    np.testing.assert_allclose(done[:, :4].mean(0), 0.25, atol=0.07)
+    np.testing.assert_array_equal(done[:, :4].sum(1), 1)
+    np.testing.assert_array_equal(done[:, 4:], done[:, :-4])
+    np.testing.assert_array_equal(play(env.staggered(), env, keys(400)), done)
+
+
+def test_an_env_without_a_time_limit_is_not_staggered():
+    env = wrappers.FrameStack(fenv.make("Catch-v0"), 2)
+    assert env.staggered() is env
+    assert (env.device, env.has_curriculum) == (None, False)

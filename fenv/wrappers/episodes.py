@@ -12,6 +12,8 @@ from ..struct import Struct, select, set_fields, static
 
 # Keys of `info` that fenv adds. Over repeated actions `success` means "ever", and LAST_SUCCESS "still".
 LAST_SUCCESS, PHYSICS = "last_success", "physics"
+# Far from the small numbers that `split` folds in, so that the share is independent of the start.
+_STAGGER_STREAM = 2**31 - 1
 
 
 class AutoResetState(Struct):
@@ -41,6 +43,9 @@ class AutoReset(Wrapper):
 
     def inner_state(self, state: AutoResetState) -> Any:
         return state.inner
+
+    def staggered(self) -> Env:
+        return _Staggered(self) if _time_limits(self) else self
 
     def reset(self, key: jax.Array) -> tuple[AutoResetState, TimeStep]:
         next_key, start_key = split(key)
@@ -78,6 +83,9 @@ class EpisodeWrapper(Wrapper):
                 f"Apply {name} first, straight after fenv.make."
             )
 
+    def staggered(self) -> Env:
+        return _Staggered(self) if _time_limits(self) else self
+
 
 class TimeLimitState(Struct):
     inner: Any
@@ -106,6 +114,35 @@ class TimeLimit(EpisodeWrapper):
         elapsed = state.elapsed + 1
         truncated = (timestep.truncated | (elapsed >= self.max_episode_steps)) & ~timestep.terminated
         return TimeLimitState(inner, elapsed), timestep.replace(truncated=truncated)
+
+
+class _Staggered(Wrapper):
+    """Starts the time limits beneath it part-way. Auto-resets happen beneath it too, so they start at 0."""
+
+    def staggered(self) -> Env:
+        return self
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        state, timestep = self.env.reset(key)
+        share = jax.random.uniform(jax.random.fold_in(key, _STAGGER_STREAM))
+        return _with_time_used(state, _time_limits(self.env), share), timestep
+
+
+def _time_limits(env: Env) -> list[Any]:
+    """The limit of every `TimeLimit` in `env`, outermost first."""
+    if not isinstance(env, Wrapper):
+        return []
+    return [env.max_episode_steps, *_time_limits(env.env)] if isinstance(env, TimeLimit) else _time_limits(env.env)
+
+
+def _with_time_used(state: Any, limits: list[Any], share: jax.Array) -> Any:
+    def advance(node: Any) -> Any:
+        if not isinstance(node, TimeLimitState):
+            return node
+        elapsed = (share * jnp.asarray(limits[0], share.dtype)).astype(jnp.int32)
+        return TimeLimitState(_with_time_used(node.inner, limits[1:], share), elapsed)
+
+    return jax.tree.map(advance, state, is_leaf=lambda node: isinstance(node, TimeLimitState)) if limits else state
 
 
 class ActionRepeat(EpisodeWrapper):
