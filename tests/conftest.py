@@ -9,11 +9,6 @@ from paths import ROOT
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Tests spend most of their time compiling. New processes inherit these settings, and so round alike.
-jax.config.update("jax_disable_most_optimizations", True)
-os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
-if jax.__version__.startswith("0.10."):  # other versions keep the default, and may not know the flag
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.environ.get('XLA_FLAGS', '')}"
 # Tests share the GPU with torch, and with the processes that they start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The commands that tests start share their compiled programs, and leave the user's own cache alone.
@@ -29,8 +24,24 @@ if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
 ISAAC_PACKAGES = {"isaaclab", "hydra"}
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "isaac: belongs to `make test-isaac`; simulator('isaaclab') implies it")
+_USER_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def set_optimizations(on):
+    """Tests spend most of their time compiling, so XLA optimises only those marked `optimized`.
+
+    New processes inherit the choice, and so round alike.
+    """
+    jax.config.update("jax_disable_most_optimizations", not on)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(not on)
+    if jax.__version__.startswith("0.10."):  # other versions may not know these flags
+        # The first makes XLA read the variable at each compilation, and not only once.
+        flags = f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(on).lower()}"
+        os.environ["XLA_FLAGS"] = f"{_USER_XLA_FLAGS} {flags}".strip()
+    jax.clear_caches()  # they do not tell the two kinds of program apart
+
+
+set_optimizations(False)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -64,6 +75,9 @@ def pytest_runtest_setup(item):
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs JAX on a CUDA device")
+    optimized = item.get_closest_marker("optimized") is not None
+    if optimized == jax.config.values["jax_disable_most_optimizations"]:
+        set_optimizations(optimized)
 
 
 @pytest.fixture(params=["dlpack", "host"])

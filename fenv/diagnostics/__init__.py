@@ -1,1 +1,1 @@
-"""`check_env` tests an env, and `doctor` a machine."""
+"""`check_env` tests an env, `doctor` tests a machine, and `describe_devices` says where both run."""
