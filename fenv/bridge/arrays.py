@@ -1,5 +1,6 @@
 """Copying between NumPy arrays and torch tensors, without leaving a device that both ends are on."""
 
+import numbers
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -25,9 +26,9 @@ def to_numpy(array: Any) -> np.ndarray:
         return array.float().numpy(force=True)
 
 
-def nonfinite_rows(array: Any) -> Any:
-    finite = array.isfinite() if is_tensor(array) else np.isfinite(array)
-    return ~finite.reshape(len(finite), -1).all(1)
+def device_of(array: Any) -> Any:
+    """A tensor's torch device, or None for a NumPy array."""
+    return array.device if is_tensor(array) else None
 
 
 def narrow_dtype(dtype: Any) -> np.dtype:
@@ -50,7 +51,7 @@ def own_copy(array: Any, torch_device: str | None) -> Any:
     return tensor if torch_device == "cpu" else tensor.to(torch_device)
 
 
-def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, add: bool = False) -> None:
+def write(target: Any, value: Any, name: str, rows: Any = None, add: bool = False) -> None:
     """Copy `value` into the nested arrays of `target`, or add it. `rows` is a mask of the rows to write."""
     if rows is None and type(target) is np.ndarray:
         # The usual cases, told apart cheaply: this runs for every env on every step.
@@ -75,6 +76,10 @@ def write(target: Any, value: Any, name: str, rows: np.ndarray | None = None, ad
         value = _conform(target, value, name)
         if rows is None:
             target[...] = value
+        elif is_tensor(target):  # indexing by a mask would wait for the GPU, to count its rows
+            torch = sys.modules["torch"]
+            mask = torch.as_tensor(rows, device=target.device).reshape(-1, *[1] * (target.ndim - 1))
+            target[...] = torch.where(mask, target + value if add else value, target)
         else:
             target[rows] = target[rows] + value[rows] if add else value[rows]
 
@@ -99,6 +104,8 @@ def _conform(target: Any, value: Any, name: str) -> Any:
 
 
 def _narrowed(value: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
+    if value.dtype == object:
+        value = _unboxed(value)
     if value.dtype.kind not in "biuf":
         raise TypeError(f"The simulator's {name} is {value!r}, but must be numbers.")
     narrow = value.astype(dtype)
@@ -108,3 +115,26 @@ def _narrowed(value: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
             "Declare it as a float, or scale it."
         )
     return narrow
+
+
+def _unboxed(value: np.ndarray) -> np.ndarray:
+    """An object array, such as a row of a mixed table, with a numeric dtype if it holds only numbers."""
+    try:
+        plain = np.array(value.tolist())
+    except ValueError:  # ragged
+        return value
+    if plain.dtype == object and all(isinstance(item, numbers.Number) for item in plain.flat):
+        return plain.astype(np.float64)  # Decimal, Fraction, or an integer beyond 64 bits
+    return plain
+
+
+def as_rgb(frames: Any) -> np.ndarray:
+    """A batch of grey, RGB or RGBA frames as `[num_envs, height, width, 3]`."""
+    frames = to_numpy(frames)
+    with_channels = frames[..., None] if frames.ndim == 3 else frames
+    if with_channels.ndim != 4 or with_channels.shape[-1] not in (1, 3, 4):
+        raise ValueError(
+            f"render gave each env a frame of shape {frames.shape[1:]}, but must give (height, width), or "
+            "(height, width, channels) with 1, 3 or 4 channels."
+        )
+    return np.ascontiguousarray(np.broadcast_to(with_channels[..., :3], (*with_channels.shape[:3], 3)))

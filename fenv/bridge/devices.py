@@ -1,11 +1,9 @@
-"""Sharing GPUs between JAX and a simulator: naming them, ordering their streams, and leaving memory."""
+"""Sharing GPUs between JAX and a simulator: naming them, and leaving memory."""
 
-import operator
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any
 
 from .callback import transports
@@ -41,28 +39,6 @@ def pinned(device: str | None) -> str | None:
     if device == "cuda" and torch and torch.cuda.is_available():
         return f"cuda:{torch.cuda.current_device()}"
     return device and str(device)
-
-
-def fence(devices: Sequence[str | None]) -> Callable[..., Any]:
-    """A function that calls a simulator's method, with its GPUs idle before and after.
-
-    The simulator may work on any stream, so nothing less than the whole device can be waited for. The
-    first wait lets it see its action and reuse its buffers; the second lets the bridge read its results.
-    """
-    gpus = list(dict.fromkeys(filter(is_cuda, devices)))
-
-    def call(method: Callable[..., Any], *arguments: Any) -> Any:
-        import torch
-
-        with torch.cuda.device(gpus[0]):
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
-            result = method(*arguments)
-            for gpu in gpus:
-                torch.cuda.synchronize(gpu)
-        return result
-
-    return call if gpus else operator.call
 
 
 def leave_memory_for(*devices: str | None) -> None:

@@ -19,7 +19,7 @@ from .callback import handle, main_thread, transports
 from .callback.primitive import call_simulator
 from .episodes import EpisodeOptions, Host, start_episodes
 from .simulator import Simulator
-from .spec import Operation, Spec, scalar
+from .spec import NOT_STAGGERED, Operation, Spec, scalar
 from .workers.foreign import ForeignSimulator, Recipe, as_recipe, find_python
 from .workers.pool import Pool
 
@@ -40,9 +40,16 @@ class BridgedEnv(Env):
     handle_number: int
     spec: Spec = static()
     transport: str = static()
+    is_staggered: bool = static(default=False)
+
+    def staggered(self) -> Env:
+        return self.replace(is_staggered=True) if self.spec.has_time_limit else self
 
     def reset(self, key: jax.Array) -> tuple[BridgeState, TimeStep]:
-        out = self._call("reset", 0, {"seed": seed_from_key(key)}, token=scalar(np.int32))
+        time_used = jnp.float32(NOT_STAGGERED)
+        if self.is_staggered:  # from a key of its own, so that it is independent of the seed
+            time_used = jax.random.uniform(jax.random.fold_in(key, 1), dtype=jnp.float32)
+        out = self._call("reset", 0, {"seed": seed_from_key(key), "time_used": time_used}, token=scalar(np.int32))
         info = jax.tree.map(jnp.zeros_like, self.spec.outputs("step")["info"])
         info |= {key: jax.tree.map(lambda zero: zero + jnp.nan, info[key]) for key in self.spec.sparse_info}
         return BridgeState(out["token"], out["snapshot"]), TimeStep.of(out["obs"], info=info)
@@ -109,6 +116,14 @@ class BridgedEnv(Env):
     def num_envs(self) -> int:
         return self.spec.num_envs
 
+    @property
+    def device(self) -> str:
+        return self.spec.device
+
+    @property
+    def has_curriculum(self) -> bool:
+        return self.spec.has_curriculum
+
 
 def seed_from_key(key: jax.Array) -> jax.Array:
     """The integer, below 2**31, that a simulator's env is seeded with by `env.reset(key)`."""
@@ -164,7 +179,7 @@ def from_simulator(
         transport: "dlpack" shares buffers, "host" copies through NumPy, "auto" shares where it can.
         timeout: Seconds after which a silent worker counts as hung; None waits for ever.
         python: Another interpreter for the workers, at least one. `factory` is then named, as "module:name".
-        reset_nonfinite: Truncate an episode whose reward or observation is NaN or infinite.
+        reset_nonfinite: Truncate an episode at a NaN, an infinite reward, or an infinity outside the observation space.
     """
     num_envs = check_count("num_envs", num_envs, most=MAX_BRIDGED_ENVS)
     num_workers = check_count("num_workers", num_workers, least=0, most=min(num_envs, MAX_WORKERS))
@@ -188,6 +203,7 @@ def from_simulator(
         host = Pool(factory, num_envs, num_workers, options, timeout)
     else:
         host = main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
-    env = BridgedEnv(handle.Handle(host).number, host.spec, transport)
+    opened = handle.Handle(host)
+    env = BridgedEnv(opened.number, opened.spec, transport)
     devices.leave_memory_for(*host.devices)
     return env

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -9,10 +10,10 @@ import numpy as np
 
 from ..spaces import Dict, Space
 from ..wrappers.episodes import LAST_SUCCESS, check_info_names
-from . import devices
-from .arrays import nonfinite_rows, own_copy, to_numpy, write
+from . import devices, streams, validation
+from .arrays import as_rgb, device_of, own_copy, to_numpy, write
 from .simulator import Simulator
-from .spec import Operation, Spec, allocate, narrow, space_of_rows
+from .spec import NOT_STAGGERED, Operation, Spec, allocate, narrow, space_of_rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Host(Protocol):
     spec: Spec
     devices: tuple[str | None, ...]
     needs_main_thread: bool
+    names_stream: bool
+    readback: streams.Readback
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         """Fill every array of `outputs`. Rendering returns its frames instead."""
@@ -38,7 +41,10 @@ class Host(Protocol):
 
 
 class Episodes:
-    """Drives a simulator, writing straight into the arrays it is handed, on whichever device they are."""
+    """Drives a simulator, writing straight into the arrays it is handed, on whichever device they are.
+
+    Step counts and seeds are kept on that device too. A simulator step reads from it once, and copies nothing to it.
+    """
 
     def __init__(self, simulator: Simulator, options: EpisodeOptions):
         self.simulator = simulator
@@ -47,63 +53,106 @@ class Episodes:
         self._limit = options.max_episode_steps or simulator.max_episode_steps
         self._readings = {*options.last_info, *simulator.last_info, LAST_SUCCESS}
         self.devices = tuple(map(devices.pinned, (simulator.torch_device, simulator.render_device)))
-        self._call = devices.fence(self.devices)
+        gpus = [str(gpu) for gpu in dict.fromkeys(self.devices) if devices.is_cuda(gpu)]
+        self.names_stream = _names_stream(simulator, self.devices[0], gpus)
+        self.readback = streams.Readback()
+        self._call = streams.fence([] if self.names_stream else gpus)
         self._copy = functools.partial(own_copy, torch_device=self.devices[0])
-        self._elapsed = np.zeros(simulator.num_envs, np.int32)
-        self._seeds = np.zeros(simulator.num_envs, np.int32)
+        self._device = None
+        self._elapsed: Any = np.zeros(simulator.num_envs, np.int32)
+        self._seeds: Any = np.zeros(simulator.num_envs, np.int64)
+        observation_space = narrow(simulator.observation_space)
+        self._finite_limits = validation.finite_limits(observation_space) if options.reset_nonfinite else {}
         check_info_names("last_info", options.last_info, simulator.info_space.spaces)
         info = simulator.info_space.spaces
         self._adds_last_success = options.frame_skip > 1 and "success" in info
         self.spec = Spec(
             num_envs=simulator.num_envs,
-            observation_space=narrow(simulator.observation_space),
+            observation_space=observation_space,
             action_space=narrow(simulator.action_space),
             info_space=narrow(Dict(info | {LAST_SUCCESS: info["success"]} if self._adds_last_success else info)),
-            snapshot_space=self._snapshot_space() if options.rewind else None,
+            snapshot_space=self._on_own_stream(self._snapshot_space) if options.rewind else None,
             torch_device=self.devices[0],
             render_fps=simulator.render_fps / options.frame_skip,
             sparse_info=tuple(simulator.sparse_info),
+            device="cuda" if devices.is_cuda(simulator.physics_device or self.devices[0]) else "cpu",
+            has_time_limit=self._limit is not None or simulator._can_stagger(),
+            has_curriculum=bool(simulator.has_curriculum),
         )
         if options.rewind:
             self._check_rewind()
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
+        return self._on_own_stream(self._run, operation, inputs, outputs)
+
+    def close(self) -> None:
+        self.simulator.close()
+
+    def _on_own_stream(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        if not self.names_stream:
+            return method(*arguments)
+        import torch
+
+        with streams.on_stream(self.simulator.cuda_stream, outer=torch.cuda.default_stream(self.devices[0])):
+            return method(*arguments)
+
+    def _run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
+        if operation != "render":
+            self._move_to(device_of(inputs["seed"] if operation == "reset" else outputs["reward"]))
         # Restoring only stale states would not be pure: a physics engine keeps contact caches that no
         # snapshot holds, so a restored step differs from one that simply went on.
         if inputs.get("snapshot"):
             self._restore(inputs["snapshot"])
         if operation == "render":
-            return np.ascontiguousarray(to_numpy(self._call(self.simulator.render)))
+            return as_rgb(self._call(self.simulator.render))
         if operation == "reset":
-            self._reset(inputs["seed"], outputs)
+            self._reset(to_numpy(inputs["seed"]), to_numpy(inputs["time_used"]), outputs)
         else:
             self._step(inputs["action"], outputs)
         if self._options.rewind:
             write(outputs["snapshot"], self._snapshot(), "snapshot")
 
-    def close(self) -> None:
-        self.simulator.close()
+    def _move_to(self, device: Any) -> None:
+        """Keep the bridge's own arrays where the outputs are: in NumPy, or in tensors on `device`."""
+        if device != self._device:
+            arrays = jax.tree.map(to_numpy, (self._elapsed, self._seeds, self._finite_limits))
+            self._elapsed, self._seeds, self._finite_limits = own_copy(arrays, device and str(device))
+            self._device = device
 
-    def _reset(self, seeds: Any, out: dict[str, Any]) -> None:
-        self._seeds[:] = to_numpy(seeds)
+    def _reset(self, seeds: np.ndarray, time_used: np.ndarray, out: dict[str, Any]) -> None:
+        write(self._seeds, seeds, "seed")
         self._elapsed[:] = 0
-        write(out["obs"], self._call(self.simulator.reset, self._seeds.copy()), "observation")
+        write(out["obs"], self._call(self.simulator.reset, seeds.astype(np.int32)), "observation")
+        if (time_used != NOT_STAGGERED).any():
+            fractions = time_used.astype(np.float64).clip(0)
+            write(self._elapsed, (fractions * (self._limit or 0)).astype(np.int32), "step count")
+            self._call(self.simulator.stagger, fractions)
 
     def _step(self, action: Any, out: dict[str, Any]) -> None:
+        # `done` is wherever the outputs are, and `host_done` is the same in NumPy.
         done = self._record(self._call(self.simulator.step, self._copy(action)), out, None)
+        host_done, seeds = self.readback.read(done, self._seeds)
         for _ in range(self._options.frame_skip - 1):
-            if done.all():
+            if host_done.all():
                 break
-            result = self._call(self.simulator.step_rows, ~done, self._copy(action))
+            result = self._call(self.simulator.step_rows, host_done == 0, self._copy(action))
             done = self._record(result, out, ~done)
+            (host_done,) = self.readback.read(done)
         write(out["obs"], out["final_obs"], "observation")
-        if np.count_nonzero(done):
-            self._seeds[done] = _next_seeds(self._seeds[done])
-            self._elapsed[done] = 0
-            fresh = self._call(self.simulator.reset_rows, done.copy(), self._seeds.copy())
-            write(out["obs"], fresh, "observation", done)
+        if np.count_nonzero(host_done):
+            write(out["obs"], self._restart(done, host_done != 0, seeds), "observation", done)
 
-    def _record(self, result: tuple, out: dict[str, Any], rows: np.ndarray | None) -> np.ndarray:
+    def _restart(self, done: Any, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        """Begin the next episode of the envs that ended, and return the observations."""
+        seeds = np.where(mask, _next_seeds(seeds.astype(np.int64)), seeds).astype(np.int32)
+        self._elapsed *= ~done
+        if self._device is None:
+            self._seeds[:] = seeds
+            return self._call(self.simulator.reset_rows, mask, seeds)
+        write(self._seeds, _next_seeds(self._seeds), "seed", done)
+        return self._call(self.simulator.reset_rows_on_device, self._copy(done), mask, seeds)
+
+    def _record(self, result: tuple, out: dict[str, Any], rows: Any) -> Any:
         """Write a first simulator step, or fold a later one into `rows`. Returns which envs have ended."""
         obs, reward, terminated, truncated, info = result
         write(out["final_obs"], obs, "observation", rows)
@@ -116,23 +165,21 @@ class Episodes:
             write({key: target}, info, "info", rows, add=key not in self._readings)
         if self._limit is not None:
             self._elapsed += 1 if rows is None else rows
-            if np.count_nonzero(timed_out := self._elapsed >= self._limit):
-                out["truncated"][timed_out] = True
+            out["truncated"] |= self._elapsed >= self._limit
         if self._options.reset_nonfinite:
-            for leaf in jax.tree.leaves((out["reward"], out["final_obs"])):
-                out["truncated"] |= nonfinite_rows(leaf)
-        return to_numpy(out["terminated"] | out["truncated"])
+            out["truncated"] |= validation.nonfinite_rows(out["reward"], out["final_obs"], self._finite_limits)
+        return out["terminated"] | out["truncated"]
 
     def _snapshot(self) -> dict[str, Any]:
         return {"simulator": self._call(self.simulator.snapshot), "elapsed": self._elapsed, "seed": self._seeds}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
-        self._elapsed[:] = to_numpy(snapshot["elapsed"])
-        self._seeds[:] = to_numpy(snapshot["seed"])
+        write(self._elapsed, snapshot["elapsed"], "step count")
+        write(self._seeds, snapshot["seed"], "seed")
         self._call(self.simulator.restore, self._copy(snapshot["simulator"]))
 
     def _snapshot_space(self) -> Space:
-        self._call(self.simulator.reset, self._seeds.copy())
+        self._call(self.simulator.reset, self._seeds.astype(np.int32))
         try:
             return space_of_rows(self._snapshot())
         except NotImplementedError as reason:
@@ -143,10 +190,10 @@ class Episodes:
 
         def call(operation: Operation, **inputs: Any) -> dict[str, Any]:
             outputs = allocate(self.spec.outputs(operation), self.spec.num_envs)
-            self.run(operation, inputs, outputs)
+            self.run(operation, inputs | {"time_used": np.full(self.spec.num_envs, NOT_STAGGERED)}, outputs)
             return outputs
 
-        seeds = np.arange(self.spec.num_envs, dtype=np.int32)
+        seeds = np.arange(self.spec.num_envs, dtype=np.int64)
         action = jax.tree.map(lambda part: _busy_action(part, len(seeds)), self.spec.action_space.tree())
         start = call("reset", seed=seeds)["snapshot"]
         first = call("step", snapshot=start, action=action)
@@ -161,14 +208,26 @@ class Episodes:
                 )
 
 
+def _names_stream(simulator: Simulator, torch_device: str | None, gpus: list[str]) -> bool:
+    if simulator.cuda_stream is None:
+        return False
+    if gpus != [torch_device] or devices.pinned(str(simulator.cuda_stream.device)) != torch_device:
+        raise ValueError(
+            f"The simulator's cuda_stream is on {simulator.cuda_stream.device}, its torch_device is {torch_device}, "
+            f"and its render_device is {simulator.render_device}. One stream orders only one GPU: put them all on "
+            "the same, or leave cuda_stream as None."
+        )
+    return True
+
+
 def _busy_action(space: Any, num_envs: int) -> np.ndarray:
     """A valid action that is not the idle one."""
     return np.repeat(np.clip(1, space.low, space.high).astype(space.dtype)[None], num_envs, axis=0)
 
 
-def _next_seeds(seeds: np.ndarray) -> np.ndarray:
-    """Each env's next episode's seed: a congruential generator that visits all 2**31 values."""
-    return ((seeds.astype(np.int64) * 1103515245 + 12345) % 2**31).astype(np.int32)
+def _next_seeds(seeds: Any) -> Any:
+    """Each env's next episode's seed, in int64: a congruential generator that visits all 2**31 values."""
+    return (seeds * 1103515245 + 12345) % 2**31
 
 
 def start_episodes(factory: Any, num_envs: int, options: EpisodeOptions) -> Episodes:

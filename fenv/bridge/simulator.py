@@ -23,6 +23,10 @@ class Simulator(abc.ABC):
         max_episode_steps: The task's time limit, if the bridge is to apply it.
         torch_device: None to exchange NumPy arrays, or the device of the torch tensors to exchange.
         render_device: A second GPU that some of those tensors come from, such as camera images.
+        physics_device: Where it computes, if that is not `torch_device`: a GPU behind NumPy arrays, say.
+        cuda_stream: The `torch.cuda.Stream` on which all its results are ordered, and which is current during
+            its methods. With None, it may use any stream, and the bridge waits for whole GPUs.
+        has_curriculum: Whether stepping or resetting changes what later episodes are like.
         needs_main_thread: Whether every call must come from the main thread. See `fenv.run`.
         render_fps: Steps per second of real time.
     """
@@ -36,6 +40,9 @@ class Simulator(abc.ABC):
     max_episode_steps: int | None = None
     torch_device: str | None = None
     render_device: str | None = None
+    physics_device: str | None = None
+    cuda_stream: Any = None
+    has_curriculum: bool = False
     needs_main_thread: bool = False
     render_fps: float = 30.0
 
@@ -51,6 +58,19 @@ class Simulator(abc.ABC):
         """Start over, so that all that follows depends on `seeds` alone."""
         return self.reset_rows(np.ones(self.num_envs, bool), seeds)
 
+    def reset_rows_on_device(self, device_mask: Any, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        """Called in place of `reset_rows` when the bridge has `mask` as a tensor too, which saves a copy."""
+        return self.reset_rows(mask, seeds)
+
+    def stagger(self, fractions: np.ndarray) -> None:  # noqa: B027
+        """Count these fractions, in [0, 1), of the simulator's own time limit as already used.
+
+        `env.staggered()` calls it right after `reset`. The bridge does the same for `max_episode_steps`.
+        """
+
+    def _can_stagger(self) -> bool:
+        return getattr(self.stagger, "__func__", None) is not Simulator.stagger
+
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         """Step during `frame_skip`, when the rows outside `mask` have ended. Their results are ignored.
 
@@ -59,7 +79,7 @@ class Simulator(abc.ABC):
         return self.step(action)
 
     def render(self) -> Any:
-        """Return uint8 `[num_envs, height, width, 3]`."""
+        """Return uint8 `[num_envs, height, width, 3]`. Grey and RGBA frames are converted."""
         raise NotImplementedError(f"{type(self).__name__} cannot be drawn: it has no render method.")
 
     def snapshot(self) -> Any:

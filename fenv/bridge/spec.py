@@ -11,11 +11,16 @@ from ..spaces import Box, Space
 from .arrays import narrow_dtype
 
 Operation = Literal["reset", "step", "render"]
+# The `time_used` of a reset that is not staggered.
+NOT_STAGGERED = -1.0
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """All that a compiled program knows of a simulator. Equal specs share their compilations."""
+    """All that a compiled program knows of a simulator. Equal specs share their compilations.
+
+    `slot` finds a simulator that names its CUDA stream, without reading its handle's number from the GPU.
+    """
 
     num_envs: int
     observation_space: Space
@@ -25,11 +30,15 @@ class Spec:
     torch_device: str | None
     render_fps: float
     sparse_info: tuple[str, ...] = ()
+    device: str = "cpu"
+    has_time_limit: bool = False
+    has_curriculum: bool = False
+    slot: int | None = None
 
     def inputs(self, operation: Operation) -> dict[str, Any]:
         """The nested shapes and dtypes that one env passes in."""
         if operation == "reset":
-            return {"seed": scalar(np.int32)}
+            return {"seed": scalar(np.int32), "time_used": scalar(np.float32)}
         if operation == "render":
             return {"snapshot": shapes(self.snapshot_space)}
         return {"snapshot": shapes(self.snapshot_space), "action": shapes(self.action_space)}

@@ -2,11 +2,15 @@
 
 A compiled program holds no simulator. It passes a handle's number at run time, so closing frees
 everything whatever jit has cached, and the next env of the same shape compiles nothing.
+
+On a GPU, reading that number before a step would stall the host. So a simulator that names its stream also takes a
+slot, which the program does hold, and which passes to the next simulator of the same spec once it closes.
 """
 
 import atexit
 import contextlib
 import ctypes
+import dataclasses
 import itertools
 import os
 import secrets
@@ -17,10 +21,11 @@ from typing import Any
 
 import numpy as np
 
-from ..arrays import to_numpy, write
+from ..arrays import is_tensor, to_numpy, write
 from ..episodes import Host
-from ..spec import Operation
-from . import main_thread
+from ..spec import Operation, Spec
+from ..validation import ChoiceCheck
+from . import main_thread, transports
 
 CLOSED = "This env is closed. Make a new one; a `with` block closes its env on exit."
 STALE = (
@@ -30,6 +35,8 @@ STALE = (
 
 _thread = threading.local()
 _OPEN: dict[int, "Handle"] = {}
+_SLOTS: dict[int, "Handle"] = {}
+_slots_by_spec: dict[Spec, list[int]] = {}
 # Random starts, so that a state or env from another process matches nothing here.
 _numbers = itertools.count(secrets.randbits(30))
 
@@ -37,7 +44,9 @@ _numbers = itertools.count(secrets.randbits(30))
 class Handle:
     def __init__(self, host: Host):
         self.number = next(_numbers)
+        self.spec = dataclasses.replace(host.spec, slot=self._take_slot(host.spec)) if host.names_stream else host.spec
         self._host: Host | None = host
+        self._check_choices = ChoiceCheck(host.spec.observation_space, host.readback)
         self._lock = threading.Lock()
         self._pure = host.spec.snapshot_space is not None
         # Every env of every call gets its own token, so swapped or repeated rows are stale too.
@@ -51,8 +60,19 @@ class Handle:
         if host.needs_main_thread:
             main_thread.dependents.add(self.number)
 
-    def run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
-        self._in_turn(self._run, operation, tickets, inputs, outputs)
+    def _take_slot(self, spec: Spec) -> int:
+        slots = _slots_by_spec.setdefault(spec, [])
+        if all(slot in _SLOTS for slot in slots):
+            slots.append(self.number)
+        free = next(slot for slot in slots if slot not in _SLOTS)
+        _SLOTS[free] = self
+        return free
+
+    def run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> None:
+        """`tickets` are checked before the call if they are on the host, and otherwise after it."""
+        tokens = self._in_turn(self._run, operation, tickets, inputs, outputs)
+        if operation != "render":
+            write(outputs["token"], tokens, "token")
 
     def frame_shape(self) -> tuple[int, ...]:
         """The size of one picture, found by drawing one."""
@@ -73,24 +93,41 @@ class Handle:
         with self._lock:
             return method(*arguments)
 
-    def _run(self, operation: Operation, tickets: np.ndarray, inputs: dict, outputs: dict) -> None:
-        host = self._open_host()
-        if tickets.tobytes() != self._current_tickets:
-            if (tickets[:, 0] != self.number).any():
-                raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
-            if operation != "reset" and not self._pure:
-                raise RuntimeError(STALE)
+    def _run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> Any:
+        """Returns the new tokens."""
+        host, expected = self._open_host(), self._current_tickets
+        arrived: list[np.ndarray] = []
+        if checks_later := is_tensor(tickets):
+            host.readback.request(tickets, arrived.append)
+        else:
+            self._check_tickets(operation, tickets, expected)
         if operation == "render":
             write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
-            return
+            return None
         self._current_tickets = b""
         _run_on(host, operation, inputs, outputs)
+        if checks_later:
+            self._check_tickets(operation, arrived[0], expected)
         self._tokens += self._stride
         self._current_tickets = self._tickets.tobytes()
-        write(outputs["token"], self._tokens, "token")
+        self._check_choices(outputs)
+        if is_tensor(outputs["token"]) and operation == "step":
+            return inputs["ticket"][:, 1] + int(self._stride)  # the same tokens, without a copy to the device
+        return self._tokens.copy()
+
+    def _check_tickets(self, operation: Operation, tickets: np.ndarray, expected: bytes) -> None:
+        if tickets.tobytes() == expected:
+            return
+        if others := set(tickets[:, 0].tolist()) - {self.number}:
+            find(others.pop())  # a closed env whose slot this one has taken
+            raise ValueError("One vmap spans several simulators. Make one env whose num_envs covers the batch.")
+        # The run that locates a NaN starts from an old state, and ends in an error whatever it computes.
+        if operation != "reset" and not self._pure and not transports.is_locating_nan():
+            raise RuntimeError(STALE)
 
     def _close(self) -> None:
-        _OPEN.pop(self.number, None)
+        if _OPEN.pop(self.number, None) and self.spec.slot is not None:
+            del _SLOTS[self.spec.slot]
         main_thread.dependents.discard(self.number)
         host, self._host = self._host, None
         if host is not None:
@@ -129,11 +166,14 @@ def _keep_thread_state() -> None:
         ctypes.pythonapi.PyGILState_Ensure()
 
 
-def serve(operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
+def serve(operation: Operation, slot: int | None, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
     """Answer one call from a compiled program. Each row's ticket is its handle's number and its token."""
     _keep_thread_state()
-    tickets = to_numpy(inputs["ticket"])
-    find(tickets.item(0)).run(operation, tickets, inputs, outputs)
+    if slot in _SLOTS and operation == "step":
+        _SLOTS[slot].run(operation, inputs["ticket"], inputs, outputs)
+    else:
+        tickets = to_numpy(inputs["ticket"])
+        find(tickets.item(0)).run(operation, tickets, inputs, outputs)
 
 
 @atexit.register
@@ -147,3 +187,4 @@ def close_all() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_OPEN.clear)  # a forked child must not drive or close our simulators
+    os.register_at_fork(after_in_child=_SLOTS.clear)

@@ -20,6 +20,7 @@ class _Call:
     num_envs: int
     torch_device: str | None
     transport: str
+    slot: int | None
     inputs: Any = dataclasses.field(repr=False)
     outputs: Any = dataclasses.field(repr=False)
     output_shapes: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(repr=False)
@@ -29,7 +30,8 @@ def call_simulator(spec: Spec, transport: str, operation: Operation, inputs: Any
     """Run `operation` on one env's `inputs`, and return arrays shaped like `outputs`."""
     arrays, input_tree = jax.tree.flatten(jax.lax.stop_gradient(inputs))
     shapes, output_tree = jax.tree.flatten(outputs)
-    call = _Call(operation, spec.num_envs, spec.torch_device, transport, input_tree, output_tree, tuple(shapes))
+    route = spec.torch_device, transport, spec.slot
+    call = _Call(operation, spec.num_envs, *route, input_tree, output_tree, tuple(shapes))
     return jax.tree.unflatten(output_tree, _simulator_p.bind(*arrays, call=call, batch=()))
 
 
@@ -55,9 +57,10 @@ def _lower(ctx: Any, *operands: Any, call: _Call, batch: tuple[int, ...]) -> Any
         return [array.reshape((call.num_envs, *array.shape[len(batch) :])) for array in arrays]
 
     def callback(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        handle.serve(call.operation, call.inputs.unflatten(as_rows(inputs)), call.outputs.unflatten(as_rows(outputs)))
+        nested = call.inputs.unflatten(as_rows(inputs)), call.outputs.unflatten(as_rows(outputs))
+        handle.serve(call.operation, call.slot, *nested)
 
-    return transports.lower(ctx, operands, callback, call.transport, call.torch_device)
+    return transports.lower(ctx, operands, callback, call.transport, call.torch_device, call.slot is not None)
 
 
 def _check_batch(call: _Call, batch: tuple[int, ...]) -> None:

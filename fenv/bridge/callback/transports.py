@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import api_util as _api_util
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import dispatch as _dispatch
@@ -20,6 +21,8 @@ from jax._src import effects as _effects
 from jax._src import xla_bridge as _xla_bridge
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
+
+from .. import streams
 
 TRANSPORTS = ("auto", "dlpack", "host")
 
@@ -58,7 +61,9 @@ def choose(wanted: str, platform: str, torch_device: str | None) -> str:
     return "dlpack" if shared and wanted != "host" else "host"
 
 
-def lower(ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, torch_device: str | None) -> Any:
+def lower(
+    ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, torch_device: str | None, names_stream: bool
+) -> Any:
     """Emit one call of `callback`, chained to the previous one by the effect's token."""
     if len(ctx.module_context.platforms) != 1:
         raise ValueError("A program that calls a simulator must be compiled for one platform at a time.")
@@ -66,7 +71,7 @@ def lower(ctx: Any, operands: Sequence[Any], callback: Callback, wanted: str, to
     _let_programs_follow_a_failure()
     token = ctx.tokens_in.get(EFFECT)
     if choose(wanted, ctx.module_context.platforms[0], torch_device) == "dlpack":
-        token, *results = _lower_dlpack(ctx, token, operands, callback, torch_device)
+        token, *results = _lower_dlpack(ctx, token, operands, callback, torch_device, names_stream)
     else:
         token, *results = _lower_host(ctx, token, operands, callback)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({EFFECT: token})))
@@ -103,13 +108,13 @@ def _lower_host(ctx: Any, token: Any, operands: Sequence[Any], callback: Callbac
 
 
 def _lower_dlpack(
-    ctx: Any, token: Any, operands: Sequence[Any], callback: Callback, torch_device: str | None
+    ctx: Any, token: Any, operands: Sequence[Any], callback: Callback, torch_device: str | None, names_stream: bool
 ) -> Sequence[Any]:
     in_tensors = _needs_tensors(torch_device)
 
-    def on_buffers(_context: Any, outputs: Sequence[Any], _token: Any, *inputs: Any) -> None:
+    def on_buffers(context: Any, outputs: Sequence[Any], _token: Any, *inputs: Any) -> None:
         if in_tensors:
-            _call_with_tensors(callback, inputs, outputs[1:])
+            _call_with_tensors(callback, inputs, outputs[1:], context, names_stream)
         else:
             callback([*map(np.asarray, inputs)], [*map(np.asarray, outputs[1:])])
 
@@ -131,15 +136,20 @@ def _needs_tensors(torch_device: str | None) -> bool:
     return torch_device not in (None, "cpu")
 
 
-def _call_with_tensors(callback: Callback, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+def _call_with_tensors(
+    callback: Callback, inputs: Sequence[Any], outputs: Sequence[Any], context: Any, names_stream: bool
+) -> None:
     torch = sys.modules["torch"]
     inputs, outputs = ([torch.from_dlpack(buffer) for buffer in side] for side in (inputs, outputs))
-    # XLA and torch queue work on different streams, so each waits for the whole device.
-    if inputs[0].is_cuda:
-        torch.cuda.synchronize(inputs[0].device)
-    callback(inputs, outputs)
-    if inputs[0].is_cuda:
-        torch.cuda.synchronize(inputs[0].device)
+    # XLA and torch queue work on different streams. The simulator is not run on XLA's, since engines such as PhysX
+    # do not follow torch's current stream.
+    device = inputs[0].device
+    if names_stream and inputs[0].is_cuda:
+        order = streams.on_stream(torch.cuda.default_stream(device), torch.cuda.ExternalStream(context.stream, device))
+    else:
+        order = streams.synchronized([device] if inputs[0].is_cuda else [])
+    with order:
+        callback(inputs, outputs)
 
 
 @functools.cache
@@ -152,14 +162,14 @@ def _let_programs_follow_a_failure() -> None:
     token_set = type(_dispatch.runtime_tokens)
     get_token_input = token_set.get_token_input
 
-    def get_sound_token_input(tokens: Any, effect: Any, *args: Any, **kwargs: Any) -> Any:
+    def get_fresh_token_input(tokens: Any, effect: Any, *args: Any, **kwargs: Any) -> Any:
         if effect is EFFECT and EFFECT in tokens.current_tokens:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 tokens.current_tokens[EFFECT].block_until_ready()
             del tokens.current_tokens[EFFECT]
         return get_token_input(tokens, effect, *args, **kwargs)
 
-    token_set.get_token_input = get_sound_token_input  # type: ignore[method-assign, assignment]
+    token_set.get_token_input = get_fresh_token_input  # type: ignore[method-assign, assignment]
 
 
 def wait_for_calls() -> None:
@@ -173,6 +183,17 @@ def wait_for_calls() -> None:
 
 def is_tracing() -> bool:
     return not _core.trace_state_clean()
+
+
+def is_locating_nan() -> bool:
+    """Whether `jax_debug_nans` has found a NaN, and is running the function again to see where it arose."""
+    for handled in sys._current_exceptions().values():
+        error = handled[1] if isinstance(handled, tuple) else handled  # a tuple before Python 3.12
+        while error is not None:
+            if isinstance(error, _api_util.InternalFloatingPointError):
+                return True
+            error = error.__context__
+    return False
 
 
 def thread_settings() -> Callable[[], None]:

@@ -95,7 +95,10 @@ class ForeignSimulator(Simulator):
         self.observation_space, self.action_space, self.info_space = parts["obs"], parts["action"], parts["info"]
         self.last_info, self.max_episode_steps = first["last_info"], first["max_episode_steps"]
         self.render_fps = first["render_fps"]
+        self.physics_device, self.has_curriculum = first["torch_device"], first["has_curriculum"]
+        self._guest_staggers = first["staggers"]
         inputs = {"mask": scalar(np.bool_), "seeds": scalar(np.int32), "action": shapes(self.action_space)}
+        inputs["fractions"] = scalar(np.float64)
         outputs = [shapes(self.observation_space), *map(scalar, (np.float32, bool, bool)), shapes(self.info_space)]
         self._workers.share(inputs, dict(zip(STEP_RESULTS, outputs, strict=True)))
         devices.leave_memory_for(first["torch_device"])
@@ -111,6 +114,13 @@ class ForeignSimulator(Simulator):
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         return self._ask("reset_rows", mask=mask, seeds=seeds)[0]
+
+    def stagger(self, fractions: np.ndarray) -> None:
+        if self._guest_staggers:
+            self._ask("stagger", fractions=fractions)
+
+    def _can_stagger(self) -> bool:
+        return self._guest_staggers
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         return self._ask("step", mask=self._everyone, action=action)

@@ -17,6 +17,7 @@ from ..episodes import EpisodeOptions
 from ..instances import Notice
 from ..simulator import Simulator
 from ..spec import Operation
+from ..streams import Readback
 from .group import WorkerGroup
 from .worker import COMMANDS
 
@@ -30,6 +31,7 @@ _BOOT = (
 
 class Pool:
     needs_main_thread = False  # each worker drives its simulator from its own
+    names_stream = False  # and orders its streams itself
 
     def __init__(
         self,
@@ -39,6 +41,7 @@ class Pool:
         options: EpisodeOptions,
         timeout: float | None,
     ):
+        self.readback = Readback()
         self._workers = WorkerGroup(num_envs, num_workers, timeout)
         try:
             self._start(functools.partial(_pickle_job, factory, options), num_envs)

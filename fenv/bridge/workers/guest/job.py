@@ -7,7 +7,7 @@ import json
 import sys
 from typing import Any
 
-COMMANDS = ("reset", "reset_rows", "step", "step_rows", "render")
+COMMANDS = ("reset", "reset_rows", "step", "step_rows", "render", "stagger")
 STEP_RESULTS = ("obs", "reward", "terminated", "truncated", "info")
 
 
@@ -34,6 +34,8 @@ class Job:
             "max_episode_steps": limit and int(limit),
             "render_fps": float(getattr(simulator, "render_fps", 30)),
             "torch_device": self._device and str(self._device),
+            "has_curriculum": bool(getattr(simulator, "has_curriculum", False)),
+            "staggers": hasattr(simulator, "stagger"),
         }
 
     def attach(self, shared: dict[str, Any], _first_row: int) -> None:
@@ -48,6 +50,9 @@ class Job:
                 raise NotImplementedError(f"{type(simulator).__name__} cannot be drawn: it has no render method.")
             frames = values.to_numpy(simulator.render())
             return frames.shape, frames.dtype.name, frames.tobytes()
+        if name == "stagger":
+            simulator.stagger(inputs["fractions"].copy())
+            return None
         mask = inputs["mask"].copy()
         if not mask.any():
             return None
