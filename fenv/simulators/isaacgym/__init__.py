@@ -1,13 +1,18 @@
 """IsaacGymEnvs. Isaac Gym needs Python 3.8 and JAX a newer one, so it runs in a worker."""
 
+import json
+import subprocess
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...bridge import devices
 from ...bridge.env import from_simulator, split_options
-from ...bridge.workers.foreign import Recipe
+from ...bridge.workers.foreign import Recipe, find_python
 from ...env import Env
+
+__all__ = ["trainer_config"]
 
 
 def make(
@@ -21,8 +26,7 @@ def make(
     ours, theirs = split_options(options)
     if theirs:
         raise TypeError(f"isaacgym/ has no option {min(theirs)!r}. A task's settings go in cfg={{'env.<name>': ...}}.")
-    if not ours.get("python"):
-        raise ValueError("Isaac Gym needs Python 3.8, which JAX has left. Pass python='<its environment>/bin/python'.")
+    _interpreter(ours.get("python"))
     if not isinstance(cfg or {}, Mapping):
         raise TypeError(f"cfg is {cfg!r}, but must be a dict of dotted paths, as in {{'env.envSpacing': 2.0}}.")
     keywords = {
@@ -34,3 +38,30 @@ def make(
     }
     devices.leave_memory_for(sim_device)
     return from_simulator(Recipe("fenv_guest.isaacgym_task:make", keywords, Path(__file__).parent), **ours)
+
+
+def trainer_config(
+    name: str, /, python: Any = None, sim_device: str = "cuda:0", **_options: Any
+) -> dict[str, Any] | None:
+    """The task's PPO config for rl_games, or None. It takes the keywords of `fenv.make`.
+
+    Returns:
+        `library`, its `config` as nested dicts, the task's own `num_envs`, and the `device`: "cpu" or "cuda".
+    """
+    device = devices.check_device("sim_device", sim_device).partition(":")[0]
+    with tempfile.NamedTemporaryFile("r") as file:
+        command = [_interpreter(python), str(Path(__file__).with_name("isaacgym_config.py")), name, file.name]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        if result.returncode:
+            cause = result.stderr.strip().rpartition("\n")[2] or f"exit code {result.returncode}"
+            error = ValueError(f"{command[0]} could not read the config of isaacgym/{name}: {cause}")
+            error.add_note(result.stderr)
+            raise error
+        found = json.load(file)
+    return {"library": "rl_games", "device": device, **found} if found else None
+
+
+def _interpreter(python: Any) -> str:
+    if not python:
+        raise ValueError("Isaac Gym needs Python 3.8, which JAX has left. Pass python='<its environment>/bin/python'.")
+    return find_python(python)

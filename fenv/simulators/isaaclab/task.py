@@ -1,6 +1,7 @@
 """A running Isaac Lab env, Direct or manager-based, as a `Simulator`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ NO_FINAL_OBSERVATION = (
     "This task ended an episode without calling its _reset_idx, where fenv takes the final observation. "
     "Make it reset through _reset_idx: the observation after a reset cannot stand in for the final one."
 )
+_RESET_BY_MASK = "_reset_envs_from_buffer"
 
 
 class IsaacTask(Simulator):
@@ -29,12 +31,20 @@ class IsaacTask(Simulator):
 
     last_info = sparse_info = ("log",)
 
-    def __init__(self, env: Any, log_keys: Sequence[str], needs_main_thread: bool, on_close: Callable[[], None]):
+    def __init__(
+        self,
+        env: Any,
+        log_keys: Sequence[str],
+        clip_actions: float | None,
+        needs_main_thread: bool,
+        on_close: Callable[[], None],
+    ):
         self.env, self.needs_main_thread, self._on_close = env, needs_main_thread, on_close
+        self._clip_actions, self.has_curriculum = clip_actions, _has_curriculum(env)
         self.num_envs, self.torch_device = env.num_envs, str(env.device)
         self.render_fps = 1 / env.step_dt
         self.action_space = gym_spaces.action_space(env.single_action_space)
-        self._log, self._reset_idx = Log(env), env._reset_idx
+        self._log, self._patches = Log(env), self._step_patches()
         self._restarted = np.zeros(self.num_envs, bool)
         self._obs: Any = None
         self._final_obs: Any = None
@@ -67,6 +77,10 @@ class IsaacTask(Simulator):
         self.env.episode_length_buf[:] = 0
         return obs
 
+    def stagger(self, fractions: np.ndarray) -> None:
+        elapsed = (fractions * self.env.max_episode_length).astype(np.int64)
+        self.env.episode_length_buf[:] = torch.as_tensor(elapsed, device=self.torch_device)
+
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         reward, terminated, truncated = self._step(action)
         ended, last_obs = terminated | truncated, self._obs
@@ -80,24 +94,42 @@ class IsaacTask(Simulator):
         self._final_obs = None
         self._log.take()
         self._log.of_step, self._log.of_reset = {}, {}
-        self.env._reset_idx = self._observe_and_reset
-        try:
-            action = jax.tree.map(_as_isaac_action, self.action_space.tree(), action)
-            with _without_own_final_observation(self.env):
-                self._obs, reward, terminated, truncated, _ = self.env.step(action)
-        finally:
-            self.env._reset_idx = self._reset_idx
+        action = jax.tree.map(self._as_isaac_action, self.action_space.tree(), action)
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in self._patches:
+                stack.enter_context(_replaced(owner, name, value))
+            self._obs, reward, terminated, truncated, _ = self.env.step(action)
         self._log.of_step |= self._log.take()
         self._restarted = to_numpy(terminated | truncated)
         if self._final_obs is None and self._restarted.any():
             raise RuntimeError(NO_FINAL_OBSERVATION)
         return reward, terminated, truncated
 
-    def _observe_and_reset(self, *args: Any, **kwargs: Any) -> Any:
-        if self._final_obs is None:
+    def _as_isaac_action(self, part: Space, action: torch.Tensor) -> torch.Tensor:
+        if not isinstance(part, Box):
+            return action.long().reshape(len(action), *(part.shape or (1,)))
+        return action if self._clip_actions is None else action.clamp(-self._clip_actions, self._clip_actions)
+
+    def _step_patches(self) -> list[tuple[Any, str, Any]]:
+        """The attributes to replace during a step, so that the env is observed once before it resets."""
+        env = self.env
+        patches = [(env, "_reset_idx", functools.partial(self._observe_and_reset, env._reset_idx, lambda: True))]
+        # A task that overrides this resets by mask on every step, and need not call `_reset_idx`.
+        if sum(_RESET_BY_MASK in vars(cls) for cls in type(env).__mro__) > 1:
+            reset = getattr(env, _RESET_BY_MASK)
+            patches.append((env, _RESET_BY_MASK, functools.partial(self._observe_and_reset, reset, self._any_ended)))
+        if getattr(env.cfg, "compute_final_obs", False):  # Isaac Lab's own look would advance histories and filters
+            patches.append((env.cfg, "compute_final_obs", False))
+        return patches
+
+    def _any_ended(self) -> bool:
+        return bool(self.env.reset_buf.any())
+
+    def _observe_and_reset(self, reset: Callable, is_needed: Callable[[], bool], *args: Any, **kwargs: Any) -> Any:
+        if self._final_obs is None and is_needed():
             self._final_obs = self._observe()
         self._log.of_step |= self._log.take()
-        result = self._reset_idx(*args, **kwargs)
+        result = reset(*args, **kwargs)
         self._log.of_reset |= self._log.take()
         return result
 
@@ -108,7 +140,8 @@ class IsaacTask(Simulator):
             return self._obs
         obs = jax.tree.map(torch.clone, self._obs)
         rows = torch.as_tensor(np.flatnonzero(running), device=self.torch_device)
-        self._reset_idx(rows.int() if hasattr(self.env.cfg, "compute_final_obs") else rows)  # as 3.x and 2.3 pass them
+        is_version_3 = hasattr(self.env.cfg, "compute_final_obs")
+        self.env._reset_idx(rows.int() if is_version_3 else rows)
         self.env.episode_length_buf[rows] = 0
         self.env.scene.write_data_to_sim()
         self.env.sim.forward()
@@ -127,10 +160,14 @@ class IsaacTask(Simulator):
             self._on_close()
 
 
-def _as_isaac_action(part: Space, action: torch.Tensor) -> torch.Tensor:
-    if isinstance(part, Box):
-        return action
-    return action.long().reshape(len(action), *(part.shape or (1,)))
+def _has_curriculum(env: Any) -> bool:
+    """A manager-based task declares its curriculum. In a Direct one, only a name can show it."""
+    if hasattr(env, "curriculum_manager"):
+        return bool(env.curriculum_manager.active_terms)
+    members = {**vars(type(env)), **vars(env), **vars(env.cfg)}
+    named = [value for name, value in members.items() if "curriculum" in name.lower()]
+    is_switched_off = any(value is False for value in named)
+    return not is_switched_off and any(value is not None for value in named)
 
 
 def _where(rows: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
@@ -150,17 +187,10 @@ def _space_of(obs: Any, declared: Any) -> Space:
 
 
 @contextlib.contextmanager
-def _without_own_final_observation(env: Any) -> Iterator[None]:
-    """Isaac Lab's extra look would advance histories and filters just before ours.
-
-    A task that resets by mask keeps it, since only then does it call `_reset_idx`.
-    """
-    resets_by_mask = sum("_reset_envs_from_buffer" in vars(cls) for cls in type(env).__mro__) > 1
-    if resets_by_mask or not getattr(env.cfg, "compute_final_obs", False):
-        yield
-        return
-    env.cfg.compute_final_obs = False
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        env.cfg.compute_final_obs = True
+        setattr(owner, name, original)

@@ -1,0 +1,163 @@
+"""Other trainers' PPO configs, given as nested dicts, in fenv's terms. docs/presets.md has the table."""
+
+import math
+from typing import Any
+
+from .base import Preset, sizes
+
+_ACTIVATIONS = ("tanh", "relu", "elu", "swish")
+
+
+def _preset(settings: dict[str, Any], clip_actions: Any, source: str, missing: dict[str, Any]) -> Preset:
+    """`missing` maps what fenv lacks to whether the config asks for it."""
+    if settings["activation"] not in _ACTIVATIONS:
+        missing[f"the activation {settings['activation']} (elu here)"], settings["activation"] = True, "elu"
+    env_options = {"clip_actions": float(clip_actions)} if clip_actions and clip_actions < math.inf else {}
+    return Preset(settings, env_options, source, tuple(phrase for phrase, asked in missing.items() if asked))
+
+
+def _given(config: dict[str, Any]) -> dict[str, Any]:
+    """Without what is unset, which Isaac Lab writes as None or as an empty dict."""
+    values = {name: _given(value) if isinstance(value, dict) else value for name, value in config.items()}
+    return {name: value for name, value in values.items() if value not in (None, {})}
+
+
+def _rsl_rl_network(config: dict[str, Any], role: str) -> dict[str, Any]:
+    """The actor or the critic. Before rsl_rl 4, one `policy` describes both."""
+    own = config.get(role) or {name.removeprefix(f"{role}_"): value for name, value in config["policy"].items()}
+    return {"obs_normalization": config.get("empirical_normalization", False), **own}
+
+
+def from_rsl_rl(config: dict[str, Any], num_envs: int, source: str) -> Preset:
+    config = _given(config)
+    ppo, steps, groups = config["algorithm"], config["num_steps_per_env"], config.get("obs_groups", {})
+    actor, critic = _rsl_rl_network(config, "actor"), _rsl_rl_network(config, "critic")
+    noise = actor.get("distribution_cfg", {})
+    total_steps = config["max_iterations"] * steps * num_envs
+    settings = sizes(
+        total_steps, num_envs, steps, epochs=ppo["num_learning_epochs"], minibatches=ppo["num_mini_batches"]
+    )
+    settings |= {name: ppo[name] for name in ("learning_rate", "gamma", "entropy_coef", "max_grad_norm")}
+    settings |= {
+        "gae_lambda": ppo["lam"],
+        "clip_range": ppo["clip_param"],
+        "clip_range_vf": ppo["clip_param"] if ppo["use_clipped_value_loss"] else math.inf,
+        "value_coef": 2 * ppo["value_loss_coef"],  # fenv weighs half the squared error
+        "adaptive_kl": ppo.get("desired_kl", 0.0) if ppo["schedule"] == "adaptive" else 0.0,
+        "anneal_learning_rate": False,
+        "hidden_sizes": tuple(actor["hidden_dims"]),
+        "critic_hidden_sizes": tuple(critic["hidden_dims"]),
+        "activation": actor["activation"],
+        "share_encoder": ppo.get("share_cnn_encoders", False),
+        "initial_log_std": math.log(noise.get("init_std", actor.get("init_noise_std", 1.0))),
+        "normalize_observations": actor["obs_normalization"],
+        "normalize_rewards": False,
+        "stagger_episodes": config.get("init_at_random_ep_len", True),
+    }
+    # Without groups, fenv chooses as rsl_rl does: "policy", and for the critic "critic" if there is one.
+    keys = {"actor_keys": groups.get("actor", groups.get("policy")), "critic_keys": groups.get("critic")}
+    settings |= {name: tuple(value) for name, value in keys.items() if value}
+    if "rnn_type" in actor:
+        settings |= {"memory_size": actor["rnn_hidden_dim"], "sequence_length": steps}
+    memory = actor.get("rnn_num_layers", 1), actor.get("rnn_type", "gru")
+    classes = [part.get("class_name", "") for part in (ppo, actor, critic, noise)]
+    missing = {
+        "advantages standardised over the whole batch": not ppo.get("normalize_advantage_per_mini_batch"),
+        "separate gradient clipping for the actor and the critic": "actor" in config,
+        "the exact KL (estimated from samples here)": settings["adaptive_kl"],
+        "the critic's own obs_normalization": actor["obs_normalization"] != critic["obs_normalization"],
+        "state-dependent noise": actor.get("state_dependent_std") or "Heteroscedastic" in classes[-1],
+        "a {}-layer {} (one GRU here)".format(*memory): memory != (1, "gru"),
+        "the CNN's layers": "cnn_cfg" in actor,
+        f"the optimiser {ppo.get('optimizer')}": ppo.get("optimizer", "adam") != "adam",
+        "symmetry augmentation": "symmetry_cfg" in ppo,
+        "random network distillation": "rnd_cfg" in ppo,
+        **{f"the task's own {name.rpartition(':')[2]}": ":" in name for name in classes},
+    }
+    return _preset(settings, config.get("clip_actions"), source, missing)
+
+
+def from_rl_games(config: dict[str, Any], num_envs: int, source: str) -> Preset:
+    params = _given(config["params"])
+    ppo, network, wrapper = params["config"], params["network"], params.get("env", {})
+    steps, central, noise = (
+        ppo["horizon_length"],
+        ppo.get("central_value_config"),
+        network.get("space", {}).get("continuous", {}),
+    )
+    minibatches = max(1, steps * num_envs // ppo["minibatch_size"])
+    groups, normalizes_value = wrapper.get("obs_groups", {}), ppo.get("normalize_value", False)
+    actor_keys = tuple(groups.get("obs", ["policy"]))
+    settings = sizes(
+        ppo["max_epochs"] * steps * num_envs, num_envs, steps, epochs=ppo["mini_epochs"], minibatches=minibatches
+    )
+    # YAML reads 3e-4 as text.
+    settings |= {name: float(ppo[name]) for name in ("learning_rate", "gamma", "entropy_coef")}
+    settings |= {
+        "gae_lambda": ppo["tau"],
+        "clip_range": ppo["e_clip"],
+        "clip_range_vf": ppo["e_clip"] if ppo["clip_value"] else math.inf,
+        "value_coef": float(ppo["critic_coef"]),
+        "max_grad_norm": ppo["grad_norm"] if ppo.get("truncate_grads") else math.inf,
+        "adaptive_kl": float(ppo["kl_threshold"]) if ppo.get("lr_schedule") == "adaptive" else 0.0,
+        "anneal_learning_rate": ppo.get("lr_schedule") == "linear",
+        "hidden_sizes": tuple(network["mlp"]["units"]),
+        "critic_hidden_sizes": tuple((central["network"] if central else network)["mlp"]["units"]),
+        "activation": network["mlp"]["activation"],
+        "initial_log_std": float(noise.get("sigma_init", {}).get("val", 0)),
+        "normalize_observations": ppo["normalize_input"],
+        "normalize_rewards": normalizes_value,
+        # Normalising the values cancels a fixed scale.
+        "reward_scale": 1.0 if normalizes_value else float(ppo.get("reward_shaper", {}).get("scale_value", 1)),
+        "actor_keys": actor_keys,
+        "critic_keys": tuple(groups.get("states", ["critic"])) if central else actor_keys,
+    }
+    if rnn := network.get("rnn", {}):
+        settings |= {"memory_size": rnn["units"], "sequence_length": ppo.get("seq_length", ppo.get("seq_len", 4))}
+    memory = rnn.get("layers", 1), rnn.get("name", "gru")
+    missing = {
+        f"the algorithm {params['algo']['name']} (plain PPO here)": not params["algo"]["name"].startswith("a2c_"),
+        "one MLP shared by the actor and the critic": not (central or network.get("separate")),
+        "the central critic's own rate and epochs": central,
+        "normalize_value (rewards are normalised here)": normalizes_value,
+        "time-outs as terminations (bootstrapped here)": not ppo.get("value_bootstrap"),
+        "bounds_loss_coef": float(ppo.get("bounds_loss_coef", 0)),
+        "state-dependent noise": not noise.get("fixed_sigma", True),
+        "a {}-layer {} (one GRU here)".format(*memory): memory != (1, "gru"),
+        "the CNN's layers": "cnn" in network,
+        "clip_observations": "clip_observations" in wrapper,
+    }
+    return _preset(settings, wrapper.get("clip_actions"), source, missing)
+
+
+def from_brax(config: dict[str, Any], source: str) -> Preset:
+    """What the config leaves out has the default of Brax's `ppo.train`."""
+    network, num_envs, minibatches = config.get("network_factory", {}), config["num_envs"], config["num_minibatches"]
+    steps = config["unroll_length"] * config["batch_size"] * minibatches // num_envs
+    total_steps = config["num_timesteps"] // config["action_repeat"]
+    settings = sizes(total_steps, num_envs, steps, epochs=config["num_updates_per_batch"], minibatches=minibatches)
+    settings |= {
+        "learning_rate": config["learning_rate"],
+        "anneal_learning_rate": False,
+        "gamma": config["discounting"],
+        "gae_lambda": config.get("gae_lambda", 0.95),
+        "clip_range": config.get("clipping_epsilon", 0.3),
+        "entropy_coef": config["entropy_cost"],
+        "value_coef": config.get("vf_loss_coefficient", 0.5),
+        "max_grad_norm": config.get("max_grad_norm") or math.inf,
+        "hidden_sizes": tuple(network.get("policy_hidden_layer_sizes", (32,) * 4)),
+        "critic_hidden_sizes": tuple(network.get("value_hidden_layer_sizes", (256,) * 5)),
+        "activation": "swish",
+        "normalize_observations": config["normalize_observations"],
+        "normalize_rewards": False,
+        "reward_scale": config["reward_scaling"],
+    }
+    # Tasks whose observation is one array have "state" for both keys, and Brax ignores them.
+    if network.get("value_obs_key", "state") != "state":
+        settings |= {"actor_keys": (network["policy_obs_key"],), "critic_keys": (network["value_obs_key"],)}
+    missing = (
+        "tanh-squashed actions (clipped here)",
+        "state-dependent noise",
+        "advantages recomputed at each gradient step",
+    )
+    return Preset(settings, {}, source, missing)

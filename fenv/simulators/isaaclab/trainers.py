@@ -1,0 +1,65 @@
+"""The trainer config that an Isaac Lab task registers beside its own."""
+
+import contextlib
+import importlib.util
+import sys
+import types
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .launch import LaunchOptions, import_tasks, is_version_3
+
+_LIBRARIES = ("rsl_rl", "rl_games")
+
+
+def trainer_config(
+    name: str,
+    /,
+    presets: Sequence[str] = (),
+    launch: Mapping[str, Any] | None = None,
+    sim_device: str | None = None,
+    render_device: str | None = None,
+    **_options: Any,
+) -> dict[str, Any] | None:
+    """The task's rsl_rl config, or else its rl_games config, or None. It takes the keywords of `fenv.make`.
+
+    Returns:
+        `library`, its `config` as nested dicts, the task's own `num_envs`, and the `device`: "cpu" or "cuda".
+    """
+    options = LaunchOptions.checked(name, presets, launch, sim_device, render_device)
+    task, device = import_tasks(options)
+    for library in _LIBRARIES:
+        if (key := f"{library}_cfg_entry_point") not in importlib.import_module("gymnasium").spec(task).kwargs:
+            continue
+        try:
+            with _tensordict_or_placeholder():
+                env_config, config = _load(task, key, options)
+        except ModuleNotFoundError as error:
+            warnings.warn(f"The {library} config of {task} is not used: {error}. Install that to use it.", stacklevel=2)
+            continue
+        config = config if isinstance(config, dict) else config.to_dict()
+        num_envs = env_config.scene.num_envs
+        return {"library": library, "config": config, "num_envs": num_envs, "device": device.partition(":")[0]}
+    return None
+
+
+def _load(task: str, key: str, options: LaunchOptions) -> tuple[Any, Any]:
+    utils = importlib.import_module("isaaclab_tasks.utils")
+    if is_version_3():  # either config may be a set of presets
+        return utils.resolve_task_config(task, key, **options.overrides)
+    return utils.parse_env_cfg(task), utils.load_cfg_from_registry(task, key)
+
+
+@contextlib.contextmanager
+def _tensordict_or_placeholder() -> Iterator[None]:
+    """The cartpole's and ANYmal's configs import tensordict, which comes with rsl_rl, for code that only it calls."""
+    if importlib.util.find_spec("tensordict"):
+        yield
+        return
+    sys.modules["tensordict"] = placeholder = types.ModuleType("tensordict")
+    vars(placeholder)["TensorDict"] = dict
+    try:
+        yield
+    finally:
+        del sys.modules["tensordict"]
