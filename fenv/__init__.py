@@ -7,6 +7,7 @@ from . import adapters, bridge, envs, spaces, wrappers
 from .bridge.callback.main_thread import run
 from .diagnostics.conformance import EnvCheckError, check_env
 from .diagnostics.doctor import doctor
+from .diagnostics.placement import describe_devices
 from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .keys import fast_key
@@ -31,6 +32,7 @@ __all__ = [
     "bridge",
     "check_env",
     "continue_rollout",
+    "describe_devices",
     "doctor",
     "envs",
     "evaluate",
