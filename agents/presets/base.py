@@ -53,7 +53,7 @@ def with_num_envs(preset: Preset, num_envs: Any) -> Preset:
         return preset
     settings = preset.settings
     samples = num_envs * settings["num_steps"]
-    sequences = samples // settings.get("sequence_length", 1)
+    sequences = samples // settings.get("sequence_length", settings["num_steps"] if "memory_size" in settings else 1)
     most = max(1, min(settings["num_minibatches"], samples // _MIN_MINIBATCH_SIZE))
     minibatches = next(count for count in range(most, 0, -1) if sequences % count == 0)
     return dataclasses.replace(preset, settings=settings | {"num_envs": num_envs, "num_minibatches": minibatches})

@@ -12,6 +12,8 @@ def _preset(settings: dict[str, Any], clip_actions: Any, source: str, missing: d
     """`missing` maps what fenv lacks to whether the config asks for it."""
     if settings["activation"] not in _ACTIVATIONS:
         missing[f"the activation {settings['activation']} (elu here)"], settings["activation"] = True, "elu"
+    if settings["critic_hidden_sizes"] == settings["hidden_sizes"]:  # so that --hidden-sizes still sets both
+        settings["critic_hidden_sizes"] = None
     env_options = {"clip_actions": float(clip_actions)} if clip_actions and clip_actions < math.inf else {}
     return Preset(settings, env_options, source, tuple(phrase for phrase, asked in missing.items() if asked))
 
@@ -58,13 +60,14 @@ def from_rsl_rl(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     keys = {"actor_keys": groups.get("actor", groups.get("policy")), "critic_keys": groups.get("critic")}
     settings |= {name: tuple(value) for name, value in keys.items() if value}
     if "rnn_type" in actor:
-        settings |= {"memory_size": actor["rnn_hidden_dim"], "sequence_length": steps}
+        settings["memory_size"] = actor["rnn_hidden_dim"]
     memory = actor.get("rnn_num_layers", 1), actor.get("rnn_type", "gru")
     classes = [part.get("class_name", "") for part in (ppo, actor, critic, noise)]
     missing = {
         "advantages standardised over the whole batch": not ppo.get("normalize_advantage_per_mini_batch"),
         "separate gradient clipping for the actor and the critic": "actor" in config,
         "the exact KL (estimated from samples here)": settings["adaptive_kl"],
+        "time-outs valued at the step before (at the final observation here)": True,
         "the critic's own obs_normalization": actor["obs_normalization"] != critic["obs_normalization"],
         "state-dependent noise": actor.get("state_dependent_std") or "Heteroscedastic" in classes[-1],
         "a {}-layer {} (one GRU here)".format(*memory): memory != (1, "gru"),
@@ -80,17 +83,14 @@ def from_rsl_rl(config: dict[str, Any], num_envs: int, source: str) -> Preset:
 def from_rl_games(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     params = _given(config["params"])
     ppo, network, wrapper = params["config"], params["network"], params.get("env", {})
-    steps, central, noise = (
-        ppo["horizon_length"],
-        ppo.get("central_value_config"),
-        network.get("space", {}).get("continuous", {}),
-    )
+    steps, central = ppo["horizon_length"], ppo.get("central_value_config")
+    noise = network.get("space", {}).get("continuous", {})
+    limits = ppo.get("max_epochs", -1) * steps * num_envs, int(ppo.get("max_frames", -1))  # -1 is no limit
+    total_steps = min((limit for limit in limits if limit > 0), default=10**10)
     minibatches = max(1, steps * num_envs // ppo["minibatch_size"])
     groups, normalizes_value = wrapper.get("obs_groups", {}), ppo.get("normalize_value", False)
     actor_keys = tuple(groups.get("obs", ["policy"]))
-    settings = sizes(
-        ppo["max_epochs"] * steps * num_envs, num_envs, steps, epochs=ppo["mini_epochs"], minibatches=minibatches
-    )
+    settings = sizes(total_steps, num_envs, steps, epochs=ppo["mini_epochs"], minibatches=minibatches)
     # YAML reads 3e-4 as text.
     settings |= {name: float(ppo[name]) for name in ("learning_rate", "gamma", "entropy_coef")}
     settings |= {
@@ -158,6 +158,6 @@ def from_brax(config: dict[str, Any], source: str) -> Preset:
     missing = (
         "tanh-squashed actions (clipped here)",
         "state-dependent noise",
-        "advantages recomputed at each gradient step",
+        "advantages recomputed for each minibatch",
     )
-    return Preset(settings, {}, source, missing)
+    return _preset(settings, None, source, dict.fromkeys((*missing, "time-outs left out (bootstrapped here)"), True))

@@ -6,10 +6,13 @@ import contextlib
 import difflib
 import importlib
 import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+_SHARED_PART = re.compile("(Factory|IndustReal)(Base|Env)")
 
 
 @contextlib.contextmanager
@@ -20,17 +23,18 @@ def composed(task: str, *overrides: str) -> Iterator[Any]:
     import isaacgymenvs
 
     folder = Path(isaacgymenvs.__file__).resolve().parent / "cfg"
-    tasks = sorted(path.stem for path in folder.glob("task/*.yaml"))
+    if _SHARED_PART.match(task):
+        raise ValueError(
+            f"{task} is a part that several configs of IsaacGymEnvs share. Their tasks have Task in the name."
+        )
+    tasks = sorted(path.stem for path in folder.glob("task/*.yaml") if not _SHARED_PART.match(path.stem))
     if task not in tasks:
         raise ValueError(
             f"IsaacGymEnvs has no task {task!r}. The closest are {difflib.get_close_matches(task, tasks, 3, 0)}."
         )
     without_train = [] if (folder / "train" / f"{task}PPO.yaml").exists() else ["~train"]
     with hydra.initialize_config_dir(config_dir=str(folder), version_base="1.1"):
-        config = hydra.compose(config_name="config", overrides=[f"task={task}", *without_train, *overrides])
-        if "name" not in config.task:
-            raise ValueError(f"{task} is no task of IsaacGymEnvs, but a part that the configs of several share.")
-        yield config
+        yield hydra.compose(config_name="config", overrides=[f"task={task}", *without_train, *overrides])
 
 
 def _train_config(task: str) -> dict[str, Any]:

@@ -6,56 +6,65 @@ physics. Some reset within the step that ends it. Here all give the last observa
 
 from __future__ import annotations
 
-import difflib
 import importlib
 import inspect
+import numbers
 import random
-from pathlib import Path
+import warnings
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from fenv_guest import values
+from fenv_guest.isaacgym_config import composed
 
 
 def make(num_envs: int, task: str, sim_device: str, render_device: str | None, limit: int | None, cfg: dict) -> Any:
-    importlib.import_module("isaacgym")  # it refuses to load after torch
-    import hydra
-    import isaacgymenvs
-    from omegaconf import OmegaConf
-
-    folder = Path(isaacgymenvs.__file__).resolve().parent / "cfg"
-    tasks = sorted(path.stem for path in folder.glob("task/*.yaml"))
-    if task not in tasks:
-        raise ValueError(
-            f"IsaacGymEnvs has no task {task!r}. The closest are {difflib.get_close_matches(task, tasks, 3, 0)}."
-        )
     pipeline = "cpu" if sim_device == "cpu" else "gpu"
-    with hydra.initialize_config_dir(config_dir=str(folder), version_base="1.1"):
-        overrides = [f"task={task}", f"num_envs={num_envs}", f"sim_device={sim_device}", f"pipeline={pipeline}"]
-        config = hydra.compose(config_name="config", overrides=overrides)
-    config.task.env.numEnvs = num_envs
-    for path, value in cfg.items():
-        if OmegaConf.select(config.task, path, default=KeyError) is KeyError:
-            raise ValueError(
-                f"The config of {task} has no setting {path!r}. Paths start as in its file: 'env.envSpacing'."
-            )
-        OmegaConf.update(config.task, path, value)
-    _seed(0)  # for what is drawn once, at start-up: `make` takes a seed, but never uses it
-    env = isaacgymenvs.make(
-        seed=0,
-        task=task,
-        num_envs=num_envs,
-        sim_device=sim_device,
-        rl_device=sim_device,
-        graphics_device_id=int((render_device or sim_device).partition(":")[2] or 0),
-        headless=True,
-        force_render=False,
-        cfg=config,
-    )
+    with composed(task, f"num_envs={num_envs}", f"sim_device={sim_device}", f"pipeline={pipeline}") as config:
+        import isaacgymenvs
+        from omegaconf import OmegaConf
+
+        config.task.env.numEnvs = num_envs
+        for path, value in cfg.items():
+            if OmegaConf.select(config.task, path, default=KeyError) is KeyError:
+                raise ValueError(
+                    f"The config of {task} has no setting {path!r}. Paths start as in its file: 'env.envSpacing'."
+                )
+            OmegaConf.update(config.task, path, value)
+        _seed(0)  # for what is drawn once, at start-up: `make` takes a seed, but never uses it
+        env = isaacgymenvs.make(
+            seed=0,
+            task=task,
+            num_envs=num_envs,
+            sim_device=sim_device,
+            rl_device=sim_device,
+            graphics_device_id=int((render_device or sim_device).partition(":")[2] or 0),
+            headless=True,
+            force_render=False,
+            cfg=config,
+        )
     if limit is not None:
         env.max_episode_length = limit + 1  # tasks end one step before it
-    return IsaacGymTask(env)
+    # Every task declares actions from -1 to 1, but it is rl_games that clips them, unless told not to.
+    is_bounded = OmegaConf.select(config, "train.params.config.clip_actions", default=True)
+    return IsaacGymTask(env, task, is_bounded, _has_curriculum(OmegaConf.to_container(config.task)))
+
+
+def _has_curriculum(task_config: dict[str, Any]) -> bool:
+    """Whether a setting named for one is on, or the domain randomisation grows with the steps taken."""
+    names = [path for path, value in _flattened(task_config) if value]
+    is_scheduled = "task/randomize" in names and any(name.endswith("/schedule") for name in names)
+    return is_scheduled or any("curriculum" in name.lower() for name in names)
+
+
+def _flattened(nested: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in nested.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _seed(seed: int) -> None:
@@ -64,16 +73,31 @@ def _seed(seed: int) -> None:
     importlib.import_module("torch").manual_seed(seed)
 
 
+def _check_supported(env: Any, name: str) -> None:
+    if getattr(env, "num_agents", 1) != 1 or not hasattr(env, "compute_observations"):
+        raise ValueError(f"fenv needs a task of one agent with a compute_observations method, unlike {name}.")
+    with mock.patch.object(env, "step") as step:
+        env.reset()
+    if step.called:  # as in the Dextreme tasks
+        raise ValueError(
+            f"{name} is not supported: its reset method steps every env, so fenv cannot observe one env's new start "
+            "without moving the others."
+        )
+
+
 class IsaacGymTask:
-    def __init__(self, env: Any):
-        if getattr(env, "num_agents", 1) != 1 or not hasattr(env, "compute_observations"):
-            raise ValueError(f"fenv needs a task of one agent with a compute_observations method, unlike {env}.")
+    last_info = sparse_info = ("log",)
+
+    def __init__(self, env: Any, name: str, has_bounded_actions: bool, has_curriculum: bool):
+        _check_supported(env, name)
+        self._name, self.has_curriculum = name, has_curriculum
         self._torch, self._env, self._reset_idx = importlib.import_module("torch"), env, env.reset_idx
         # The hand tasks also want to know whose goals to redraw.
         self._takes_goals = "goal_env_ids" in inspect.signature(env.reset_idx).parameters
         self.torch_device = env.device
         self.render_fps = 1 / (env.dt * env.control_freq_inv)
-        self.action_space = values.box([env.num_acts], low=-1, high=1)
+        bound = 1 if has_bounded_actions else np.inf
+        self.action_space = values.box([env.num_acts], low=-bound, high=bound)
         is_on_gpu = self.torch_device != "cpu"
         self._generator = (
             self._torch.cuda.default_generators[self._torch.device(env.device).index]
@@ -81,7 +105,7 @@ class IsaacGymTask:
             else self._torch.default_generator
         )
         self._before_reset: Any = None
-        self._draw_of_reset: Any = None
+        self._rng_state_at_reset: Any = None
         self._restarted = np.zeros(env.num_envs, bool)
         # One step with every env flagged shows the timing: a reset before the physics leaves a count of 1.
         env.reset_buf[:] = 1
@@ -90,6 +114,30 @@ class IsaacGymTask:
         self._resets_before_physics = spy.called and bool((env.progress_buf == 1).all())
         groups = {name: values.box(group.shape[1:]) for name, group in self._obs.items()}
         self.observation_space = {"type": "Dict", "spaces": groups}
+        # Some numbers are reported only on an episode's last step.
+        env.reset_buf[:], env.progress_buf[:] = 0, env.max_episode_length - 2
+        env.step(env.zero_actions())
+        self._log_keys = sorted(self._scalars())
+        self._seen_keys = set(self._log_keys)
+        log = {"type": "Dict", "spaces": {key: values.box(()) for key in self._log_keys}}
+        self.info_space = {"type": "Dict", "spaces": {"log": log}}
+
+    def _scalars(self) -> dict[str, Any]:
+        """What `extras` holds as one number, or as one for each env."""
+        shapes = (), (1,), (self._env.num_envs,)
+        return {
+            key: value
+            for key, value in _flattened(self._env.extras)
+            if key != "time_outs" and (isinstance(value, numbers.Real) or getattr(value, "shape", None) in shapes)
+        }
+
+    def _log(self) -> dict[str, np.ndarray]:
+        scalars = self._scalars()
+        for key in scalars.keys() - self._seen_keys:
+            self._seen_keys.add(key)
+            warnings.warn(f"The task logged {key!r} only after its trial steps, so it is dropped.", stacklevel=1)
+        means = {key: values.to_numpy(scalars.get(key, np.nan)).mean() for key in self._log_keys}
+        return {key: np.full(self._env.num_envs, mean) for key, mean in means.items()}
 
     def _groups(self, obs: dict[str, Any]) -> dict[str, np.ndarray]:
         names = {"obs": "policy", "states": "critic"}
@@ -112,13 +160,19 @@ class IsaacGymTask:
         if waiting.any():
             rows = self._torch.as_tensor(np.flatnonzero(waiting), device=self.torch_device)
             self._env.reset_buf[rows] = 1  # domain randomisation redraws the flagged envs alone
-            self._draw_of_reset = self._generator.get_state()
+            self._rng_state_at_reset = self._generator.get_state()
             self._reset_idx(*[rows] * (1 + self._takes_goals))
             self._env.reset_buf[rows] = int(self._resets_before_physics)
             self._env.progress_buf[rows] = 0
             for name, group in self._observe().items():
                 self._obs[name][waiting] = group[waiting]
         return self._obs
+
+    def stagger(self, fractions: np.ndarray) -> None:
+        if self._name.startswith(("Factory", "IndustReal")):
+            raise ValueError(f"{self._name} resets all its envs together, so its episodes cannot be staggered.")
+        elapsed = (fractions * (self._env.max_episode_length - 1)).astype(np.int64)
+        self._env.progress_buf[:] = self._torch.as_tensor(elapsed, device=self.torch_device)
 
     def step(self, action: Any) -> tuple[Any, ...]:
         env, self._before_reset = self._env, None
@@ -139,7 +193,7 @@ class IsaacGymTask:
                 group[self._restarted] = final[name][self._restarted]
         # extras["time_outs"] is computed after such a reset has zeroed the count, and is then never true.
         truncated = done & (progress >= env.max_episode_length - 1)
-        return last_obs, reward, done & ~truncated, truncated, {}
+        return last_obs, reward, done & ~truncated, truncated, {"log": self._log()}
 
     def _observe_and_reset(self, *args: Any, **kwargs: Any) -> Any:
         if self._before_reset is None:
@@ -152,9 +206,10 @@ class IsaacGymTask:
         Such tasks hand a reset to the physics themselves, merged with new goals: of several such calls
         in one step, Isaac Gym may keep only the last. So ours served only to show the start.
         """
-        present = self._generator.get_state()
-        self._generator.set_state(self._draw_of_reset)
+        generator_state, progress = self._generator.get_state(), self._env.progress_buf.clone()
+        self._generator.set_state(self._rng_state_at_reset)
         try:
             return self._reset_idx(*args, **kwargs)
         finally:
-            self._generator.set_state(present)
+            self._generator.set_state(generator_state)
+            self._env.progress_buf[:] = progress  # which `stagger` may have set

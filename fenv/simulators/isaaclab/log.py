@@ -1,11 +1,13 @@
-"""Isaac Lab's `extras["log"]`, which stays stale between resets, as values that are fresh or NaN."""
+"""The numbers in Isaac Lab's `extras`. Those of `extras["log"]`, which goes stale, are given as fresh or NaN."""
 
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+
+_NO_METRICS = ("log", "final_obs", "observations", "time_outs")
 
 
 class Log:
@@ -22,6 +24,11 @@ class Log:
         fresh = {key: value for key, value in log.items() if torch.is_tensor(value) or isinstance(value, numbers.Real)}
         log.clear()
         return fresh
+
+    def readings(self) -> dict[str, Any]:
+        """The latest numbers outside `extras["log"]`. They stay in place, since a task may read them back."""
+        extras = {key: value for key, value in self._env.extras.items() if key not in _NO_METRICS}
+        return dict(_scalars(extras, self._env.num_envs))
 
     def fix_keys(self, keys: Iterable[str]) -> list[str]:
         self._keys = {key: place for place, key in enumerate(sorted(set(keys)))}
@@ -43,3 +50,12 @@ class Log:
                         stacklevel=1,
                     )
         return dict(zip(keys, torch.where(ended, table[1], table[0]), strict=True))
+
+
+def _scalars(values: dict[str, Any], num_envs: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Those that are one number, or one for each env, by their paths with slashes."""
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _scalars(value, num_envs, f"{prefix}{key}/")
+        elif isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.shape in ((), (1,), (num_envs,))):
+            yield f"{prefix}{key}", value

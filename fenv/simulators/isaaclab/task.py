@@ -99,7 +99,7 @@ class IsaacTask(Simulator):
             for owner, name, value in self._patches:
                 stack.enter_context(_replaced(owner, name, value))
             self._obs, reward, terminated, truncated, _ = self.env.step(action)
-        self._log.of_step |= self._log.take()
+        self._log.of_step = self._log.readings() | self._log.of_step | self._log.take()
         self._restarted = to_numpy(terminated | truncated)
         if self._final_obs is None and self._restarted.any():
             raise RuntimeError(NO_FINAL_OBSERVATION)
