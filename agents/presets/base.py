@@ -1,6 +1,8 @@
-"""What a preset is, and how a published one is fitted to a smaller batch."""
+"""The `Preset` record, and how to fit one to another number of envs."""
 
 import dataclasses
+import tomllib
+from pathlib import Path
 from typing import Any
 
 _MIN_MINIBATCH_SIZE = 32
@@ -29,9 +31,15 @@ class Preset:
         return {name: "elu" if value == "swish" else value for name, value in self.settings.items() if name not in new}
 
 
-def sizes(total_steps: int, envs: int, steps: int, *, epochs: int, minibatches: int, **others: Any) -> dict[str, Any]:
-    batch = {"num_envs": envs, "num_steps": steps, "num_epochs": epochs, "num_minibatches": minibatches}
-    return {"total_steps": total_steps, **batch, **others}
+def read_table(name: str) -> dict[str, Any]:
+    """A TOML file in this folder. Its lists become tuples, since a static setting must be hashable."""
+
+    def with_tuples(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_tuples(part) for key, part in value.items()}
+        return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+    return with_tuples(tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8")))
 
 
 def scaled_for_cpu(preset: Preset, num_envs: int) -> Preset:

@@ -3,9 +3,13 @@
 import math
 from typing import Any
 
-from .base import Preset, sizes
+from .base import Preset
 
 _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
+
+
+def _sizes(*values: int) -> dict[str, Any]:
+    return dict(zip(("total_steps", "num_envs", "num_steps", "num_epochs", "num_minibatches"), values, strict=True))
 
 
 def _preset(settings: dict[str, Any], clip_actions: Any, source: str, missing: dict[str, Any]) -> Preset:
@@ -36,9 +40,7 @@ def from_rsl_rl(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     actor, critic = _rsl_rl_network(config, "actor"), _rsl_rl_network(config, "critic")
     noise = actor.get("distribution_cfg", {})
     total_steps = config["max_iterations"] * steps * num_envs
-    settings = sizes(
-        total_steps, num_envs, steps, epochs=ppo["num_learning_epochs"], minibatches=ppo["num_mini_batches"]
-    )
+    settings = _sizes(total_steps, num_envs, steps, ppo["num_learning_epochs"], ppo["num_mini_batches"])
     settings |= {name: ppo[name] for name in ("learning_rate", "gamma", "entropy_coef", "max_grad_norm")}
     settings |= {
         "gae_lambda": ppo["lam"],
@@ -90,7 +92,7 @@ def from_rl_games(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     minibatches = max(1, steps * num_envs // ppo["minibatch_size"])
     groups, normalizes_value = wrapper.get("obs_groups", {}), ppo.get("normalize_value", False)
     actor_keys = tuple(groups.get("obs", ["policy"]))
-    settings = sizes(total_steps, num_envs, steps, epochs=ppo["mini_epochs"], minibatches=minibatches)
+    settings = _sizes(total_steps, num_envs, steps, ppo["mini_epochs"], minibatches)
     # YAML reads 3e-4 as text.
     settings |= {name: float(ppo[name]) for name in ("learning_rate", "gamma", "entropy_coef")}
     settings |= {
@@ -130,12 +132,12 @@ def from_rl_games(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     return _preset(settings, wrapper.get("clip_actions"), source, missing)
 
 
-def from_brax(config: dict[str, Any], source: str) -> Preset:
+def from_brax(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     """What the config leaves out has the default of Brax's `ppo.train`."""
-    network, num_envs, minibatches = config.get("network_factory", {}), config["num_envs"], config["num_minibatches"]
+    network, minibatches = config.get("network_factory", {}), config["num_minibatches"]
     steps = config["unroll_length"] * config["batch_size"] * minibatches // num_envs
     total_steps = config["num_timesteps"] // config["action_repeat"]
-    settings = sizes(total_steps, num_envs, steps, epochs=config["num_updates_per_batch"], minibatches=minibatches)
+    settings = _sizes(total_steps, num_envs, steps, config["num_updates_per_batch"], minibatches)
     settings |= {
         "learning_rate": config["learning_rate"],
         "anneal_learning_rate": False,
@@ -155,9 +157,9 @@ def from_brax(config: dict[str, Any], source: str) -> Preset:
     # Tasks whose observation is one array have "state" for both keys, and Brax ignores them.
     if network.get("value_obs_key", "state") != "state":
         settings |= {"actor_keys": (network["policy_obs_key"],), "critic_keys": (network["value_obs_key"],)}
-    missing = (
-        "tanh-squashed actions (clipped here)",
-        "state-dependent noise",
-        "advantages recomputed for each minibatch",
-    )
-    return _preset(settings, None, source, dict.fromkeys((*missing, "time-outs left out (bootstrapped here)"), True))
+    missing = ["tanh-squashed actions (clipped here)", "state-dependent noise"]
+    missing += ["advantages recomputed for each minibatch", "time-outs left out (bootstrapped here)"]
+    return _preset(settings, None, source, dict.fromkeys(missing, True))
+
+
+CONVERSIONS = {"rsl_rl": from_rsl_rl, "rl_games": from_rl_games, "Brax": from_brax}

@@ -11,8 +11,7 @@ from ...bridge import devices
 from ...bridge.env import from_simulator, split_options
 from ...bridge.workers.foreign import Recipe, find_python
 from ...env import Env
-
-__all__ = ["trainer_config"]
+from ..trainers import TrainerConfig
 
 
 def make(
@@ -42,12 +41,8 @@ def make(
 
 def trainer_config(
     name: str, /, python: Any = None, sim_device: str = "cuda:0", **_options: Any
-) -> dict[str, Any] | None:
-    """The task's PPO config for rl_games, or None. It takes the keywords of `fenv.make`.
-
-    Returns:
-        `library`, its `config` as nested dicts, the task's own `num_envs`, and the `device`: "cpu" or "cuda".
-    """
+) -> TrainerConfig | None:
+    """The task's PPO config for rl_games, or None."""
     device = devices.check_device("sim_device", sim_device).partition(":")[0]
     with tempfile.NamedTemporaryFile("r") as file:
         command = [_interpreter(python), str(Path(__file__).with_name("isaacgym_config.py")), name, file.name]
@@ -58,7 +53,7 @@ def trainer_config(
             error.add_note(result.stderr)
             raise error
         found = json.load(file)
-    return {"library": "rl_games", "device": device, **found} if found else None
+    return TrainerConfig("rl_games", found["config"], found["num_envs"], device) if found else None
 
 
 def _interpreter(python: Any) -> str:

@@ -15,7 +15,7 @@ from .config import check_edits
 from .launch import ConfigOptions, LaunchOptions, build_env, kit_is_running, simulation_is_open
 from .trainers import trainer_config
 
-__all__ = ["trainer_config"]
+__all__ = ["from_isaaclab", "make", "trainer_config"]
 
 ONE_SIMULATION = (
     "Isaac Lab holds one simulation per process, and one is open. Use that env for training and evaluation "

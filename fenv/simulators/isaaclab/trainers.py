@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..trainers import TrainerConfig
 from .launch import LaunchOptions, import_tasks, is_version_3
 
 _LIBRARIES = ("rsl_rl", "rl_games")
@@ -21,12 +22,8 @@ def trainer_config(
     sim_device: str | None = None,
     render_device: str | None = None,
     **_options: Any,
-) -> dict[str, Any] | None:
-    """The task's rsl_rl config, or else its rl_games config, or None. It takes the keywords of `fenv.make`.
-
-    Returns:
-        `library`, its `config` as nested dicts, the task's own `num_envs`, and the `device`: "cpu" or "cuda".
-    """
+) -> TrainerConfig | None:
+    """The task's rsl_rl config, or else its rl_games config, or None."""
     options = LaunchOptions.checked(name, presets, launch, sim_device, render_device)
     task, device = import_tasks(options)
     for library in _LIBRARIES:
@@ -39,8 +36,7 @@ def trainer_config(
             warnings.warn(f"The {library} config of {task} is not used: {error}. Install that to use it.", stacklevel=2)
             continue
         config = config if isinstance(config, dict) else config.to_dict()
-        num_envs = env_config.scene.num_envs
-        return {"library": library, "config": config, "num_envs": num_envs, "device": device.partition(":")[0]}
+        return TrainerConfig(library, config, env_config.scene.num_envs, device.partition(":")[0])
     return None
 
 
