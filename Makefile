@@ -4,26 +4,37 @@ PYTHON ?= python3
 # Installed first, and by pip: ManiSkill would otherwise pull whichever torch is newest.
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
-JAX ?= $(if $(shell command -v nvidia-smi),jax[cuda12],jax)
+# "cuda", the extra, where there is a GPU whose driver can run it. `make train CUDA=` does without.
+CUDA := $(shell $(PYTHON) fenv/diagnostics/nvidia.py 2>/dev/null)
+JAX ?= $(if $(CUDA),jax[cuda13],jax)
 EXTRAS ?= all
 TASK := CartPole-v1
 BIN := .venv/bin
 PIP := -m pip install --quiet --no-compile
 UV := .venv-uv/stamp
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/gpu
+PASSED := .venv/passed-tests.txt
 INSTALL := bash scripts/pip-install.sh
 # What Isaac Lab needs to run on Newton. Its own list would bring Python 3.12 and a CUDA torch.
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test lint install vulkan old-gym isaac test-isaac test-gpu test-jax-versions test-install test-extras bench
+.PHONY: train test test-all lint install vulkan old-gym isaac bench
+.PHONY: test-isaac test-gpu test-jax-versions test-install test-extras
 
-train: .venv/core.stamp
+train: .venv/$(or $(CUDA),core).stamp
 	$(BIN)/fenv train $(TASK)
 
-test: install
+# CI is unset because a test that needs an extra may skip here. `test-all` runs it.
+test: .venv/test.stamp
+	CI= $(PYTEST) -m "not slow and not simulator" --save-passed=$(PASSED)
+
+test-all: test
+	@$(MAKE) --no-print-directory install
 	-@$(MAKE) --no-print-directory vulkan
 	-@$(MAKE) --no-print-directory old-gym
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not isaac"
+	$(PYTEST) -m "not isaac" --deselect-passed=$(PASSED)
+	@$(MAKE) --no-print-directory test-gpu PYTHON=$(BIN)/python DEVICE=cpu
 
 lint: install
 	$(BIN)/ruff check .
@@ -43,8 +54,9 @@ isaac: .venv-isaac/stamp
 test-isaac: isaac
 	.venv-isaac/bin/pytest -p no:cacheprovider -m isaac $$(grep -rli --include='test_*.py' isaac tests)
 
+# It installs nothing. Unless PYTHON is given, it prefers the environment that `make install` built.
 test-gpu:
-	bash scripts/test-gpu.sh "$(PYTHON)" "$(DEVICE)"
+	bash scripts/test-gpu.sh "$(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/dev.stamp)),$(BIN)/python,$(PYTHON))" "$(DEVICE)"
 
 test-jax-versions: $(UV)
 	PYTHON=$(PYTHON) bash scripts/test-jax-versions.sh
@@ -56,10 +68,10 @@ test-install: $(UV)
 test-extras: $(UV)
 	bash scripts/test-install.sh $(EXTRAS)
 
-# `make bench CONTESTS="small wide"` runs some.
+# `make bench BENCHMARKS="small wide"` runs some. CONTESTS is another name for that variable.
 bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp
 	for venv in .venv .venv-isaac; do $(INSTALL) $$venv "$(JAX)"; done
-	$(BIN)/python -m benchmarks.speed --out build/bench $(CONTESTS)
+	$(BIN)/python -m benchmarks.speed --out build/bench $(BENCHMARKS) $(CONTESTS)
 
 .venv/bin/python .venv-uv/bin/python .venv-isaac/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fenv needs Python 3.11 or newer: make PYTHON=python3.12")'
@@ -73,14 +85,24 @@ $(UV): | .venv-uv/bin/python
 	$(INSTALL) .venv --editable .
 	touch $@
 
+.venv/cuda.stamp: pyproject.toml | $(BIN)/python $(UV)
+	@echo "Found an NVIDIA GPU. Installing JAX with CUDA, which is a large download."
+	$(INSTALL) .venv --editable ".[cuda]"
+	touch $@ .venv/core.stamp
+
+.venv/test.stamp: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL) .venv --editable ".[test]"
+	touch $@ .venv/core.stamp
+
+# CUDA is resolved with the rest, since an extra may hold JAX back and the plugin must follow.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python $(UV)
 	$(BIN)/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv --editable ".[dev]"
-	touch $@ .venv/core.stamp
+	$(INSTALL) .venv --editable ".[dev$(CUDA:%=,%)]"
+	touch $@ .venv/core.stamp .venv/test.stamp
 
 .venv-isaac/stamp: pyproject.toml | .venv-isaac/bin/python $(UV)
 	.venv-isaac/bin/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv-isaac $(NEWTON) --editable ".[test,gymnasium]"
+	$(INSTALL) .venv-isaac $(NEWTON) --editable ".[test$(CUDA:%=,%)]"
 	.venv-isaac/bin/python $(PIP) --no-deps --ignore-requires-python isaaclab==3.0.0
 	touch $@
 

@@ -1,11 +1,11 @@
-import functools
 import importlib.util
 import os
 import tempfile
 
 import jax
 import pytest
-from paths import ROOT
+
+pytest_plugins = ["selection"]
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -19,10 +19,6 @@ if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
 
     settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, database=None)
     settings.load_profile("quick")
-
-# Only the Isaac Lab environment has these. The double of IsaacGymEnvs reads its configs with the real Hydra.
-ISAAC_PACKAGES = {"isaaclab", "hydra"}
-
 
 _USER_XLA_FLAGS = os.environ.get("XLA_FLAGS", "")
 
@@ -44,35 +40,7 @@ def set_optimizations(on):
 set_optimizations(False)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(marker.args[0] in ISAAC_PACKAGES for marker in item.iter_markers("simulator")):
-            item.add_marker("isaac")
-        elif item.get_closest_marker("isaac"):
-            item.add_marker(pytest.mark.simulator("isaaclab"))
-
-
-@functools.cache
-def why_unavailable(package):
-    if package.startswith("gym-"):
-        return None if (ROOT / f".venv-{package}" / "stamp").exists() else f"{package} is absent: run `make old-gym`"
-    if importlib.util.find_spec(package) is None:
-        return f"{package} is not installed: run `make {'test-isaac' if package in ISAAC_PACKAGES else 'install'}`"
-    if package == "mani_skill":
-        from fenv.simulators.vulkan import require_device
-
-        try:
-            require_device()
-        except RuntimeError as error:
-            return str(error)
-    return None
-
-
 def pytest_runtest_setup(item):
-    for marker in item.iter_markers("simulator"):
-        if reason := why_unavailable(marker.args[0]):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs JAX on a CUDA device")
     optimized = item.get_closest_marker("optimized") is not None
