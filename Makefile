@@ -97,12 +97,12 @@ $(UV): | .venv-uv/bin/python
 # CUDA is resolved with the rest, since an extra may hold JAX back and the plugin must follow.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python $(UV)
 	$(BIN)/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv --editable ".[dev$(CUDA:%=,%)]"
+	$(INSTALL) .venv "$(TORCH)" --editable ".[dev$(CUDA:%=,%)]"
 	touch $@ .venv/core.stamp .venv/test.stamp
 
 .venv-isaac/stamp: pyproject.toml | .venv-isaac/bin/python $(UV)
 	.venv-isaac/bin/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv-isaac $(NEWTON) --editable ".[test$(CUDA:%=,%)]"
+	$(INSTALL) .venv-isaac "$(TORCH)" $(NEWTON) --editable ".[test$(CUDA:%=,%)]"
 	.venv-isaac/bin/python $(PIP) --no-deps --ignore-requires-python isaaclab==3.0.0
 	touch $@
 

@@ -1,11 +1,11 @@
-"""`doctor`: what is installed, what works, and how to mend what does not."""
+"""`doctor`: what is installed, what works, and how to fix what does not."""
 
 import importlib.metadata
 import importlib.util
 import json
 import os
 import platform
-import shutil
+import runpy
 import subprocess
 import sys
 import tempfile
@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 
 from ..bridge import devices
 from ..bridge.workers.foreign import find_python
+from . import nvidia, placement
+from .nvidia import Gpu, Problem
 
 _SECONDS_PER_PROBE = 900  # Newton compiles its kernels on first use
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from fenv.diagnostics import probes; probes.main()"
@@ -24,15 +26,18 @@ _FIXES = {
     "gymnasium": "pip install --upgrade 'gymnasium>=1.1'",
     "gym": "Old Gym needs NumPy 1. Give it an environment of its own, and pass that as python=.",
     "envpool": "pip install --upgrade 'envpool>=1.2.5'",
-    "mani_skill": "Mend Vulkan first. Then pip install 'mani_skill>=3.0.1,<3.1'; CUDA scenes download PhysX once.",
+    "mani_skill": "Fix any problem under Devices and Downloads first. Then pip install 'mani_skill>=3.0.1,<3.1'.",
     "isaaclab": "Check that Isaac Lab's own scripts run in this environment. `make isaac` builds one that works.",
     "isaacgymenvs": "It needs a GPU, Python 3.8 with Isaac Gym, and that Python's lib folder in LD_LIBRARY_PATH.",
 }
+_CUDA_TORCH = '"torch>=2.11"'  # the first whose wheels on PyPI are for CUDA 13
 _HERE = ("numpy", "gymnasium", "gym", "envpool", "mani_skill", "isaaclab")
 _ELSEWHERE = ("gymnasium", "gym", "isaacgymenvs")
 
 
 class _Finding(NamedTuple):
+    """One line of the report. It is a problem if it has a fix."""
+
     subject: str
     text: str
     fix: str | None = None
@@ -45,7 +50,14 @@ def doctor(python: str | os.PathLike | None = None) -> bool:
         python: Another interpreter, whose simulators are tried too.
     """
     other = None if python is None else find_python(python)
-    sections = {"Versions": _versions(), "Devices": _devices(), "Memory": _memory(), "Simulators": _simulators(other)}
+    gpu = placement.visible_gpu()
+    sections = {
+        "Versions": _versions(),
+        "Devices": _devices(gpu),
+        "Memory": _memory(gpu),
+        "Simulators": _simulators(other),
+        "Downloads": _downloads(gpu),  # last, since a simulator's trial may fetch what it lacks
+    }
     problems = 0
     for title, findings in sections.items():
         print(title, flush=True)
@@ -68,21 +80,65 @@ def _versions() -> Iterator[_Finding]:
             yield _Finding(name, distribution.version)
 
 
-def _devices() -> Iterator[_Finding]:
-    has_gpu = _machine_has_gpu()
-    fixes = {
-        "jax": 'pip install --upgrade "jax[cuda12]"',
-        "torch": "Install a CUDA build of torch that suits the driver.",
-    }
-    for name in filter(_is_installed, fixes):
+def _devices(gpu: Gpu | None) -> Iterator[_Finding]:
+    yield _driver(gpu)
+    causes = {"jax": placement.why_jax_is_on_the_cpu, "torch": _why_torch_is_on_the_cpu}
+    for name in filter(_is_installed, causes):
         found = _probe(f"{name}_devices")
         text = found.get("error") or ", ".join(found["result"])
-        if "error" in found:
+        if gpu and not gpu.error and ("error" in found or "cuda" not in text):
+            cause, fix = causes[name](gpu)
+            yield _Finding(name, f"{text}. It does not use the GPU: {cause}", fix)
+        elif "error" in found:
             yield _Finding(name, text, f"Reinstall {name}, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES.")
-        elif has_gpu and "cuda" not in text:
-            yield _Finding(name, f"{text}, though this machine has an NVIDIA GPU", fixes[name])
         else:
             yield _Finding(name, text)
+    yield from _cuda_majors()
+    yield from _vulkan()
+
+
+def _driver(gpu: Gpu | None) -> _Finding:
+    if gpu is None:
+        return _Finding("NVIDIA GPU", "hidden by CUDA_VISIBLE_DEVICES" if nvidia.find_gpu() else "none")
+    if gpu.error and (problem := nvidia.driver_problem(gpu)):
+        return _Finding("NVIDIA GPU", *problem)
+    return _Finding("NVIDIA GPU", f"{gpu.name}, driver {gpu.driver}")
+
+
+def _torch_cuda_major() -> int | None:
+    """Read from torch's version file, since importing torch takes seconds and can crash."""
+    version = runpy.run_path(str(_folder_of("torch") / "version.py")).get("cuda")
+    return int(version.partition(".")[0]) if version else None
+
+
+def _why_torch_is_on_the_cpu(gpu: Gpu) -> Problem:
+    major = _torch_cuda_major()
+    if problem := nvidia.driver_problem(gpu, major or nvidia.CUDA_MAJOR):
+        return problem
+    if major is None:
+        return Problem("this build of torch has no CUDA", f"pip uninstall torch, then pip install {_CUDA_TORCH}.")
+    return Problem(
+        "torch's CUDA did not start",
+        'python -c "import torch; torch.cuda.init()" prints its error. Check that CUDA_VISIBLE_DEVICES names a GPU.',
+    )
+
+
+def _cuda_majors() -> Iterator[_Finding]:
+    users = dict.fromkeys(placement.cuda_plugins(), "JAX")
+    if _is_installed("torch") and (major := _torch_cuda_major()):
+        users[major] = "JAX and torch" if major in users else "torch"
+    text = ", ".join(f"{major} for {names}" for major, names in sorted(users.items()))
+    if len(users) > 1:
+        fix = (
+            f'In a new environment, install one CUDA for both: the cuda extra with {_CUDA_TORCH}, or "jax[cuda12]" '
+            "with a CUDA 12 build of torch."
+        )
+        yield _Finding("CUDA", f"{text}. Their cuDNN and NCCL packages overwrite each other's files", fix)
+    elif users:
+        yield _Finding("CUDA", text)
+
+
+def _vulkan() -> Iterator[_Finding]:
     if not _is_installed("mani_skill"):
         yield _Finding("Vulkan", "not checked: ManiSkill is not installed")
     elif "error" in (found := _probe("vulkan")):
@@ -91,16 +147,30 @@ def _devices() -> Iterator[_Finding]:
         yield _Finding("Vulkan", found["result"])
 
 
-def _machine_has_gpu() -> bool:
-    if not (tool := shutil.which("nvidia-smi")):
-        return False
-    return subprocess.run([tool, "--list-gpus"], capture_output=True).stdout.startswith(b"GPU")
+def _downloads(gpu: Gpu | None) -> Iterator[_Finding]:
+    """The files that simulators fetch on first use, which a machine without a network lacks."""
+    findings = []
+    if gpu and _is_installed("mani_skill"):
+        folder = Path.home() / ".sapien" / "physx"
+        fix = (
+            'With access to github.com, run python -c "import sapien; sapien.physx.enable_gpu()". '
+            f"Or run that on another machine, and copy its ~/.sapien/physx to {folder}."
+        )
+        if any(folder.glob("*/*PhysXGpu*")):
+            findings.append(_Finding("GPU PhysX", f"in {folder}"))
+        else:
+            findings.append(_Finding("GPU PhysX", "not downloaded, so ManiSkill cannot simulate on the GPU", fix))
+    if _is_installed("mujoco_playground"):
+        folder = _folder_of("mujoco_playground") / "external_deps" / "mujoco_menagerie"
+        absent = "not downloaded. Only Playground's robots need it, and making one prints the command that fetches it"
+        findings.append(_Finding("Menagerie", f"in {folder}" if folder.exists() else absent))
+    yield from findings or [_Finding("none", "no installed simulator needs one")]
 
 
-def _memory() -> Iterator[_Finding]:
+def _memory(gpu: Gpu | None) -> Iterator[_Finding]:
     names = (devices.PREALLOCATE, *devices.MEMORY_FRACTIONS, "XLA_PYTHON_CLIENT_ALLOCATOR", "CUDA_VISIBLE_DEVICES")
     yield _Finding("settings", " ".join(f"{n}={os.environ[n]}" for n in names if n in os.environ) or "none set")
-    asked_for = devices.PREALLOCATE in os.environ and devices.settings_preallocate() and _machine_has_gpu()
+    asked_for = devices.PREALLOCATE in os.environ and devices.settings_preallocate() and gpu
     if asked_for or devices.jax_hoards_memory():
         yield _Finding("JAX", "reserves 75% of each GPU, which can starve a simulator", devices.MEMORY_ADVICE)
     elif devices.settings_preallocate():
@@ -127,6 +197,12 @@ def _simulators(other_python: str | None) -> Iterator[_Finding]:
 
 def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
+
+
+def _folder_of(package: str) -> Path:
+    spec = importlib.util.find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent
 
 
 def _probe(name: str, *arguments: Any) -> dict[str, Any]:

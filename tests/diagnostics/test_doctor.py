@@ -2,6 +2,7 @@ import re
 import sys
 
 import pytest
+from machines import H100, fake_machine, install_package
 from toys import gym_python
 
 import fenv
@@ -31,6 +32,7 @@ def test_isaac_lab_makes_a_round_trip(monkeypatch, capsys):
     assert re.search(r"isaaclab +dlpack transport", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_crash_and_an_error_are_reported_with_their_fixes(monkeypatch, tmp_path, capsys):
     (tmp_path / "envpool.py").write_text("import os; os.write(2, b'bad luck'); os._exit(7)")
     (tmp_path / "sapien.py").write_text("raise RuntimeError('no driver')")
@@ -45,12 +47,81 @@ def test_a_crash_and_an_error_are_reported_with_their_fixes(monkeypatch, tmp_pat
     assert report.endswith("2 problems found.\n")
 
 
-def test_an_unused_gpu_and_preallocation_are_problems(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "_machine_has_gpu", lambda: True)
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+@pytest.fixture
+def report(monkeypatch, tmp_path, capsys):
+    """The doctor's problems on a made-up machine, as subject: (cause, fix). JAX and torch see only `devices`."""
+
+    def run(gpu, *, plugins=(13,), torch_cuda="13.0", devices="cuda:0", packages=()):
+        fake_machine(monkeypatch, tmp_path, gpu, plugins)
+        install_package(tmp_path, "torch", version=f"cuda = {torch_cuda!r}")
+        for package in packages:
+            install_package(tmp_path, package)
+        for package in ("torch", *packages):
+            monkeypatch.delitem(sys.modules, package, raising=False)
+        only(monkeypatch, "jax", "torch", *packages)
+        monkeypatch.setattr(doctor, "_probe", lambda name, *_: {"result": [devices] if "devices" in name else "ran"})
+        is_well, run.text = fenv.doctor(), capsys.readouterr().out
+        found = re.findall(r"^  (\S.*?) +PROBLEM: (.*)\n +Fix: (.*)", run.text, re.MULTILINE)
+        assert is_well == (not found)
+        return {subject: (cause, fix) for subject, cause, fix in found}
+
+    return run
+
+
+def test_a_working_gpu_machine_has_no_problem(report):
+    assert report(H100) == {}
+    assert re.search(r"NVIDIA GPU +NVIDIA H100, driver 580\n(?s:.*)CUDA +13 for JAX and torch\n", report.text)
+
+
+def test_a_hidden_gpu_is_no_problem(report):
+    assert report(H100 | {"visible": ""}, devices="cpu") == {}
+    assert "hidden by CUDA_VISIBLE_DEVICES" in report.text
+
+
+def test_a_missing_driver_is_one_problem(report):
+    ((subject, (cause, fix)),) = report({}, devices="cpu").items()
+    assert (subject, cause) == ("NVIDIA GPU", "no NVIDIA driver answers (nvidia-smi says: NVIDIA-SMI has failed)")
+    assert fix.startswith("Install NVIDIA's driver 580 or later")
+
+
+def test_an_old_driver_stops_both_libraries_but_suits_cuda_12(report):
+    old = H100 | {"driver_version": "550.54.15"}
+    problems = report(old, devices="cpu")
+    assert list(problems) == ["jax", "torch"]
+    for cause, fix in problems.values():
+        assert cause.endswith("CUDA 13 needs NVIDIA driver 580 or later, and this one is 550")
+        assert fix.startswith('Update the driver. Or use CUDA 12: pip install "jax[cuda12]"')
+    assert report(old, plugins=(12,), torch_cuda="12.8") == {}
+
+
+def test_builds_without_cuda(report):
+    problems = report(H100, plugins=(), torch_cuda=None, devices="cpu")
+    assert problems["jax"][0] == "cpu. It does not use the GPU: JAX's CUDA plugin is not installed"
+    assert problems["jax"][1].startswith("Install fenv with its cuda extra")
+    assert problems["torch"][0] == "cpu. It does not use the GPU: this build of torch has no CUDA"
+
+
+def test_two_cuda_majors(report):
+    ((subject, (cause, fix)),) = report(H100, torch_cuda="12.8").items()
+    assert (subject, cause.partition(".")[0]) == ("CUDA", "12 for torch, 13 for JAX")
+    assert 'the cuda extra with "torch>=2.11"' in fix
+
+
+def test_missing_downloads(report, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    ((subject, (_, fix)),) = report(H100, packages=("mani_skill", "mujoco_playground")).items()
+    assert subject == "GPU PhysX"
+    assert fix.endswith(f"copy its ~/.sapien/physx to {tmp_path}/.sapien/physx.")
+    assert re.search(r"Menagerie +not downloaded", report.text)
+
+    (tmp_path / "mujoco_playground/external_deps/mujoco_menagerie").mkdir(parents=True)
+    (tmp_path / ".sapien/physx/105.1").mkdir(parents=True)
+    (tmp_path / ".sapien/physx/105.1/libPhysXGpu_64.so").touch()
+    assert report(H100, packages=("mani_skill", "mujoco_playground")) == {}
+    assert re.search(r"Menagerie +in /", report.text)
+
+
+def test_preallocation_is_a_problem_only_with_a_gpu(report, monkeypatch):
     monkeypatch.setenv(devices.PREALLOCATE, "true")
-    only(monkeypatch, "jax")
-    assert not fenv.doctor()
-    report = capsys.readouterr().out
-    assert re.search(r"has an NVIDIA GPU\n +Fix: .*jax\[cuda", report)
-    assert re.search(r"reserves 75%.*\n +Fix: Set XLA_PYTHON_CLIENT_PREALLOCATE=false", report)
+    assert report(H100)["JAX"] == ("reserves 75% of each GPU, which can starve a simulator", devices.MEMORY_ADVICE)
+    assert report(None, devices="cpu") == {}
