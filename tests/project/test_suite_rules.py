@@ -31,11 +31,13 @@ def size_for_users():
     return int(subprocess.check_output([sys.executable, "-c", MEASURE + "print(size)"], env=variables))
 
 
+@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_marked_test_compiles_as_users_do(size_for_users):
     assert size_here() == pytest.approx(size_for_users, abs=16)  # the flags themselves are stored too
 
 
+@pytest.mark.slow
 def test_the_next_test_does_not(size_for_users):
     assert size_here() != pytest.approx(size_for_users, abs=16)
 
@@ -50,6 +52,7 @@ def test_slow(): pass
 def test_marked(): pass
 def test_unmarked(): import absent.part
 def test_renamed_module(): import json.absent
+def test_other_tests_module(): import test_suite_rules
 @pytest.mark.gpu
 def test_gpu(): pytest.skip("no GPU")
 """
@@ -76,6 +79,7 @@ def test_the_core_skips_what_needs_a_missing_package_and_ci_then_demands_it(outc
         "core": "PASSED",
         "unmarked": "SKIPPED",
         "renamed_module": "FAILED",
+        "other_tests_module": "FAILED",
         "gpu": "SKIPPED",
         "module": "SKIPPED",
     }
@@ -84,6 +88,7 @@ def test_the_core_skips_what_needs_a_missing_package_and_ci_then_demands_it(outc
         "marked": "ERROR",
         "unmarked": "FAILED",
         "renamed_module": "FAILED",
+        "other_tests_module": "FAILED",
         "gpu": "SKIPPED",
         "module": "ERROR",
     }

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 import pytest
-from paths import ROOT
+from paths import ROOT, TESTS
 
 # Only the Isaac Lab environment has these. The double of IsaacGymEnvs reads its configs with the real Hydra.
 ISAAC_PACKAGES = {"isaaclab", "hydra"}
@@ -57,7 +57,9 @@ def apply_skip_rules(report, node, excinfo):
     error = excinfo and excinfo.value
     while error is not None and not isinstance(error, ModuleNotFoundError):
         error = error.__cause__
-    if report.failed and error and error.name and (reason := why_unavailable(error.name.partition(".")[0])):
+    package = error.name.partition(".")[0] if report.failed and error and error.name else None
+    # One of the tests' own modules is never an extra.
+    if package and not any(TESTS.rglob(f"{package}.py")) and (reason := why_unavailable(package)):
         report.outcome, report.longrepr = "skipped", (str(node.path), 1, reason)
     is_skip = report.skipped and not hasattr(report, "wasxfail")
     if is_skip and os.environ.get("CI") and not node.get_closest_marker("gpu"):
