@@ -62,9 +62,45 @@ def test_a_longer_limit_a_frame_skip_and_an_edited_config(task):
     assert np.argwhere(steps.truncated).tolist() == [[2, 0], [3, 1]]
 
 
+@needs_double
+@pytest.mark.parametrize("task", TIMINGS)
+def test_staggering_shortens_only_the_first_episodes(task):
+    with make(task, num_envs=32) as env:
+        state, _ = jax.vmap(env.staggered().reset)(keys(32))
+        steps = jax.lax.scan(jax.vmap(env.step), state, np.zeros((10, 32, 1), np.float32))[1]
+    first, second = np.argwhere(np.asarray(steps.truncated).T)[:, 1].reshape(32, 2).T
+    assert set(first) == {0, 1, 2, 3, 4}
+    np.testing.assert_array_equal(second, first + 5)
+
+
+@needs_double
+def test_a_task_like_anymal_terrain_has_a_curriculum_unbounded_actions_and_a_log():
+    with make("Terrain") as env:
+        assert (env.has_curriculum, env.action_space) == (True, fenv.spaces.Box(-np.inf, np.inf, (1,)))
+        log = play(env, [1], 5)[1].info["log"]
+    assert set(log) == {"push", "episode/length"}
+    assert log["push"][:, 0].tolist() == [0, 0.5, 0, 0, 0]
+    np.testing.assert_array_equal(log["episode/length"][1:, 0], [2, 2, 2, 5])
+    with make("Terrain", cfg={"env.terrain.curriculum": False}) as env:
+        assert not env.has_curriculum
+
+
+@needs_double
+def test_a_task_like_factorys_composes_configs_as_it_starts():
+    with make("FactoryTaskPick") as env:
+        assert env.action_space == fenv.spaces.Box(-1, 1, (1,))
+        _, steps = play(env, [], 6)
+        with pytest.raises(Exception, match="FactoryTaskPick resets all its envs together"):
+            jax.block_until_ready(jax.vmap(env.staggered().reset)(keys(2)))
+    assert np.flatnonzero(steps.truncated[:, 0]).tolist() == [2, 5]
+    assert steps.info["log"]["successes"][2].tolist() == [0.5, 0.5]
+
+
 @pytest.mark.parametrize(
     ("task", "options", "message"),
     [
+        pytest.param("Dextreme", {}, "Dextreme is not supported: its reset method steps", marks=needs_double),
+        pytest.param("FactoryBase", {}, "FactoryBase is a part that several configs", marks=needs_double),
         pytest.param("SameStap", {}, "no task 'SameStap'.*'SameStep'", marks=needs_double),
         pytest.param("SameStep", {"cfg": {"env.gravity": 1}}, "no setting 'env.gravity'", marks=needs_double),
         ("Ant", {"python": None}, "needs Python 3.8.*python="),

@@ -4,6 +4,7 @@ Each env observes its physics steps so far and a number drawn at its reset, and 
 above 0.5 ends the episode. The tasks differ as the real ones do, in when they reset.
 """
 
+import hydra
 import isaacgym  # noqa: F401
 import torch
 
@@ -42,7 +43,7 @@ class VecTask:
         self.progress_buf += 1
         self.post_physics_step()
         self.extras["time_outs"] = self.at_limit() & (self.reset_buf != 0)
-        return self.reset(), self.rew_buf, self.reset_buf, self.extras
+        return VecTask.reset(self), self.rew_buf, self.reset_buf, self.extras
 
     def at_limit(self):
         return self.progress_buf >= self.max_episode_length - 1
@@ -111,3 +112,35 @@ class SameStep(VecTask):
     def reset_idx(self, env_ids):
         super().reset_idx(env_ids)
         self.reset_buf[env_ids] = 1
+
+
+class Terrain(SameStep):
+    """Like AnymalTerrain: it has a curriculum, takes unclipped actions, and logs when it resets."""
+
+    def step(self, actions):
+        self.extras["push"] = actions[:, 0]
+        return super().step(actions)
+
+    def reset_idx(self, env_ids):
+        self.extras["episode"] = {"length": self.physics[env_ids, 0].mean(), "note": "text"}
+        super().reset_idx(env_ids)
+
+
+class FactoryTaskPick(BeforePhysics):
+    """Like the Factory and IndustReal tasks: it composes another config as it starts, and logs on its last step."""
+
+    def __init__(self, cfg):
+        super().__init__(cfg)
+        self.max_episode_length = hydra.compose(config_name="task/FactoryBase.yaml").task.episodeLength
+
+    def post_physics_step(self):
+        super().post_physics_step()
+        if self.at_limit()[0]:
+            self.extras["successes"] = torch.tensor(0.5)
+
+
+class Dextreme(AfterPhysics):
+    """Its `reset` takes a step."""
+
+    def reset(self):
+        return self.step(self.zero_actions())[0]

@@ -1,0 +1,125 @@
+"""fenv's own presets, ManiSkill's table, and fitting a preset to another batch."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fenv_agents import PPO
+from fenv_agents.presets import Preset, preset_for, with_num_envs
+from fenv_agents.presets.base import read_table
+
+BATCH = ("total_steps", "num_envs", "num_steps", "num_minibatches", "gamma", "gae_lambda")
+MANISKILL = [task for script in read_table("maniskill.toml")["state"] for task in script["tasks"]]
+
+
+def values(preset, names=BATCH):
+    return tuple(preset.settings.get(name) for name in names)
+
+
+@pytest.mark.parametrize(
+    ("task", "obs_mode", "expected"),
+    [
+        ("PushCube-v1", "state", (50_000_000, 4096, 4, 32, 0.8, 0.9)),
+        ("PegInsertionSide-v1", "state_dict", (75_000_000, 2048, 16, 32, 0.97, 0.95)),
+        ("MS-CartpoleBalance-v1", "state", (4_000_000, 1024, 250, 32, 0.99, 0.95)),
+        ("PushCube-v1", "rgb", (50_000_000, 256, 50, 8, 0.8, 0.9)),
+        ("PushT-v1", "state+rgb", (50_000_000, 1024, 16, 32, 0.99, 0.9)),
+    ],
+)
+def test_maniskill_on_cuda_gets_its_published_row(task, obs_mode, expected):
+    preset = preset_for(f"maniskill/{task}", "cuda", {"obs_mode": obs_mode})
+    assert values(preset) == expected
+    network = ((512,), True, 0.2) if "rgb" in obs_mode else ((256, 256, 256), None, 0.1)
+    assert values(preset, ("hidden_sizes", "share_encoder", "target_kl")) == network
+    assert values(preset, ("bootstrap_terminations", "normalize_observations", "num_epochs")) == (True, False, 8)
+    assert preset.source.startswith(f"ManiSkill's published PPO settings for {task}")
+    assert preset.env_options == {}
+
+
+def test_maniskill_on_a_cpu_keeps_the_tasks_discount_and_its_failures():
+    push, cartpole = (preset_for(f"maniskill/{task}-v1", "cpu") for task in ("PushCube", "MS-CartpoleBalance"))
+    assert (values(push), push.env_options) == ((250_000, 16, 50, 8, 0.8, 0.9), {"ignore_terminations": True})
+    assert (values(cartpole), cartpole.env_options) == ((250_000, 16, 50, 8, 0.99, 0.95), {})
+
+
+@pytest.mark.parametrize(
+    ("options", "num_envs"),
+    [
+        ({"sim_backend": "physx_cuda:1"}, 4096),
+        ({"sim_device": "cuda"}, 4096),
+        ({"sim_kwargs": {"sim_backend": "gpu"}}, 4096),
+        ({"sim_backend": "physx_cpu"}, 16),
+        ({"num_workers": 2}, 16),
+        ({"num_envs": 1}, 16),
+    ],
+)
+def test_the_env_options_choose_the_device(options, num_envs):
+    assert preset_for("maniskill/PickCube-v1", None, options).settings["num_envs"] == num_envs
+
+
+@pytest.mark.simulator("torch")
+def test_maniskill_takes_a_gpu_that_torch_sees(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    assert preset_for("maniskill/PickCube-v1").settings["num_envs"] == 4096
+
+
+@pytest.mark.parametrize(
+    ("env_id", "device", "options", "expected"),
+    [
+        ("Unheard-v0", None, {}, (500_000, 16, 128, 16, None, None)),
+        ("brax/ant", None, {}, (20_000_000, 1024, 32, 16, None, None)),
+        ("gymnax/Freeway-MinAtar", None, {}, (4_000_000, 64, 32, 4, None, None)),
+        ("maniskill/Mine-v1", "cpu", {}, (250_000, 16, 50, 8, 0.8, 0.9)),
+        ("maniskill/Mine-v1", "cuda", {}, (50_000_000, 4096, 16, 32, 0.8, 0.9)),
+        ("maniskill/RollBall-v1", "cuda", {"obs_mode": "rgb"}, (50_000_000, 1024, 16, 32, 0.95, 0.9)),
+    ],
+)
+def test_a_guess_says_that_it_is_one(env_id, device, options, expected):
+    preset = preset_for(env_id, device, options)
+    assert preset.source.startswith("a guess")
+    assert values(preset) == expected
+
+
+def test_an_env_of_another_back_end_shares_the_settings_tuned_for_its_name():
+    preset = preset_for("gymnasium/CartPole-v1")
+    assert values(preset) == (100_000, 16, 32, 2, 0.98, None)
+    assert preset.source == "fenv's own settings for CartPole-v1, tuned on a CPU"
+    preset.settings.clear()
+    assert preset_for("CartPole-v1").settings["gamma"] == 0.98
+
+
+def test_ppo_accepts_every_row_of_the_tables():
+    own = read_table("own.toml")
+    presets = [Preset(settings, {}, "") for settings in (own["tuned"] | own["guesses"]).values()]
+    for device, obs_mode in [("cpu", "state"), ("cuda", "state"), ("cuda", "rgbd")]:
+        presets += [preset_for(f"maniskill/{task}", device, {"obs_mode": obs_mode}) for task in MANISKILL]
+    for preset in presets:
+        agent = PPO(**preset.ppo)
+        assert agent.num_envs * agent.num_steps % agent.num_minibatches == 0
+
+
+@pytest.mark.simulator("mani_skill")
+def test_the_table_names_real_tasks():
+    import mani_skill.envs  # noqa: F401
+    from mani_skill.utils.registration import REGISTERED_ENVS
+
+    assert set(MANISKILL) - set(REGISTERED_ENVS) == set()
+
+
+@given(st.integers(1, 5000), st.sampled_from([{}, {"memory_size": 8}, {"memory_size": 8, "sequence_length": 4}]))
+def test_any_batch_splits_into_equal_minibatches(num_envs, memory):
+    settings = {"total_steps": 10**6, "num_envs": 4096, "num_steps": 24, "num_minibatches": 32, **memory}
+    fitted = with_num_envs(Preset(settings, {}, ""), num_envs).settings
+    count, length = fitted["num_minibatches"], memory.get("sequence_length", 24) if memory else 1
+    assert fitted == settings | {"num_envs": num_envs, "num_minibatches": count}
+    assert num_envs * 24 // length % count == 0
+    assert count == 1 or num_envs * 24 // count >= 32
+
+
+def test_a_small_batch_gets_fewer_minibatches():
+    assert values(preset_for("maniskill/PushCube-v1", "cuda", {"num_envs": 24}))[1:4] == (24, 4, 3)
+
+
+def test_an_unknown_device_is_refused():
+    with pytest.raises(ValueError, match="device is 'tpu', but must be 'cpu', 'cuda' or None"):
+        preset_for("CartPole-v1", "tpu")

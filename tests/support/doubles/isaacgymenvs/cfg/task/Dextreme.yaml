@@ -1,0 +1,4 @@
+defaults:
+  - AfterPhysics
+  - _self_
+name: Dextreme

@@ -1,0 +1,1 @@
+episodeLength: 4

@@ -1,0 +1,7 @@
+defaults:
+  - AfterPhysics
+  - _self_
+name: Terrain
+env:
+  terrain:
+    curriculum: true

@@ -1,0 +1,6 @@
+defaults:
+  - AfterPhysicsPPO
+  - _self_
+params:
+  config:
+    clip_actions: false
