@@ -172,10 +172,12 @@ def from_gymnasium(
         num_envs: The batch: by default a `VectorEnv`'s own, or 1.
         num_workers: How many processes host the batch; 0 is this one.
         info_keys: The `info` keys to pass on: a list of names, or a dict from each name to the value
-            for steps that omit it.
-        **options: Those of `fenv.bridge.from_simulator`.
+            for steps that omit it. `success` is passed on unasked.
+        **options: Those of `fenv.bridge.from_simulator`, and three more. `action_mask` (True, "auto", False or
+            a name) adds the env's mask to the observation. `reset_options` goes to every `reset`.
+            `trial_steps` limits the trial that finds the env's mask, its success flag and its random generators.
     """
-    return _load_bridge("gymnasium").from_gymnasium(source, num_envs, num_workers, info_keys, **options)
+    return _load_bridge("gymnasium").from_gymnasium(source, num_envs, num_workers, info_keys=info_keys, **options)
 
 
 def from_isaaclab(env: Any, *, log_keys: Any = (), main_thread: bool = False, **options: Any) -> Env:

@@ -5,17 +5,24 @@ import warnings
 from typing import Any
 
 import envpool
+import gymnasium
 import jax
 import numpy as np
 from envpool.registration import registry
 
 from .. import spaces
+from ..bridge.arrays import write
 from ..bridge.env import from_simulator, split_options
 from ..bridge.simulator import Simulator
 from ..checks import suggest
 from ..env import Env
 from ..wrappers.episodes import check_info_names
 from . import gym_spaces
+from .gym import masks
+from .gym.actions import action_converter
+from .gym.info import SUCCESS_KEYS, ChosenInfo, success_in
+from .gym.options import EnvOptions
+from .gym.training_aids import RAW_SCORE_INFO
 
 _NO_LIMIT = 2**31 - 1
 # EnvPool reports a failure on the last allowed step as a time-out. In these families the limit has no
@@ -26,7 +33,7 @@ _LIMIT_ONLY_ENDS = ("classic_control", "toy_text", "box2d", "mujoco.gym")
 class EnvPoolSimulator(Simulator):
     """Resets ended rows by id, which cancels the dummy step that EnvPool would take next."""
 
-    def __init__(self, name: str, info_keys: Any, limit: int | None, kwargs: dict[str, Any], num_envs: int):
+    def __init__(self, name: str, options: EnvOptions, limit: int | None, kwargs: dict[str, Any], num_envs: int):
         self.num_envs = num_envs
         self._family = registry.specs[name][0].removeprefix("envpool.")
         config = envpool.make_spec(name, **{k: v for k, v in kwargs.items() if "render" not in k}).config
@@ -36,13 +43,33 @@ class EnvPoolSimulator(Simulator):
         if self._family in _LIMIT_ONLY_ENDS:
             self.max_episode_steps, limit = limit, _NO_LIMIT
         self._settings = {**kwargs, "task_id": name, "num_envs": num_envs, "max_episode_steps": limit}
-        observation_space, self._action_space = self._create_pool()
+        observation_space, action_space = self._create_pool()
+        self.action_space = gym_spaces.action_space(action_space)
+        self._convert_actions = action_converter(action_space)
+        # A pool's info has the same keys after a reset as after every step.
+        example = {key: value[0] for key, value in self._pool.reset()[1].items() if isinstance(value, np.ndarray)}
+        self._info = ChosenInfo(options.info_keys, example, success_in(example) is not None)
+        check_info_names("info_keys", tuple(self._info.defaults), example)
+        self._success_key = next((key for key in SUCCESS_KEYS if key in example and self._info.adds_success), None)
+
+        notices: list[str] = []
+        self._mask_names = masks.mask_names(options.action_mask)
+        mask = masks.mask_in_info(example, self._mask_names)
+        self._mask = masks.choose_mask(options.action_mask, observation_space, action_space, mask, mask, notices)
+        if self._mask is not None:
+            observation_space = self._mask.added_to(observation_space, gymnasium.spaces)
         self.observation_space = _mend_bounds(gym_spaces.observation_space(observation_space))
-        self.action_space = gym_spaces.action_space(self._action_space)
-        self._info = gym_spaces.ChosenInfo(info_keys, self._trial_info)
-        self.info_space = self._info.space
-        if self._info.defaults:
-            check_info_names("info_keys", tuple(self._info.defaults), self._trial_info())
+
+        self._has_lives = bool(getattr(config, "episodic_life", False))
+        self._lost_life = np.zeros(num_envs, bool)
+        has_aids = self._has_lives or getattr(config, "reward_clip", False)
+        self._reports_raw_score = has_aids and {"reward", "terminated"} <= set(example)
+        if has_aids and not self._reports_raw_score:
+            notices.append(f"envpool/{name} does not say when a game is over, so a score is that of one life.")
+        self.info_space = gym_spaces.info_space(
+            self._info.pick({}) | (RAW_SCORE_INFO if self._reports_raw_score else {})
+        )
+        gym_spaces.warn(notices)
 
     def _create_pool(self, **seeding: Any) -> tuple[Any, Any]:
         """Returns its spaces, which it builds on first use, to a remark from Gymnasium on their bounds."""
@@ -55,20 +82,33 @@ class EnvPoolSimulator(Simulator):
         # A pool's seeds are fixed when it is created.
         self._pool.close()
         self._create_pool(seed=seeds.tolist())
-        return self._pool.reset()[0]
+        self._lost_life[:] = False
+        return self._observe(*self._pool.reset())
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        goes_on = mask & self._lost_life
+        if not goes_on.any():
+            return self._new_games(mask)
+        # A reset would start a new game. The dummy step starts the next life, and ignores its action.
+        rows = np.flatnonzero(goes_on)
+        idle = np.zeros((len(rows), *self.action_space.shape), self.action_space.dtype)
+        obs, *_, info = self._pool.step(self._convert_actions(idle), rows)
+        next_lives = self._spread(self._observe(obs, info), info["env_id"])
+        if (is_over := mask & ~goes_on).any():
+            write(next_lives, self._new_games(is_over), "observation", is_over)
+        return next_lives
+
+    def _new_games(self, mask: np.ndarray) -> Any:
         obs, info = self._pool.reset(np.flatnonzero(mask).astype(np.int32))
-        return self._spread(obs, info["env_id"])
+        return self._spread(self._observe(obs, info), info["env_id"])
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._mend_flags(*self._pool.step(gym_spaces.to_actions(self._action_space, action)))
+        return self._report(*self._pool.step(self._convert_actions(action)))
 
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         rows = np.flatnonzero(mask)
-        action = gym_spaces.to_actions(self._action_space, jax.tree.map(lambda leaf: leaf[rows], action))
-        result = self._pool.step(action, rows)
-        return self._spread(self._mend_flags(*result), result[4]["env_id"])
+        result = self._pool.step(self._convert_actions(jax.tree.map(lambda leaf: leaf[rows], action)), rows)
+        return self._spread(self._report(*result), result[4]["env_id"])
 
     def render(self) -> np.ndarray:
         if self._settings.get("render_mode") != "rgb_array":
@@ -79,11 +119,23 @@ class EnvPoolSimulator(Simulator):
         self._pool.close()
         del self._pool  # its threads end when it is freed
 
-    def _mend_flags(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Any:
+    def _observe(self, obs: Any, info: dict[str, Any]) -> Any:
+        if self._mask is None:
+            return obs
+        flags = masks.mask_in_info(info, self._mask_names)
+        return self._mask.join(obs, flags.reshape(len(flags), -1).astype(np.int8))
+
+    def _report(self, obs: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> Any:
         if self._family == "minigrid":  # it pays only as the task ends, so a paid last step is no time-out
             terminated = terminated | (truncated & (reward != 0))
         chosen = {name: info[name] for name in self._info.defaults}
-        return obs, reward, terminated, truncated, self._info.pick(chosen)
+        if self._success_key:
+            chosen["success"] = (info[self._success_key] > 0).reshape(len(reward), -1).all(axis=1)
+        if self._reports_raw_score:
+            chosen |= {"raw_reward": info["reward"], "game_over": (info["terminated"] != 0) | truncated}
+        if self._has_lives:
+            self._lost_life[info["env_id"]] = terminated & ~chosen.get("game_over", truncated)
+        return self._observe(obs, info), reward, terminated, truncated, chosen
 
     def _spread(self, values: Any, rows: np.ndarray) -> Any:
         """Full batches from the results for some rows."""
@@ -94,9 +146,6 @@ class EnvPoolSimulator(Simulator):
             return batch
 
         return jax.tree.map(spread, values)
-
-    def _trial_info(self) -> dict[str, Any]:
-        return {key: value[0] for key, value in self._pool.reset()[1].items() if isinstance(value, np.ndarray)}
 
 
 def _mend_bounds(space: spaces.Space) -> spaces.Space:
@@ -111,13 +160,16 @@ def _mend_bounds(space: spaces.Space) -> spaces.Space:
     return space.map(mend)
 
 
-def make(name: str, /, info_keys: Any = (), **options: Any) -> Env:
+def make(name: str, /, info_keys: Any = (), action_mask: Any = None, **options: Any) -> Env:
     if name not in registry.specs:
         raise ValueError(f"EnvPool has no env {name!r}.{suggest(name, registry.specs)}")
     ours, theirs = split_options(options)
     if clash := sorted({"seed", "env_seed", "batch_size", "env_type"} & set(theirs)):
         raise ValueError(f"Leave {clash[0]} out: fenv steps the whole pool at once, and seeds it from the key.")
+    if "reset_options" in theirs:
+        raise ValueError("EnvPool's reset takes no options. Leave reset_options out, or use a gymnasium/ id.")
     if ours.get("num_workers"):
         theirs.setdefault("num_threads", 1)
-    factory = functools.partial(EnvPoolSimulator, name, info_keys, ours.get("max_episode_steps"), theirs)
+    env_options = EnvOptions(info_keys, action_mask)
+    factory = functools.partial(EnvPoolSimulator, name, env_options, ours.get("max_episode_steps"), theirs)
     return from_simulator(factory, **ours)

@@ -104,6 +104,8 @@ class ForeignSimulator(Simulator):
         devices.leave_memory_for(first["torch_device"])
         if dropped := ", ".join(first["dropped"]):
             warnings.warn(f"Dropped {dropped}: JAX takes only fixed-size arrays.", Notice, stacklevel=2)
+        for notice in first["notices"]:
+            warnings.warn(notice, Notice, stacklevel=2)
 
     def _ask(self, command: str, **inputs: Any) -> Any:
         self._workers.ask(COMMANDS.index(command), inputs)

@@ -1,23 +1,26 @@
-"""Old Gym's envs, and Gymnasium's under another Python. Both always run in workers."""
+"""Envs with Gym's interface, old or new. `make` runs them in workers, under any Python.
+
+The other modules here also load under that Python, so they keep to 3.8, and import only NumPy and each other.
+"""
 
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ...bridge.env import from_simulator, split_options
 from ...bridge.workers.foreign import Recipe
 from ...env import Env
-from ...wrappers.episodes import as_names
+from .options import EnvOptions
 
 
-def make(name: str, package: str = "gym", /, info_keys: Any = (), **options: Any) -> Env:
+def make(name: str, package: str = "gym", /, **options: Any) -> Env:
+    env_options = EnvOptions.taken_from(options)
     ours, theirs = split_options(options)
     keywords = {
         "package": package,
         "env_id": name,
         "keywords": theirs,
-        "info_keys": dict(info_keys) if isinstance(info_keys, Mapping) else as_names(info_keys),
+        "options": vars(env_options),
         "lifts_limit": ours.get("max_episode_steps") is not None,
     }
     ours["python"] = ours.get("python") or sys.executable

@@ -1,16 +1,28 @@
 """An existing Gymnasium `VectorEnv`, in any of its three auto-reset modes."""
 
+import copy
+import re
 from typing import Any
 
+import gymnasium
 import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
 
 from ...bridge.arrays import to_numpy, write
+from ...bridge.instances import split_rows
 from ...bridge.simulator import Simulator
 from .. import gym_spaces
+from ..gym import global_rngs, masks, training_aids
+from ..gym.actions import action_converter
+from ..gym.info import SUCCESS_KEYS
+from ..gym.introspection import class_names, layers
+from ..gym.options import EnvOptions, Findings
+from ..gym.trial import Seen, Trial
 
 _ADVICE = "Build it with vectorization_mode='sync', or use fenv.make('gymnasium/<id>'), which is faster."
+_GLOBAL_RNG_ADVICE = "If its envs draw from np.random or random, pass from_gymnasium their factory and num_workers."
 
 
 class VectorSimulator(Simulator):
@@ -19,42 +31,57 @@ class VectorSimulator(Simulator):
     In same-step mode they have reset already, and the observation that they began with is kept instead.
     """
 
-    def __init__(self, env: Any, info_keys: Any, ends_early: bool):
-        self._env, self._mode = env, _mode_of(env)
-        self._read = gym_spaces.observation_reader(env.single_observation_space)
+    def __init__(self, env: Any, options: EnvOptions, ends_early: bool):
+        self._env, self._mode, self._options = env, _mode_of(env), options
         self.num_envs = env.num_envs
-        self.observation_space = gym_spaces.observation_space(env.single_observation_space)
         self.action_space = gym_spaces.action_space(env.single_action_space)
         self.render_fps = float(env.metadata.get("render_fps") or 30)
-        self._takes_seed_list = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._read = gym_spaces.observation_reader(env.single_observation_space)
+        self._convert_actions = action_converter(env.action_space)
+        self._has_single_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        # Its own resets take no options, so with options they are done again.
+        self._keeps_own_resets = self._mode == AutoresetMode.SAME_STEP and options.reset_options is None
+        self._mask_names = masks.mask_names(options.action_mask)
+        self._mask_method = self._find_mask_method()
         self._ended = np.zeros(self.num_envs, bool)
         self._obs: Any = None
-        if self._mode != AutoresetMode.SAME_STEP or ends_early:
-            self._check_masked_reset()
-        self._info = gym_spaces.ChosenInfo(info_keys, self._trial_info)
-        self.info_space = self._info.space
+        trial = Trial(env.single_action_space)
+        with global_rngs.restored():
+            if not self._keeps_own_resets or ends_early:
+                self._check_masked_reset()
+            trial.play(self._trial_reset, self._trial_step, options.trial_steps)
+        findings = Findings(options, trial, env.single_observation_space, env.single_action_space)
+        self._info, self._mask = findings.info, findings.mask
+        space = env.single_observation_space
+        space = self._mask.added_to(space, gymnasium.spaces) if self._mask else space
+        self.observation_space = gym_spaces.observation_space(space)
+        self.info_space = gym_spaces.info_space(self._info.pick({}))
+        self._streams = global_rngs.PrivateStreams(findings.generators)
+        self._reset_env, self._step_env = self._streams.around(self._reset_env_with), self._streams.around(env.step)
+        gym_spaces.warn([*self._wrapper_notices(), *findings.notices])
+        if options.trial_steps and trial.error is None:
+            self._check_seeding()
 
     def reset(self, seeds: np.ndarray) -> Any:
-        obs, _ = self._env.reset(seed=seeds.tolist() if self._takes_seed_list else int(seeds[0]))
+        self._streams.seed(int(seeds[0]))
         self._ended[:] = False
-        return self._read(obs)
+        return self._observe(*self._reset_env(seed=seeds.tolist() if self._has_single_envs else int(seeds[0])))
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
-        if self._mode == AutoresetMode.SAME_STEP:
+        if self._keeps_own_resets:
             mask = mask & ~self._ended
         if mask.any():
-            write(self._obs, self._reset_masked(mask), "observation", mask)
+            write(self._obs, self._observe(*self._reset_env(rows=mask)), "observation", mask)
         return self._obs
 
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         if self._mode == AutoresetMode.DISABLED and self._ended.any():
-            self._reset_masked(self._ended.copy())  # it refuses to step an ended row
+            self._reset_env(rows=self._ended.copy())  # it refuses to step an ended row
         return self.step(action)
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        action = gym_spaces.to_actions(self._env.action_space, action)
-        obs, reward, terminated, truncated, info = self._env.step(action)
-        self._obs = final_obs = _copy(self._read(obs))
+        obs, reward, terminated, truncated, info = self._step_env(self._convert_actions(action))
+        self._obs = final_obs = _copy(self._observe(obs, info))
         self._ended = to_numpy(terminated) | to_numpy(truncated)
         chosen = self._columns(info, self._info.defaults)
         if self._mode == AutoresetMode.SAME_STEP and self._ended.any():
@@ -63,18 +90,57 @@ class VectorSimulator(Simulator):
             # A key that a vector wrapper added lies outside final_info, and stays as it is.
             moved = {name: chosen[name] for name in chosen if name in info.get("final_info", ())}
             write(moved, final_info, "final_info", self._ended)
-        return final_obs, reward, terminated, truncated, self._info.pick(chosen)
+        return final_obs, reward, terminated, truncated, chosen | self._success(info)
 
     def render(self) -> np.ndarray:
         if self._env.render_mode != "rgb_array":
             raise NotImplementedError("This VectorEnv cannot be drawn: build it with render_mode='rgb_array'.")
-        return np.stack(self._env.render())[..., :3]
+        return np.stack(self._env.render())
 
     def close(self) -> None:
         self._env.close()
 
-    def _reset_masked(self, mask: np.ndarray) -> Any:
-        return self._read(self._env.reset(options={"reset_mask": mask})[0])
+    def _reset_env_with(self, seed: Any = None, rows: np.ndarray | None = None) -> tuple[Any, dict[str, Any]]:
+        options = copy.deepcopy(self._options.reset_options)
+        if rows is not None:
+            options = {**(options or {}), "reset_mask": rows}
+        return self._env.reset(seed=seed, options=options)
+
+    def _observe(self, obs: Any, info: dict[str, Any]) -> Any:
+        if self._mask is None:
+            return self._read(obs)
+        return self._mask.join(self._read(obs), np.stack([self._mask.flags(mask) for mask in self._masks(info)]))
+
+    def _find_mask_method(self) -> Any:
+        """A function that gives every env's mask, or None if they are in `info`."""
+        name = self._mask_names[0]
+        for layer in layers(self._env):
+            if callable(method := getattr(layer, name, None)):
+                return method
+        base = self._env.unwrapped
+        # Asking an AsyncVectorEnv for a method that its envs lack would end its workers.
+        if self._has_single_envs and all(base.call("has_wrapper_attr", name)):
+            return lambda: base.call(name)
+        return None
+
+    def _masks(self, info: dict[str, Any]) -> list[Any]:
+        if self._mask_method is not None:
+            return list(self._mask_method())
+        found = _only(info, self._mask_names)
+        return [masks.mask_in_info(_row_of(found, row), self._mask_names) for row in range(self.num_envs)]
+
+    def _step_info(self, info: dict[str, Any], row: int) -> dict[str, Any]:
+        """What one env's step reported. In same-step mode, an ended env's is moved into `final_info`."""
+        own = _row_of(info, row)
+        return own.get("final_info", own)
+
+    def _success(self, info: dict[str, Any]) -> dict[str, Any]:
+        final_info = _only(info.get("final_info", {}), SUCCESS_KEYS)
+        if not (found := _only(info, SUCCESS_KEYS)) and not final_info:
+            return {"success": np.zeros(self.num_envs, bool)} if self._info.adds_success else {}
+        found |= {**_only(info, ("final_info",)), "final_info": final_info} if "final_info" in info else {}
+        picked = [self._info.pick(self._step_info(found, row)) for row in range(self.num_envs)]
+        return {"success": np.array([row["success"] for row in picked])} if self._info.adds_success else {}
 
     def _final_obs(self, info: dict[str, Any]) -> Any:
         if "final_obs" not in info:
@@ -82,7 +148,11 @@ class VectorSimulator(Simulator):
         final_obs = _copy(self._obs)
         for row in np.flatnonzero(self._ended):
             target = jax.tree.map(lambda leaf: leaf[row, ...], final_obs)  # noqa: B023
-            write(target, self._read(info["final_obs"][row]), "final_obs")
+            obs = self._read(info["final_obs"][row])
+            if self._mask is not None:
+                mask = masks.mask_in_info(self._step_info(info, row), self._mask_names)
+                obs = self._mask.join(obs, self._mask.flags(mask))
+            write(target, obs, "final_obs")
         return final_obs
 
     def _columns(self, info: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -97,26 +167,49 @@ class VectorSimulator(Simulator):
                 write(columns[name], info[name], f"info[{name!r}]", info.get(f"_{name}"))
         return columns
 
-    def _trial_step(self) -> tuple[Any, dict[str, Any]]:
-        self._env.reset(seed=0)
-        obs, *_, info = self._env.step(self._env.action_space.sample())
-        return _copy(self._read(obs)), info
+    def _trial_reset(self, seed: int | None) -> list[Seen]:
+        obs, info = self._reset_env_with(seed)
+        return self._seen(obs, info, np.zeros(self.num_envs, bool))
 
-    def _trial_info(self) -> dict[str, Any]:
-        info = self._trial_step()[1]
-        info = {**info.get("final_info", {}), **info}
-        return {key: value[0] for key, value in info.items() if isinstance(value, np.ndarray) and key[0] != "_"}
+    def _trial_step(self, actions: list[Any]) -> list[Seen]:
+        batch = create_empty_array(space := self._env.single_action_space, self.num_envs)
+        obs, _, terminated, truncated, info = self._env.step(concatenate(space, actions, batch))
+        return self._seen(obs, info, to_numpy(terminated) | to_numpy(truncated))
+
+    def _seen(self, obs: Any, info: dict[str, Any], ended: np.ndarray) -> list[Seen]:
+        rows = split_rows(jax.tree.map(to_numpy, self._read(obs)), self.num_envs)
+        infos = [_row_of(info, row) | self._step_info(info, row) for row in range(self.num_envs)]
+        return list(map(Seen, rows, infos, self._masks(info), ended.tolist()))
+
+    def _wrapper_notices(self) -> list[str]:
+        names = {name for layer in layers(self._env) for name in class_names(layer)}
+        if self._has_single_envs:  # an env prints as its wrappers' names
+            names.update(re.findall(r"<(\w+)", self._env.unwrapped.call("__str__")[0]))
+        return training_aids.normalizer_notices(sorted(names.intersection(training_aids.NORMALIZERS))) + [
+            f"This VectorEnv has a {name} wrapper, so scores are those that it leaves, and not the task's own. Pass "
+            "from_gymnasium a function that builds one env, and fenv reports the raw score."
+            for name in sorted(names.intersection(training_aids.SCORE_CHANGERS))
+        ]
+
+    def _check_seeding(self) -> None:
+        """The global generators of an AsyncVectorEnv's processes are out of reach."""
+        if isinstance(self._env.unwrapped, AsyncVectorEnv):
+            first, second = (_copy(self.reset(np.arange(self.num_envs))) for _ in range(2))
+            if not jax.tree.all(jax.tree.map(np.array_equal, first, second)):
+                gym_spaces.warn([f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}"])
 
     def _check_masked_reset(self) -> None:
         """Some vector envs and wrappers ignore the mask and restart every row, mid-episode."""
         base = self._env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._mode == AutoresetMode.NEXT_STEP:
             raise ValueError(f"With shared_memory=False, AsyncVectorEnv resets a second time. {_ADVICE}")
-        if self._env is base and self._takes_seed_list:
+        if self._env is base and self._has_single_envs:
             return
-        before, _ = self._trial_step()
+        trial = Trial(self._env.single_action_space)
+        stepped = self._trial_step([trial.action(seen) for seen in self._trial_reset(0)])
+        before = jax.tree.map(lambda *rows: np.stack(rows), *(seen.obs for seen in stepped))
         try:
-            after = self._reset_masked(np.arange(self.num_envs) == 0)
+            after = _copy(self._read(self._reset_env_with(rows=np.arange(self.num_envs) == 0)[0]))
             same = jax.tree.map(lambda old, new: np.array_equal(old[1:], new[1:]), before, after)
         except Exception as error:
             raise ValueError(f"{self._env} cannot reset single envs: {error} {_ADVICE}") from error
@@ -130,6 +223,21 @@ def _mode_of(env: Any) -> AutoresetMode:
     if declared is None:
         raise ValueError(f"{env} does not say how it resets. Set its metadata['autoreset_mode'].")
     return AutoresetMode(declared)
+
+
+def _only(info: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {key: info[key] for name in names for key in (name, f"_{name}") if key in info}
+
+
+def _row_of(info: dict[Any, Any], row: int) -> dict[Any, Any]:
+    """One env's part of a batched info. Gymnasium marks the rows that have a key under `_key`."""
+    return {
+        key: _row_of(value, row) if isinstance(value, dict) else value[row]
+        for key, value in info.items()
+        if (isinstance(value, dict) or getattr(value, "ndim", 0))
+        and not str(key).startswith("_")
+        and (f"_{key}" not in info or info[f"_{key}"][row])
+    }
 
 
 def _copy(batch: Any) -> Any:

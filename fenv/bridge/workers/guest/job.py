@@ -30,6 +30,7 @@ class Job:
         return {
             "spaces": spaces,
             "dropped": dropped,
+            "notices": list(getattr(simulator, "notices", ())),
             "last_info": tuple(getattr(simulator, "last_info", ())),
             "max_episode_steps": limit and int(limit),
             "render_fps": float(getattr(simulator, "render_fps", 30)),

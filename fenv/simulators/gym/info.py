@@ -1,0 +1,81 @@
+"""Which of an env's `info` values reach JAX."""
+
+from __future__ import annotations
+
+import difflib
+import warnings
+from typing import Any, Mapping
+
+import numpy as np
+
+SUCCESS_KEYS = ("success", "is_success")
+
+
+class ChosenInfo:
+    """The keys that the user asked for, each with the value that stands in when a step omits it, and `success`.
+
+    Args:
+        info_keys: Names, whose shapes are read off `example`, or a dict from names to stand-ins.
+        example: One step's `info`.
+        reports_success: Whether the env was seen to report success on any step.
+    """
+
+    def __init__(self, info_keys: Any, example: Mapping[str, Any], reports_success: bool):
+        if not isinstance(info_keys, Mapping):
+            info_keys = {name: _zero_like(name, example) for name in info_keys}
+        self.defaults = {name: _as_numbers(name, value) for name, value in info_keys.items()}
+        self.adds_success = "success" not in self.defaults and (reports_success or "is_success" in self.defaults)
+        self._watches_success = not (self.adds_success or "success" in self.defaults)
+
+    def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        chosen = {name: info.get(name, default) for name, default in self.defaults.items()} if self.defaults else {}
+        if self.adds_success:
+            chosen["success"] = bool(success_in(info))
+        elif self._watches_success and info and ("success" in info or "is_success" in info):
+            self._warn_of_success(info)
+        return chosen
+
+    def _warn_of_success(self, info: Mapping[str, Any]) -> None:
+        if success_in(info) is not None:
+            self._watches_success = False
+            name = next(name for name in SUCCESS_KEYS if name in info)
+            warnings.warn(
+                f"The env reported info[{name!r}], which it had not done in its trial episodes, so no success rate "
+                f"is kept. To keep one, make the env with info_keys={{{name!r}: False}}.",
+                stacklevel=1,
+            )
+
+
+def success_in(info: Mapping[str, Any]) -> bool | None:
+    """Whether one env's `info` reports success, or None if it does not say. All of several flags must be set."""
+    for name in SUCCESS_KEYS:
+        value = info.get(name)
+        if isinstance(value, (bool, np.bool_)):
+            return bool(value)
+        if value is not None and (flags := np.asarray(value)).dtype.kind in "biuf":
+            return bool((flags > 0).all())
+    return None
+
+
+def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
+    if name not in info:
+        close = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(name, map(str, info), n=1))
+        raise ValueError(
+            f"info_keys names {name!r}, but a step's info has {list(info)}.{close} For a key that only some steps "
+            f"have, give the value of the others: info_keys={{{name!r}: 0.0}}."
+        )
+    # A Python int says little: envs write 0 on one step and 0.5 on the next.
+    return _zeroed(_as_numbers(name, 0.0 if type(info[name]) is int else info[name]))
+
+
+def _zeroed(value: Any) -> Any:
+    return {key: _zeroed(part) for key, part in value.items()} if isinstance(value, dict) else np.zeros_like(value)
+
+
+def _as_numbers(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _as_numbers(f"{name}/{key}", part) for key, part in value.items()}
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"info[{name!r}] is {value!r}, but only numbers and arrays can reach JAX.")
+    return array

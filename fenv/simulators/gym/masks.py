@@ -1,0 +1,121 @@
+"""Moving an action mask from `info`, or from a method of the env, into the observation, where policies look."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Mapping
+
+import numpy as np
+
+from .introspection import class_names, layers, parts, takes_no_arguments
+
+MASK = "action_mask"
+_USUAL_NAMES = ("action_masks", MASK, "legal_action_mask")
+
+
+def mask_names(option: Any) -> tuple[str, ...]:
+    """The `info` keys and methods in which the `action_mask` option says to look."""
+    return (option,) if isinstance(option, str) and option != "auto" else _USUAL_NAMES
+
+
+def mask_reader(env: Any, option: Any) -> Callable[[Mapping[str, Any]], Any]:
+    """A function from the latest `info` to one env's mask, or to None where it gives none."""
+    names = mask_names(option)
+    for layer in layers(env):
+        for name in names:
+            # Not `hasattr`, which old wrappers pass on to the env with a warning.
+            if name in dir(layer) and callable(method := getattr(layer, name)) and takes_no_arguments(method):
+                return lambda info: method()
+    return lambda info: mask_in_info(info, names)
+
+
+def mask_in_info(info: Mapping[str, Any], names: tuple[str, ...]) -> Any:
+    return next((info[name] for name in names if name in info), None)
+
+
+def mask_in_observation(obs: Any) -> Any:
+    """The part named `action_mask`, at any depth of an observation or of its space, or None."""
+    nested = obs if isinstance(obs, dict) else dict(enumerate(obs)) if isinstance(obs, tuple) else parts(obs) or {}
+    if MASK in nested:
+        return nested[MASK]
+    return next((mask for mask in map(mask_in_observation, nested.values()) if mask is not None), None)
+
+
+def choice_sizes(space: Any) -> list[int]:
+    """How many values each discrete choice of an action has. Dict keys are taken in sorted order."""
+    names = class_names(space)
+    if (nested := parts(space)) is not None:
+        return [size for key in sorted(nested) for size in choice_sizes(nested[key])]
+    if "MultiBinary" in names:
+        return [2] * int(np.prod(space.shape))
+    return [int(space.n)] if "Discrete" in names else space.nvec.ravel().tolist() if "MultiDiscrete" in names else []
+
+
+def as_flags(mask: Any) -> np.ndarray:
+    """One flag for each value of each choice, from a mask that is flat, or nested as `space.sample` takes it."""
+    if isinstance(mask, Mapping):
+        mask = [mask[key] for key in sorted(mask)]
+    if isinstance(mask, (tuple, list)) and not all(map(np.isscalar, mask)):
+        return np.concatenate([np.zeros(0, bool), *(as_flags(part) for part in mask if part is not None)])
+    return np.asarray(mask).astype(bool).ravel()
+
+
+class ActionMask:
+    """Adds the mask to a Dict observation with text keys. Any other observation becomes the part `observation`."""
+
+    def __init__(self, observation_space: Any, size: int):
+        self._size = size
+        is_dict = "Dict" in class_names(observation_space)
+        self._joins_dict = is_dict and all(isinstance(key, str) for key in observation_space.spaces)
+
+    def added_to(self, space: Any, spaces: Any) -> Any:
+        """The observation space with the mask. `spaces` is the module of that name in the env's Gym or Gymnasium."""
+        flags = spaces.Box(0, 1, (self._size,), np.int8)
+        return spaces.Dict(self.join(space.spaces if self._joins_dict else space, flags))
+
+    def join(self, obs: Any, flags: Any) -> dict[str, Any]:
+        return {**obs, MASK: flags} if self._joins_dict else {"observation": obs, MASK: flags}
+
+    def flags(self, mask: Any) -> np.ndarray:
+        """Where the env gives no mask, every action is allowed."""
+        flags = np.ones(self._size, bool) if mask is None else as_flags(mask)
+        if flags.size != self._size:
+            raise ValueError(_wrong_size(flags.size, self._size))
+        return flags.astype(np.int8)
+
+
+def choose_mask(
+    option: Any, observation_space: Any, action_space: Any, after_reset: Any, after_step: Any, notices: list[str]
+) -> ActionMask | None:
+    """What the `action_mask` option asks for, given the masks that a trial saw."""
+    is_required, size = option not in (None, False, "auto"), sum(choice_sizes(action_space))
+    if option is False or mask_in_observation(observation_space) is not None:
+        return None
+    example = after_step if after_reset is None else after_reset
+    if example is None:
+        if is_required:
+            raise ValueError(
+                f"action_mask is {option!r}, but the env has no info key or method named "
+                f"{' or '.join(mask_names(option))}. Give the mask's name as action_mask=, or leave the option out."
+            )
+        return None
+    if (given := as_flags(example).size) != size:
+        if is_required:
+            raise ValueError(_wrong_size(given, size))
+        notices.append(f"{_wrong_size(given, size)} It is unused. To say that this is meant, pass action_mask=False.")
+        return None
+    if option is None:
+        notices.append(
+            "The env gives an action mask, which is unused, so a policy may take forbidden actions. Make the env "
+            "with action_mask=True to add it to the observation, or with action_mask=False to ignore it."
+        )
+        return None
+    if after_reset is None:
+        notices.append(
+            "The env gives an action mask after a step but not after a reset, so an episode's first action is not "
+            "masked. Return the mask in reset's info too, or from an action_masks() method."
+        )
+    return ActionMask(observation_space, size)
+
+
+def _wrong_size(given: int, size: int) -> str:
+    return f"The env's action mask has {given} flags, but needs {size}: one for each value of each discrete choice."

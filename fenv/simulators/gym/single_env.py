@@ -1,0 +1,213 @@
+"""One env of any Gym or Gymnasium, as fenv drives it in this process, in workers, and under another Python."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import warnings
+from typing import Any, Callable, Tuple
+
+import numpy as np
+
+from . import global_rngs, training_aids
+from .masks import mask_reader
+from .options import EnvOptions, Findings
+from .trial import Seen, Trial
+
+StepResult = Tuple[Any, Any, Any, Any, Any]
+
+
+def make_env(make: Callable[..., Any], env_id: Any, keywords: dict[str, Any]) -> Any:
+    """`make(env_id, **keywords)`. An env that takes no `render_mode` may still draw once it is built."""
+    try:
+        return make(env_id, **keywords)
+    except TypeError as error:
+        if keywords.get("render_mode") != "rgb_array" or "argument 'render_mode'" not in str(error):
+            raise
+    return make(env_id, **{name: value for name, value in keywords.items() if name != "render_mode"})
+
+
+class GymnasiumApi:
+    """Calls an env that has the interface of Gymnasium, or of Gym from 0.26 on."""
+
+    def __init__(self, env: Any, reset_options: dict[str, Any] | None):
+        self.env, self._reset_options = env, reset_options
+        self._switched_mode = False
+
+    def _reset_keywords(self) -> dict[str, Any]:
+        # A copy, since envs pop their options.
+        return {} if self._reset_options is None else {"options": copy.deepcopy(self._reset_options)}
+
+    def reset(self, seed: int | None) -> tuple[Any, Any]:
+        result = self.env.reset(**({} if seed is None else {"seed": seed}), **self._reset_keywords())
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise _wrong_result(result, "reset", "obs, info")
+        return result
+
+    def step(self, action: Any) -> StepResult:
+        result = self.env.step(action)
+        if result is None or len(result) != 5:
+            raise _wrong_result(result, "step", "obs, reward, terminated, truncated, info")
+        return result
+
+    def render(self) -> Any:
+        base = getattr(self.env, "unwrapped", self.env)
+        metadata, mode = getattr(base, "metadata", {}), getattr(base, "render_mode", None)
+        if mode is None and "rgb_array" in metadata.get("render_modes", metadata.get("render.modes", ())):
+            base.render_mode, self._switched_mode = "rgb_array", True
+        elif mode != "rgb_array":
+            raise NotImplementedError(f"{base} cannot be drawn: it needs render_mode='rgb_array'.")
+        try:
+            frame = self.env.render()
+            if frame is None:
+                raise NotImplementedError(f"{base} cannot be drawn: its render returned None.")
+        except Exception as error:
+            if not self._switched_mode:
+                raise
+            raise NotImplementedError(
+                f"{base} was built without a render mode, and drawing it raised {error!r}. Build it with "
+                "render_mode='rgb_array': pass that to fenv.make, or to the env inside your factory."
+            ) from error
+        return frame
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+
+class OldGymApi(GymnasiumApi):
+    """Calls an env of Gym before 0.26."""
+
+    def reset(self, seed: int | None) -> tuple[Any, Any]:
+        if seed is not None:
+            with warnings.catch_warnings():  # deprecated from 0.22, when many envs took no other seed
+                warnings.simplefilter("ignore")
+                self.env.seed(seed)
+        return self.env.reset(**self._reset_keywords()), {}
+
+    def step(self, action: Any) -> StepResult:
+        result = self.env.step(action)
+        if len(result) == 5:
+            return result
+        obs, reward, done, info = result
+        # The time limit sets its key to false when the task itself ended on the last step.
+        truncated = bool(done) and bool(info.get("TimeLimit.truncated"))
+        return obs, reward, bool(done) and not truncated, truncated, info
+
+    def render(self) -> Any:
+        frame = self.env.render(mode="rgb_array")
+        if frame is None:
+            raise NotImplementedError(f"{self.env} cannot be drawn: its render returned None.")
+        return frame
+
+
+def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
+    given = f"{len(result)} values" if isinstance(result, tuple) else f"a {type(result).__name__}"
+    return TypeError(f"The env's {method} returned {given}, but must return ({fields}), as in Gymnasium.")
+
+
+def _read_mask(reader: Callable[[Any], Any], info: Any, ended: bool) -> Any:
+    try:
+        return reader(info)
+    except Exception:
+        if not ended:  # trainers never ask for a mask once the episode is over, so envs need not have one
+            raise
+        return None
+
+
+class SingleEnv:
+    """Gives the observation with its mask, and only the chosen `info`."""
+
+    def __init__(self, api: GymnasiumApi, options: EnvOptions, findings: Findings):
+        self.env, self._has_reset = api.env, False
+        self._streams = global_rngs.PrivateStreams(findings.generators)
+        self._reset, self._step = self._streams.around(api.reset), self._streams.around(api.step)
+        self._render = api.render
+        self._pick, self._mask = findings.info.pick, findings.mask
+        self._mask_reader = self._streams.around(mask_reader(api.env, options.action_mask))
+        inner = training_aids.beneath_training_aids(api.env)
+        self._score = None if inner is None else training_aids.RawScore(api.env, inner)
+        self.info_example = {**self._pick({}), **(training_aids.RAW_SCORE_INFO if self._score else {})}
+
+    def observation_space(self, spaces: Any) -> Any:
+        """`spaces` is the module of that name in the env's Gym or Gymnasium."""
+        return self._mask.added_to(self.env.observation_space, spaces) if self._mask else self.env.observation_space
+
+    def reset(self, seed: int | None) -> Any:
+        """With None, the env's own generator decides the start, as Gymnasium intends."""
+        if seed is not None:
+            self._streams.seed(seed)
+        if self._score:
+            self._score.before_reset(starts_over=seed is not None)
+        obs, info = self._reset(seed)
+        self._has_reset = True
+        return self._mask.join(obs, self._mask.flags(self._mask_reader(info))) if self._mask else obs
+
+    def step(self, action: Any) -> StepResult:
+        obs, reward, terminated, truncated, info = self._step(action)
+        chosen = self._pick(info)
+        if self._score:
+            chosen.update(self._score.after_step(terminated, truncated))
+        if self._mask:
+            obs = self._mask.join(obs, self._mask.flags(_read_mask(self._mask_reader, info, terminated or truncated)))
+        return obs, reward, terminated, truncated, chosen
+
+    def render(self) -> np.ndarray:
+        if not self._has_reset:
+            self.reset(0)
+        with global_rngs.restored():  # so that drawing changes neither the episode nor the user's numbers
+            return np.asarray(self._render())
+
+
+class EnvBatch:
+    """Builds the envs, and after them a spare one for the trial, so that those in the batch all have the same past.
+
+    The spare stays open as long as the others: closing an env often shuts down a library that they share.
+    """
+
+    def __init__(self, factory: Callable[[], Any], num_envs: int, options: EnvOptions, api: type[GymnasiumApi]):
+        self._open = contextlib.ExitStack()
+        try:
+            with global_rngs.restored():  # envs seed these as they are built
+                apis = [self._build(factory, options, api) for _ in range(num_envs)]
+                first = apis[0].env
+                trial = Trial(first.action_space)
+                if options.trial_steps:
+                    _play(trial, self._spare(factory, options, api) or apis[0], options)
+            findings = Findings(options, trial, first.observation_space, first.action_space)
+            self.notices = [*training_aids.notices_about(first), *findings.notices]
+            self.envs = [SingleEnv(each, options, findings) for each in apis]
+        except BaseException:
+            self.close()
+            raise
+        metadata = getattr(first, "metadata", {})
+        self.render_fps = float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30)
+
+    def _build(self, factory: Callable[[], Any], options: EnvOptions, api: type[GymnasiumApi]) -> GymnasiumApi:
+        built = api(factory(), options.reset_options)
+        self._open.callback(built.close)
+        return built
+
+    def _spare(self, factory: Callable[[], Any], options: EnvOptions, api: type[GymnasiumApi]) -> GymnasiumApi | None:
+        try:
+            return self._build(factory, options, api)
+        except Exception:  # the factory has no more to give, or the simulator allows only one
+            return None
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def _play(trial: Trial, api: GymnasiumApi, options: EnvOptions) -> None:
+    reader = mask_reader(api.env, options.action_mask)
+
+    def reset(seed: int | None) -> list[Seen]:
+        obs, info = api.reset(seed)
+        return [Seen(obs, info, reader(info))]
+
+    def step(actions: list[Any]) -> list[Seen]:
+        obs, _, terminated, truncated, info = api.step(actions[0])
+        ended = bool(terminated or truncated)
+        return [Seen(obs, info, _read_mask(reader, info, ended), ended)]
+
+    trial.play(reset, step, options.trial_steps)
