@@ -1,19 +1,22 @@
-"""Real ManiSkill. test_contract.py compares it with a plain loop."""
+"""Real ManiSkill on the CPU. test_contract.py compares it with a plain loop."""
 
 import os
 import runpy
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import Mock
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from maniskill_toys import simulator_of, task
 from toys import KEY, keys, random_policy, rollout
 
 import fenv
-from fenv.bridge.callback import handle
+from fenv.simulators import vulkan
 from fenv_agents import PPO
 
 pytestmark = pytest.mark.simulator("mani_skill")
@@ -21,18 +24,6 @@ pytestmark = pytest.mark.simulator("mani_skill")
 
 def push_cube(num_envs=2, **options):
     return fenv.make("maniskill/PushCube-v1", num_envs=num_envs, sim_backend="physx_cpu", **options)
-
-
-def simulator_of(env):
-    return handle.find(env.handle_number)._host.simulator
-
-
-# One env is the class that also serves CUDA, with torch tensors over DLPack. More are NumPy-batched copies of it.
-@pytest.mark.parametrize("num_envs", [1, 2])
-def test_conformance(num_envs, transport):
-    with push_cube(num_envs, max_episode_steps=4, transport=transport) as env:
-        assert (env.observation_space.shape, env.action_space.shape) == ((35,), (8,))
-        fenv.check_env(env, num_steps=40)
 
 
 @pytest.mark.parametrize("reseeds", [True, False], ids=["as on CPU", "as in a CUDA batch"])
@@ -57,10 +48,9 @@ def test_the_key_decides_every_start_and_torchs_generator_none(reseeds):
 def test_success_survives_the_reset_and_can_be_ignored(ignore):
     with push_cube(1, ignore_terminations=ignore, reward_mode="sparse") as env:
         state, first = env.reset(KEY)
-        task = simulator_of(env).env
-        task.obj.set_pose(
-            type(task.obj.pose).create_from_pq(task.goal_region.pose.p + task.obj.pose.p.new([0, 0, 0.019]))
-        )
+        scene = simulator_of(env).env
+        goal = scene.goal_region.pose
+        scene.obj.set_pose(type(goal).create_from_pq(goal.p + goal.p.new([0, 0, 0.019])))
         _, timestep = env.step(state, jnp.zeros(8))
     assert not first.info["success"]
     assert timestep.info["success"]
@@ -162,19 +152,6 @@ def test_rewind_restores_what_a_task_keeps_outside_the_physics():
         assert env.step(state, jnp.zeros(8))[1].reward == reward
 
 
-def test_a_partial_reset_keeps_the_targets_of_running_envs(monkeypatch):
-    import torch
-
-    # Partial resets need a CUDA batch. This double for one resets every row's target, as ManiSkill's does.
-    with push_cube(1, control_mode="pd_joint_target_delta_pos") as env:
-        scene = simulator_of(env)
-        arm = scene.env.agent.controller.controllers["arm"]
-        arm._target_qpos = torch.ones(2, 7)
-        monkeypatch.setattr(scene.env, "reset", lambda **_: (arm._target_qpos.zero_(), {}))
-        scene.reset_rows(np.array([False, True]), np.arange(2))
-        assert arm._target_qpos[:, 0].tolist() == [1, 0]
-
-
 def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfig):
     planner = runpy.run_path(str(pytestconfig.rootpath / "examples" / "random_shooting.py"))
     with push_cube(8, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:
@@ -229,29 +206,68 @@ def test_bad_input(name, options, message):
         fenv.make(f"maniskill/{name}", sim_backend="physx_cpu", **options)
 
 
-def test_devices_become_maniskills_backends(monkeypatch):
-    import torch
-
-    from fenv.simulators import maniskill
-
-    def backends(**devices):
-        keywords = fenv.make("maniskill/PushCube-v1", **devices).args[1]
-        return keywords["sim_backend"], keywords["render_backend"]
-
-    with fenv.make("maniskill/PushCube-v1", sim_device="cpu", render_device="cpu") as env:
-        assert env.spec.torch_device == "cpu"
-    # From here on, a double of a machine with two GPUs, on which nothing is built.
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(maniskill, "from_simulator", lambda factory, **_: factory)
-    assert backends(sim_device="cuda", render_device="cuda:1") == ("physx_cuda:0", "sapien_cuda:1")
-    assert backends(sim_device="cuda:1") == ("physx_cuda:1", "gpu:1")
-    with pytest.raises(ValueError, match="sees only 'cpu', 'cuda:0', 'cuda:1'"):
-        backends(render_device="cuda:2")
-    with pytest.raises(ValueError, match="Give one of them"):
-        backends(sim_device="cpu", sim_backend="physx_cpu")
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_reward_terms_nested_values_and_those_of_steps_alone_are_kept_and_logged(num_envs):
+    with task("Talkative", num_envs, sim_device="cpu") as env:
+        steps = rollout(env, fenv.as_policy(lambda key, obs: jnp.full(8, 0.25)), KEY, num_steps=3)
+    info = jax.tree.map(lambda leaf: leaf[:, -1].tolist(), steps.info)
+    np.testing.assert_array_equal(info["log"].pop("sometimes"), [1, np.nan, 3])
+    terms = {"r_reach": [2, 4, 6], "r_ctrl": [-0.25] * 3}
+    assert info == terms | {
+        "success": [False] * 3,
+        "elapsed_steps": [1, 2, 3],
+        "stage": {"far": [False, True, True], "where": [[1, 1], [2, 2], [3, 3]]},
+        "log": terms | {"reach": [3, 6, 9], "arm/mean": [1, 2, 3], "scale": [0.5] * 3, "stage/far": [0, 1, 1]},
+    }
 
 
+def test_values_that_cannot_be_kept_are_named():
+    with pytest.warns(UserWarning, match=r"Dropped info\['phase'\]. Only a number"):
+        env = task("Unruly", 1)
+    with env, pytest.warns(UserWarning, match=r"Dropped info\['late'\].*report it on every step") as caught:
+        steps = jax.device_get(rollout(env, random_policy(env), KEY, num_steps=3))
+    assert (set(steps.info), len(caught)) == ({"success", "elapsed_steps"}, 1)
+
+
+@pytest.mark.parametrize("ignore", [False, True])
+def test_a_failure_is_logged_and_ends_the_episode_unless_terminations_are_ignored(ignore):
+    with task("Uneven", 1, ignore_terminations=ignore) as env:
+        state, _ = env.reset(KEY)
+        steps = jax.lax.scan(env.step, state, jnp.array([[-1.0] * 8, [1.0] * 8]))[1]
+    assert (steps.info["log"]["fail"].tolist(), steps.terminated.tolist()) == ([0, 1], [False, not ignore])
+
+
+def test_cuda_is_refused_where_torch_sees_none(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    with pytest.raises(ValueError, match=r"torch sees no CUDA device.*sim_device='cpu'"):
+        task(sim_backend="physx_cuda")
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+@pytest.mark.parametrize("has_file", [False, True])
+def test_the_software_driver_stands_behind_nvidias(has_gpu, has_file, monkeypatch, tmp_path):
+    software, nvidia = tmp_path / "share/vulkan/icd.d/lvp_icd.json", tmp_path / "nvidia_icd.json"
+    software.parent.mkdir(parents=True)
+    for path in (software, nvidia)[: 1 + has_file]:
+        path.touch()
+    if not has_file:
+        nvidia = Path(vulkan.import_sapien().__file__).with_name("vulkan_library") / nvidia.name
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    monkeypatch.setattr(vulkan, "_SYSTEM_FOLDERS", [tmp_path])
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: has_gpu)
+    assert vulkan.driver_files() == ([nvidia, software] if has_gpu else [software])
+
+
+@pytest.mark.parametrize("has_gpu", [False, True])
+def test_the_advice_on_vulkan_fits_the_machine(has_gpu, monkeypatch):
+    monkeypatch.setattr(vulkan, "_has_nvidia_gpu", lambda: has_gpu)
+    monkeypatch.setattr(vulkan.import_sapien().render, "RenderMaterial", Mock(side_effect=RuntimeError))
+    with pytest.raises(RuntimeError, match="make vulkan") as caught:
+        vulkan.require_device()
+    assert ("NVIDIA_DRIVER_CAPABILITIES=all" in str(caught.value)) == has_gpu
+
+
+@pytest.mark.slow
 def test_a_missing_vulkan_device_is_explained(tmp_path):
     command = [sys.executable, "-m", "fenv_agents", "train", "maniskill/PushCube-v1"]
     settings = os.environ | dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], str(tmp_path / "none.json"))

@@ -1,0 +1,190 @@
+"""One ManiSkill env, with its own batch of torch tensors, as a `Simulator`."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from ...bridge import devices
+from ...bridge.arrays import own_copy, write
+from ...bridge.simulator import Simulator
+from ...bridge.spec import space_of_rows
+from .. import gym_spaces, vulkan
+from . import backends
+from .backends import sapien
+from .info import TaskInfo
+
+_OBSERVATIONS = ("_last_obs", "_init_raw_obs")  # attributes of a task that are no part of its state
+
+
+class Scene(Simulator):
+    def __init__(self, task: Any, kwargs: dict[str, Any], ignore_terminations: bool, rewind: bool, num_envs: int):
+        if backends.is_cuda(kwargs["sim_backend"]):
+            backends.enable_gpu_physx()
+        vulkan.require_device()
+        self.env = task.make(num_envs=num_envs, **kwargs)
+        self.num_envs, self.max_episode_steps = num_envs, task.max_episode_steps
+        self._ignore_terminations = ignore_terminations
+        # Seeding two generators for each env of a large batch takes time, and only a replay needs it.
+        self.reseeds_every_episode = rewind or num_envs == 1
+        try:
+            self._inspect_task(rewind)
+        except BaseException:
+            self.close()
+            raise
+
+    def _inspect_task(self, rewind: bool) -> None:
+        self._rebuilds_scene = self.env.reconfiguration_freq != 0
+        if self.num_envs > 1 and self._rebuilds_scene:
+            raise ValueError("A batched scene cannot be rebuilt while some envs run on. Set reconfiguration_freq=0.")
+        self.torch_device, self.render_device = devices.pinned(str(self.env.device)), _render_gpu(self.env)
+        if self.env.gpu_sim_enabled and self.render_device in (None, self.torch_device):
+            # SAPIEN orders PhysX and its cameras with this stream, whichever is torch's current one.
+            self.cuda_stream = torch.cuda.default_stream(self.torch_device)
+        self.render_fps = float(self.env.control_freq)
+        self.action_space = gym_spaces.action_space(self.env.single_action_space)
+        obs, info = self._trial_episode(seed=0)
+        self.observation_space = space_of_rows(obs)
+        self._info = TaskInfo(info, self.num_envs, self.env.device)
+        self.info_space, self.last_info = self._info.space, self._info.readings
+        self._task_state = self._find_task_state() if rewind and not self._rebuilds_scene else []
+
+    def _trial_episode(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Reset and take a step, since a task reports its reward terms only then. Returns that `obs` and `info`."""
+
+        def idle(part: Any) -> np.ndarray:
+            return np.repeat(np.clip(0, part.low, part.high).astype(part.dtype)[None], self.num_envs, axis=0)
+
+        self.reset(seed + np.arange(self.num_envs))
+        with torch.random.fork_rng():
+            obs, *_, info = self.env.step(own_copy(jax.tree.map(idle, self.action_space.tree()), self.torch_device))
+        return obs, info
+
+    def _find_task_state(self) -> list[str]:
+        """What the task keeps outside the physics: the step count, goals, and flags such as "has touched the ball".
+
+        Its shape cannot tell a constant 3-vector from one number for each of 3 envs. State is what an episode writes.
+        """
+
+        def tensors() -> dict[str, torch.Tensor]:
+            own = {name: value for name, value in vars(self.env).items() if name not in _OBSERVATIONS}
+            return {name: x for name, x in own.items() if torch.is_tensor(x) and x.shape[:1] == (self.num_envs,)}
+
+        def is_state(name: str, tensor: torch.Tensor) -> bool:
+            old, version, values = before.get(name, (None, None, None))
+            if tensor is old:
+                return tensor._version != version
+            # A constant that every episode builds anew has the same values, which differ along its first axis.
+            return old is None or not torch.equal(values, tensor) or bool((tensor == tensor[:1]).all())
+
+        before: dict[str, Any] = {name: (x, x._version, x.clone()) for name, x in tensors().items()}
+        self._trial_episode(seed=self.num_envs)
+        return [name for name, tensor in tensors().items() if is_state(name, tensor)]
+
+    def reset(self, seeds: np.ndarray) -> Any:
+        with self._seeding(np.arange(self.num_envs), seeds):
+            return self.env.reset(seed=int(seeds[0]))[0]
+
+    def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        return self.reset_rows_on_device(torch.as_tensor(mask, device=self.env.device), mask, seeds)
+
+    def reset_rows_on_device(self, device_mask: Any, mask: np.ndarray, seeds: np.ndarray) -> Any:
+        rows = np.flatnonzero(mask)
+        # `nonzero` would wait for the GPU, to count the rows.
+        options = {"env_idx": (~device_mask).byte().argsort(stable=True)[: len(rows)]}
+        # A partial reset also resets the controller targets of the envs that are still running.
+        targets = {} if mask.all() else jax.tree.map(torch.clone, self.env.agent.get_controller_state())
+        # ManiSkill places the objects of all these envs with torch's generator, from one seed.
+        with self._seeding(rows if self.reseeds_every_episode else rows[:0], seeds):
+            obs, _ = self.env.reset(seed=int(seeds[rows[0]]), options=options)
+        if jax.tree.leaves(targets):
+            write(targets, self.env.agent.get_controller_state(), "controller state", device_mask)
+            self.env.agent.set_controller_state(targets)
+        return obs
+
+    @contextlib.contextmanager
+    def _seeding(self, rows: np.ndarray, seeds: np.ndarray) -> Iterator[None]:
+        """Make a seeded reset seed NumPy's generators of `rows` alone, in place. The others go on as they were.
+
+        ManiSkill's own methods build two new generators for every env, which takes over a second at 4,096 envs.
+        """
+        env = self.env
+
+        def seed_rows(generators: Any) -> None:
+            rngs = generators.rngs
+            for row, seed in zip(rows.tolist(), seeds[rows].tolist(), strict=True):
+                rngs[row].seed(seed)
+
+        def set_main_rng(seed: int) -> None:
+            seed_rows(env._batched_main_rng)
+            if len(rows):
+                env._main_seed = seeds.tolist()
+                env._main_rng.seed(seed)
+
+        def set_episode_rng(seed: Any, env_idx: Any) -> None:
+            seed_rows(env._batched_episode_rng)
+            env._episode_seed[rows] = seeds[rows]
+            env._episode_seed[0] = np.ravel(seed)[0]  # the one that ManiSkill gives to torch
+            if len(rows):
+                env._episode_rng = env._batched_episode_rng.rngs[rows[0]]
+
+        env._set_main_rng, env._set_episode_rng = set_main_rng, set_episode_rng
+        try:
+            yield
+        finally:
+            del env._set_main_rng, env._set_episode_rng
+
+    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if self._ignore_terminations:
+            terminated = torch.zeros_like(terminated)
+        return obs, reward, terminated, truncated, self._info.pick(info)
+
+    def render(self) -> Any:
+        if self.env.gpu_sim_enabled and self.render_device is None:
+            raise NotImplementedError(f"This env cannot be drawn. {backends.NO_RENDERING_GPU}")
+        return self.env.render_rgb_array()
+
+    def snapshot(self) -> dict[str, Any]:
+        if self._rebuilds_scene:
+            raise NotImplementedError("this task rebuilds its scene between episodes, which no snapshot holds")
+        return {"scene": self.env.get_state_dict(), "task": {name: vars(self.env)[name] for name in self._task_state}}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        if not self.env.gpu_sim_enabled:
+            self._renew_physics()
+        self.env.set_state_dict(snapshot["scene"])
+        if "controller" in snapshot["scene"]:  # `set_state_dict` ignores the controller's targets
+            self.env.agent.set_controller_state(snapshot["scene"]["controller"])
+        for name, value in snapshot["task"].items():
+            setattr(self.env, name, value.to(getattr(self.env, name).dtype))
+
+    def _renew_physics(self) -> None:
+        """Move everything into a new PhysX scene.
+
+        The order in which PhysX solves contacts depends on all that a scene has been through, and neither
+        restoring poses nor adding the bodies again clears that.
+        """
+        scene = self.env.scene
+        old = scene.sub_scenes[0]
+        self.env._set_scene_config()  # it is global, and another env may have changed it
+        physics = sapien.physx.PhysxCpuSystem()
+        physics.timestep = old.physx_system.timestep
+        new = sapien.Scene([physics, *([old.render_system] if scene.can_render() else [])])
+        entities = list(old.entities)
+        for entity in entities:
+            old.remove_entity(entity)
+        for entity in entities:
+            new.add_entity(entity)
+        scene.sub_scenes[0], scene.px = new, physics
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _render_gpu(env: Any) -> str | None:
+    device = env.backend.render_device
+    return f"cuda:{device.cuda_id}" if device is not None and device.is_cuda() and torch.cuda.is_available() else None
