@@ -1,0 +1,29 @@
+"""MJX on the device, through Playground's cartpole, which needs no download."""
+
+import jax
+import mujoco
+import numpy as np
+from gpu_setup import QUICK
+
+import fenv
+
+
+def test_a_batch_follows_mujocos_own_physics(timed, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)  # where MuJoCo leaves its log
+    env, num_envs, num_steps = fenv.make("playground/CartpoleBalance", impl="jax"), 4 if QUICK else 8192, 50
+    policy = fenv.as_policy(lambda key, obs: env.action_space.sample(key))
+    play = jax.jit(lambda key: fenv.rollout(env, policy, key, num_envs, num_steps))
+    with jax.default_matmul_precision("highest"):  # a GPU otherwise multiplies with 10 bits
+        steps = timed(f"MJX cartpole, {num_envs:,} envs", num_envs * num_steps, play, jax.random.key(0))
+    assert steps.obs.devices() == {jax.devices()[0]}
+
+    task, steps = env.unwrapped.task, jax.device_get(steps)
+    for row in (0, num_envs - 1):
+        data = mujoco.MjData(task.mj_model)
+        position, cos, sin, *data.qvel = steps.obs[0, row]
+        data.qpos = position, np.arctan2(sin, cos)
+        for action in steps.action[:, row]:
+            data.ctrl = action
+            mujoco.mj_step(task.mj_model, data, task.n_substeps)
+        last = steps.final_obs[-1, row]
+        np.testing.assert_allclose([last[0], *last[3:]], [data.qpos[0], *data.qvel], rtol=1e-2, atol=1e-2)
