@@ -2,11 +2,12 @@
 
 import abc
 import copy
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
 
+from .checks import suggest
 from .spaces import Space
 from .struct import Struct, field_names, set_fields
 
@@ -77,7 +78,7 @@ class Env(Struct, abc.ABC):
         """Take one action."""
 
     def render(self, state: Any) -> jax.Array:
-        """A picture of `state`, as uint8 `[height, width, 3]`."""
+        """A picture of `state`, as uint8 `[height, width, 3]`. `record` also takes grey and RGBA ones."""
         raise NotImplementedError(
             f"{type(self).__name__} cannot be drawn. Give it a render(state) that returns uint8 [H, W, 3]."
         )
@@ -123,6 +124,12 @@ class Env(Struct, abc.ABC):
         """
         return self
 
+    def _setting(self, name: str) -> Any:
+        """The value that `replace` would change."""
+        if name not in field_names(self):
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}.{suggest(name, field_names(self))}")
+        return getattr(self, name)
+
     def close(self) -> None:
         """Release the simulator, if there is one."""
 
@@ -152,6 +159,17 @@ class Wrapper(Env):
         if inner := {name: value for name, value in changes.items() if name not in own}:
             own["env"] = own.get("env", self.env).replace(**inner)
         return super().replace(**own)
+
+    def _setting(self, name: str) -> Any:
+        return getattr(self, name) if name in field_names(self) else self.env._setting(name)
+
+    if not TYPE_CHECKING:  # with this in sight, a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            """Read a field of an inner env, such as `env.gravity`. Methods are not passed on."""
+            if name.startswith("_") or hasattr(type(self), name) or name in field_names(self):
+                return object.__getattribute__(self, name)  # raises the original error
+            return self._setting(name)
 
     def inner_state(self, state: Any) -> Any:
         """The wrapped env's part of `state`. Override this in a wrapper that keeps state of its own."""

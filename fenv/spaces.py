@@ -1,6 +1,7 @@
 """The sets that one instance's observations and actions come from."""
 
 import abc
+import enum
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -55,7 +56,7 @@ class Space(abc.ABC):
         return isinstance(other, Space) and self.to_json() == other.to_json()
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self.to_json()))
+        return hash(json.dumps(self.to_json(), default=str))
 
 
 class _ArraySpace(Space):
@@ -264,9 +265,6 @@ class _NestedSpace(Space):
             self._parts_of(value, name),
         )
 
-    def to_json(self) -> dict[str, Any]:
-        return {"type": type(self).__name__, "spaces": self._map(lambda space: space.to_json())}
-
     def __getitem__(self, key: Any) -> Space:
         return self.spaces[key]
 
@@ -280,12 +278,30 @@ def _check_parts(parts: Iterable[Any]) -> None:
             raise TypeError(f"Every part of a nested space must be a fenv space, but one is {part!r}.")
 
 
+def _plain_key(key: Any) -> Any:
+    """An equal key that JSON can hold, and a tuple where JSON gave back a list."""
+    if isinstance(key, tuple | list):
+        return tuple(map(_plain_key, key))
+    if isinstance(key, np.generic):
+        return key.item()
+    return key.value if isinstance(key, enum.Enum) and isinstance(key, int | str) else key
+
+
 class Dict(_NestedSpace):
     """Dicts with fixed keys, each with its own space."""
 
-    def __init__(self, spaces: Mapping[str, Space] | None = None, /, **named: Space):
-        self.spaces = dict(sorted({**(spaces or {}), **named}.items()))
+    def __init__(self, spaces: Mapping[Any, Space] | None = None, /, **named: Space):
+        parts = {_plain_key(key): part for key, part in {**(spaces or {}), **named}.items()}
+        try:
+            self.spaces = dict(sorted(parts.items()))
+        except TypeError:
+            raise TypeError(f"JAX sorts a dict's keys, so they must be of one kind, but got {list(parts)}.") from None
         _check_parts(self.spaces.values())
+
+    def to_json(self) -> dict[str, Any]:
+        """JSON's own keys are text, so keys of another kind are listed beside the parts."""
+        data = {"type": "Dict", "spaces": {str(key): part.to_json() for key, part in self.spaces.items()}}
+        return data if all(isinstance(key, str) for key in self.spaces) else data | {"keys": list(self.spaces)}
 
     def _parts_of(self, value: Any, name: str) -> dict[str, Any]:
         if not isinstance(value, Mapping) or set(value) != set(self.spaces):
@@ -300,6 +316,9 @@ class Tuple(_NestedSpace):
     def __init__(self, spaces: Iterable[Space]):
         self.spaces = tuple(spaces)
         _check_parts(self.spaces)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"type": "Tuple", "spaces": tuple(part.to_json() for part in self.spaces)}
 
     def _parts_of(self, value: Any, name: str) -> tuple:
         if not isinstance(value, tuple | list) or len(value) != len(self.spaces):
@@ -317,7 +336,8 @@ def from_json(data: Mapping[str, Any]) -> Space:
         case "MultiDiscrete":
             return MultiDiscrete(data["nvec"], data["start"])
         case "Dict":
-            return Dict({key: from_json(part) for key, part in data["spaces"].items()})
+            keys = {str(key): key for key in map(_plain_key, data.get("keys", ()))}
+            return Dict({keys.get(name, name): from_json(part) for name, part in data["spaces"].items()})
         case "Tuple":
             return Tuple(from_json(part) for part in data["spaces"])
     raise ValueError(f"Unknown kind of space {data['type']!r}.")

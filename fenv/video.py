@@ -15,6 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from .bridge.arrays import as_rgb
 from .bridge.callback.main_thread import run
 from .checks import check_count, import_extra
 from .env import Env
@@ -119,8 +120,9 @@ def _step(env: Env, policy: Policy, key: jax.Array, state: RolloutState) -> tupl
 
 
 def _resize(pictures: np.ndarray, size: int) -> np.ndarray:
-    if pictures.dtype != np.uint8 or pictures.ndim != 4 or pictures.shape[-1] != 3:
+    if pictures.dtype != np.uint8:
         raise ValueError(f"render gave {pictures.dtype}{list(pictures.shape[1:])}, but must give uint8 [H, W, 3].")
+    pictures = as_rgb(pictures)
     image = import_extra("PIL.Image", "video")
     height, width = pictures.shape[1:3]
     scale = size / max(height, width)

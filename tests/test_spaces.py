@@ -111,3 +111,16 @@ def test_nested_shape_and_dtype():
 def test_bad_input(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+@pytest.mark.parametrize("keys", [(10, 2), (np.int64(1), np.int64(0)), ((0, 1), (1, 0)), ("10", "2")])
+def test_dict_keys_survive_json(keys):
+    space = Tuple([Dict({key: Discrete(size) for size, key in enumerate(keys, 2)})])
+    loaded = from_json(json.loads(json.dumps(space.to_json(), sort_keys=True)))
+    assert loaded == space
+    assert [loaded[0][key].n for key in keys] == [2, 3]
+
+
+def test_dict_keys_of_two_kinds_are_refused():
+    with pytest.raises(TypeError, match=r"of one kind, but got \[0, 'a'\]"):
+        Dict({0: Discrete(2), "a": Discrete(2)})

@@ -2,11 +2,12 @@ import base64
 import re
 import tracemalloc
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from gym_toys import GymCounter
+from gym_toys import Canvas, GymCounter
 from toys import IDLE, KEY, Counter, RandomStart, looping, random_policy
 from videos import read_frames
 
@@ -56,6 +57,30 @@ def test_real_envs_move_in_their_tiles(tmp_path, env_id, options):
         )
     assert frames.shape == (10, 130, 130, 3)
     assert np.abs(frames - frames[:1]).max() > 100
+
+
+@pytest.mark.parametrize("channels", [(), (1,), (4,)], ids=["grey", "one channel", "RGBA"])
+def test_grey_and_rgba_frames(tmp_path, channels):
+    class Plain(Fading):
+        def render(self, position):
+            return jnp.full((32, 48, *channels), 90, jnp.uint8)
+
+    gymnasium.registry["Canvas-v0"] = gymnasium.envs.registration.EnvSpec("Canvas-v0", Canvas)
+    with fenv.make("gymnasium/Canvas-v0", shape=(32, 48, *channels), render_mode="rgb_array") as bridged:
+        for env in (looping(Plain()), bridged):
+            frames = read_frames(fenv.record(env, IDLE, KEY, tmp_path / "v.gif", 1, tile_size=48, max_steps=1))
+            np.testing.assert_allclose(frames[0], np.full((32, 48, 3), 90), atol=2)
+
+
+def test_a_factory_is_told_to_set_the_render_mode(tmp_path):
+    with fenv.from_gymnasium(Canvas) as env, pytest.raises(NotImplementedError, match=r"canvas.*inside your factory"):
+        fenv.record(env, IDLE, KEY, tmp_path / "v.gif")
+
+
+def test_an_env_that_takes_no_render_mode_still_draws():
+    gymnasium.registry["Late-v0"] = gymnasium.envs.registration.EnvSpec("Late-v0", lambda: Canvas("rgb_array"))
+    with fenv.make("gymnasium/Late-v0", render_mode="rgb_array") as env:
+        np.testing.assert_array_equal(env.render(env.reset(KEY)[0]), np.full((32, 48, 3), 90))
 
 
 @pytest.mark.parametrize("suffix", ["mp4", "gif"])

@@ -281,3 +281,33 @@ def test_an_env_without_a_time_limit_is_not_staggered():
     env = wrappers.FrameStack(fenv.make("Catch-v0"), 2)
     assert env.staggered() is env
     assert (env.device, env.has_curriculum) == (None, False)
+
+
+def test_settings_are_read_through_wrappers():
+    env = wrappers.FrameStack(fenv.make("Pendulum-v1", gravity=3.7), 2)
+    assert (env.gravity, env.max_episode_steps, env.replace(gravity=1.6).gravity) == (3.7, 200, 1.6)
+    with pytest.raises(AttributeError, match="Did you mean 'gravity'"):
+        _ = env.gravty
+    with pytest.raises(AttributeError, match="redrawn every episode"):
+        _ = wrappers.RandomizePhysics(fenv.make("Pendulum-v1"), {"gravity": (1, 2)}).gravity
+
+
+def test_the_gradient_with_respect_to_an_env():
+    def spin(env):
+        return env.step(env.reset(KEY)[0], jnp.zeros(1))[1].obs[2]
+
+    env = fenv.make("Pendulum-v1")
+    sine = env.reset(KEY)[1].obs[1]
+    assert jax.grad(spin, allow_int=True)(env).gravity == pytest.approx(1.5 * sine * env.dt, rel=1e-4)
+
+
+def test_rescaled_actions_stay_within_the_bounds():
+    class Echo(Counter):
+        action_space = Box(0.7, 0.7000001, ())
+
+        def step(self, count, action):
+            return count, fenv.TimeStep.of(action)
+
+    env = wrappers.RescaleAction(Echo())
+    actions = jax.vmap(lambda action: env.step(0, action)[1].obs)(jnp.linspace(-1, 1, 1001))
+    assert (actions.min(), actions.max()) == (Echo.action_space.low, Echo.action_space.high)

@@ -168,6 +168,8 @@ class Episodes:
             out["truncated"] |= self._elapsed >= self._limit
         if self._options.reset_nonfinite:
             out["truncated"] |= validation.nonfinite_rows(out["reward"], out["final_obs"], self._finite_limits)
+        if "raw_reward" in out["info"] and "game_over" in out["info"]:  # the reset after a truncation starts a new game
+            out["info"]["game_over"] |= out["truncated"] & ~out["terminated"]
         return out["terminated"] | out["truncated"]
 
     def _snapshot(self) -> dict[str, Any]:

@@ -1,14 +1,19 @@
 """`check_env`: does an env keep the contract that rollouts and agents rely on?"""
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..bridge.arrays import as_rgb
+from ..bridge.callback import handle
 from ..bridge.callback.main_thread import run
+from ..bridge.env import BridgedEnv
 from ..checks import check_count
 from ..env import Env, TimeStep
 from ..spaces import Space
@@ -33,8 +38,8 @@ class EnvCheckError(AssertionError):
 def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None = None) -> None:
     """Raise `EnvCheckError`, saying what is wrong, if `env` breaks the contract under random actions.
 
-    This checks structure and dtypes, spaces, jit and vmap, both key styles, repeatability and episode
-    boundaries. It resets and steps a simulator. `num_steps` is 1,024 for a native env and 256 for a
+    This checks structure and dtypes, spaces, jit and vmap, both key styles, repeatability, episode
+    boundaries and frames. It resets and steps a simulator. `num_steps` is 1,024 for a native env and 256 for a
     simulator; a warning says if no episode ended within it.
     """
     _require(isinstance(env, Env), f"{env!r} is not a fenv.Env. Subclass fenv.Env, or use fenv.from_gymnasium")
@@ -45,10 +50,12 @@ def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None =
 
     _check_declarations(env)
     _check_types(env)
+    _check_runs(env, key, batch)
     run(_check_repeatable, env, key, batch)
     if env.is_pure:
         run(_check_pure, env, key, batch)
-    _check_episodes(env, key, batch, num_steps)
+    with _reporting("Playing episodes"):
+        _check_episodes(env, key, batch, num_steps)
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -56,9 +63,21 @@ def _require(condition: Any, problem: str) -> None:
         raise EnvCheckError(f"{problem}.")
 
 
+@contextlib.contextmanager
+def _reporting(activity: str) -> Iterator[None]:
+    """An error inside the env is a finding of the check."""
+    try:
+        yield
+    except EnvCheckError:
+        raise
+    except Exception as error:
+        raise EnvCheckError(f"{activity} raised {type(error).__name__}: {error}") from error
+
+
 def _check_declarations(env: Env) -> None:
     for name in ("observation_space", "action_space"):
-        space = getattr(env, name)
+        with _reporting(name):
+            space = getattr(env, name)
         _require(isinstance(space, Space), f"{name} is {space!r}, but must come from fenv.spaces")
     for path, leaf in jax.tree.leaves_with_path(env):
         is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float)
@@ -67,7 +86,9 @@ def _check_declarations(env: Env) -> None:
 
 def _types(tree: Any) -> dict[str, str]:
     return {
-        jax.tree_util.keystr(path): f"{'weakly typed ' * leaf.weak_type}{leaf.dtype}{list(leaf.shape)}"
+        jax.tree_util.keystr(
+            path
+        ): f"{'weakly typed ' * getattr(leaf, 'weak_type', False)}{leaf.dtype}{list(leaf.shape)}"
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
@@ -85,9 +106,11 @@ def _trace(method: str, env: Env, *arguments: Any) -> tuple[Any, TimeStep]:
     try:
         result = jax.eval_shape(lambda env, *arguments: getattr(env, method)(*arguments), env, *arguments)
     except Exception as error:
+        is_tracing_error = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        advice = "Fields that set a shape or a Python branch need fenv.static(). " * is_tracing_error
         raise EnvCheckError(
-            f"{method} fails under jit, given {list(_types(arguments).values())}. Fields that set a shape or "
-            f"a Python branch need fenv.static(). {type(error).__name__}: {error}"
+            f"{method} fails under jit, given {list(_types(arguments).values())}. {advice}"
+            f"{type(error).__name__}: {error}"
         ) from error
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)
     _require(is_pair, f"{method} must return (state, fenv.TimeStep)")
@@ -127,6 +150,38 @@ def _close(one: Any, other: Any) -> bool:
 
 def _random_step(env: Env, state: Any, key: jax.Array) -> tuple[Any, TimeStep]:
     return env.step(state, env.action_space.sample(key))
+
+
+def _check_runs(env: Env, key: jax.Array, batch: int) -> None:
+    """Tracing does not reach a simulator's own code, so each method is also run."""
+
+    def finished(method: Any, *arguments: Any) -> Any:
+        return run(lambda: jax.block_until_ready(jax.jit(jax.vmap(method))(*arguments)))
+
+    keys = jax.random.split(key, batch)
+    with _reporting("reset"):
+        state, _ = finished(env.reset, keys)
+    with _reporting("step"):
+        state, _ = finished(functools.partial(_random_step, env), state, keys)
+    _check_frames(env, state)
+
+
+def _check_frames(env: Env, state: Any) -> None:
+    try:
+        frames = run(jax.eval_shape, jax.vmap(env.render), state)
+        as_rgb(np.zeros((1, *frames.shape[1:]), np.uint8))
+    except NotImplementedError:
+        return
+    except (TypeError, ValueError) as error:
+        raise EnvCheckError(f"render raised {type(error).__name__}: {error}") from error
+    except Exception as error:  # the machine may lack what drawing needs, which is no fault of the env
+        warnings.warn(f"Frames were not checked: render raised {type(error).__name__}: {error}", stacklevel=4)
+        return
+    dtypes = [frames.dtype]
+    if isinstance(base := env.unwrapped, BridgedEnv):  # the bridge casts whatever a simulator drew
+        dtypes.append(getattr(handle.find(int(base.handle_number)), "frame_dtype", frames.dtype))
+    for dtype in dtypes:
+        _require(dtype == np.uint8, f"render gives {dtype} frames, but must give uint8, from 0 to 255")
 
 
 def _check_repeatable(env: Env, key: jax.Array, batch: int) -> None:
@@ -176,8 +231,8 @@ def _observe_steps(env: Env, key: jax.Array, num_steps: int) -> dict[str, jax.Ar
 
     keys = jax.random.split(jax.random.fold_in(key, 1), num_steps)
     facts = jax.lax.scan(step, (state, start.obs, start.obs), keys)[1]
-    is_sound = space.contains(start.obs) & _equal(start.obs, start.final_obs) & ~start.done
-    return facts | {"start": start.obs, "start_is_sound": is_sound}
+    is_valid = space.contains(start.obs) & _equal(start.obs, start.final_obs) & ~start.done
+    return facts | {"start": start.obs, "start_is_valid": is_valid}
 
 
 def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> None:
@@ -185,7 +240,7 @@ def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> Non
     observe = jax.vmap(lambda key: _observe_steps(looping, key, num_steps))
     facts = jax.device_get(run(jax.jit(observe), jax.random.split(key, batch)))
     _require(
-        facts["start_is_sound"].all(),
+        facts["start_is_valid"].all(),
         "After reset, obs must lie in observation_space, final_obs must equal it, and neither flag may be set",
     )
     for name, fault in _FAULTS_OF_A_STEP.items():

@@ -45,6 +45,12 @@ class SuiteEnv(Env):
         """All that `replace` can set."""
         return {}
 
+    def _setting(self, name: str) -> Any:
+        values = {**self.default_params(), **self.params}
+        if name not in values:
+            raise AttributeError(f"{self.name} has no parameter {name!r}.{suggest(name, values)}")
+        return values[name]
+
     def replace(self, **changes: Any) -> Self:
         defaults = self.default_params()
         if unknown := sorted(set(changes) - set(defaults)):
@@ -135,5 +141,5 @@ def _step(env: SuiteEnv, state: Any, action: Any) -> tuple[Any, TimeStep]:
 def info_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
     """A suite's metrics, where PPO logs them and evaluation finds success."""
     info: dict[str, Any] = {"log": dict(metrics)} if metrics else {}
-    flags = [metrics[name] for name in ("success", "reward/success") if name in metrics]
+    flags = [metrics[name] for name in ("success", "is_success", "reward/success") if name in metrics]
     return info | ({"success": jnp.asarray(flags[0]) > 0} if flags else {})

@@ -54,7 +54,11 @@ class RescaleAction(Wrapper):
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         outer, inner = self.action_space, _continuous_actions(self)
         share = (outer.cast(action, "action") - outer.low) / (outer.high - outer.low)
-        return self.env.step(state, inner.low * (1 - share) + inner.high * share)
+        scaled = inner.low * (1 - share) + inner.high * share
+        # Rounding must not carry an action across a bound. One that was outside already stays so.
+        is_inside = (share >= 0) & (share <= 1)
+        overshoot = jnp.where(is_inside, scaled - jnp.clip(scaled, inner.low, inner.high), 0)
+        return self.env.step(state, scaled - jax.lax.stop_gradient(overshoot))
 
 
 class TransformReward(Wrapper):

@@ -186,9 +186,10 @@ class ActionRepeat(EpisodeWrapper):
 
 
 def _with_last_success(state: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
-    if "success" not in timestep.info:
+    success = timestep.info.get("success", timestep.info.get("is_success"))
+    if success is None:
         return state, timestep
-    return state, timestep.replace(info={LAST_SUCCESS: timestep.info["success"], **timestep.info})
+    return state, timestep.replace(info={LAST_SUCCESS: success, **timestep.info})
 
 
 def as_names(names: Any) -> tuple[str, ...]:

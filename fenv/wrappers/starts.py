@@ -47,6 +47,11 @@ class RandomizePhysics(EpisodeWrapper):
             )
         return super().replace(**changes)
 
+    def _setting(self, name: str) -> Any:
+        if name in jax.eval_shape(self._draw, jax.random.key(0)):
+            raise AttributeError(f"{name} is redrawn every episode. Its value is in info[{PHYSICS!r}].")
+        return super()._setting(name)
+
     def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         if callable(self.physics):
             return TimeStep.of(self.physics(key)).obs

@@ -14,18 +14,18 @@ from fenv.spaces import Box
 from fenv.wrappers import Wrapper
 
 
-def spoiled(env, change):
+def altered(env, change):
     """`env`, with `change(old state, new state, timestep)` applied to each step's result."""
 
-    class Spoiled(Wrapper):
+    class Altered(Wrapper):
         def step(self, state, action):
             return change(state, *self.env.step(state, action))
 
-    return Spoiled(env)
+    return Altered(env)
 
 
 def reporting(**changes):
-    return spoiled(RandomStart(), lambda _, state, timestep: (state, timestep.replace(**changes)))
+    return altered(RandomStart(), lambda _, state, timestep: (state, timestep.replace(**changes)))
 
 
 class ReplaysItsStart(RandomStart):
@@ -84,12 +84,28 @@ class IntegerReward(Counter):
         return count, timestep.replace(reward=count)
 
 
+class Drawn(RandomStart):
+    shape: tuple = fenv.static(default=(4, 6, 3))
+    dtype: str = fenv.static(default="uint8")
+
+    def render(self, position):
+        return jnp.zeros(self.shape, self.dtype)
+
+
+class RaisesAtReset(RandomStart):
+    def reset(self, key):
+        raise KeyError("no level")
+
+
 BROKEN = {
-    "final_obs equals obs": spoiled(looping(Counter(), 3), lambda _, s, t: (s, t.replace(final_obs=t.obs))),
-    "from before the action": spoiled(
+    "reset fails.*KeyError: 'no level'": RaisesAtReset(),
+    "render gives float32 frames": Drawn(dtype="float32"),
+    r"a frame of shape \(3, 8, 8\)": Drawn(shape=(3, 8, 8)),
+    "final_obs equals obs": altered(looping(Counter(), 3), lambda _, s, t: (s, t.replace(final_obs=t.obs))),
+    "from before the action": altered(
         looping(Counter(), 3), lambda _, s, t: (s, t.replace(final_obs=t.final_obs - t.done))
     ),
-    "after the first lasts one step": spoiled(
+    "after the first lasts one step": altered(
         looping(Counter(), 3), lambda old, s, t: (s.replace(inner=s.inner.replace(elapsed=old.inner.elapsed + 1)), t)
     ),
     "replays its env's first start": ReplaysItsStart(),
@@ -98,8 +114,8 @@ BROKEN = {
     r"info\['extra'\] is missing after reset": reporting(info={"extra": jnp.zeros(())}),
     "but weakly typed float32": reporting(reward=1.0),
     r"terminated is bool\[\] after reset, but int32": reporting(terminated=jnp.int32(0)),
-    r"state is float32\[1\] after reset, but int32": spoiled(RandomStart(), lambda _, s, t: (s.astype(int), t)),
-    r"must return \(state, fenv.TimeStep\)": spoiled(RandomStart(), lambda _, s, t: (t, s)),
+    r"state is float32\[1\] after reset, but int32": altered(RandomStart(), lambda _, s, t: (s.astype(int), t)),
+    r"must return \(state, fenv.TimeStep\)": altered(RandomStart(), lambda _, s, t: (t, s)),
     "same key gave different results": PythonRandomness(),
     "reset fails under jit.*uint32": TypedKeysOnly(),
     "step fails under jit.*fenv.static": Branches(),
@@ -133,11 +149,26 @@ def test_a_simulator_that_resets_before_reporting_is_caught():
         fenv.check_env(env)
 
 
+@pytest.mark.filterwarnings("ignore:An earlier program failed")
+@pytest.mark.parametrize(
+    ("method", "replacement", "message"),
+    [
+        ("reset_rows", lambda *_: 1 / 0, "(?s)reset raised.*division by zero"),
+        ("step", lambda *_: 1 / 0, "(?s)step raised.*division by zero"),
+        ("render", lambda _: np.zeros((2, 4, 6, 3)), "render gives float64 frames"),
+    ],
+)
+def test_a_simulators_own_faults_are_reported(method, replacement, message):
+    env = fenv.bridge.from_simulator(type("Broken", (CounterSimulator,), {method: replacement}), 2)
+    with env, pytest.raises(fenv.EnvCheckError, match=message):
+        fenv.check_env(env)
+
+
 PERIODIC = looping(fenv.wrappers.TransformObservation(Counter(), lambda obs: obs % 3), 3)
 
 
-@pytest.mark.parametrize("env", [PERIODIC, Counter(3), looping(Counter(), 1), looping(RandomStart(), 3), RandomStart()])
-def test_sound_envs_pass(env):
+@pytest.mark.parametrize("env", [PERIODIC, Counter(3), looping(Counter(), 1), looping(RandomStart(), 3), Drawn((4, 6))])
+def test_valid_envs_pass(env):
     assert fenv.check_env(env, num_steps=12) is None
 
 

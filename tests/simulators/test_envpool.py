@@ -78,9 +78,17 @@ def test_dm_control_observations_lie_in_their_space():
         ("Pong-v9", {}, "Did you mean 'Pong-v5'"),
         ("CartPole-v1", {"info_keys": {"x": 0.0}}, r"info_keys names \['x'\]"),
         ("CartPole-v1", {"seed": 1}, "seeds it from the key"),
+        ("CartPole-v1", {"reset_options": {}}, "takes no options"),
         ("CartPole-v1", {"rewind": True}, "rewind=True is not available"),
     ],
 )
 def test_bad_input(name, options, message):
     with pytest.raises(ValueError, match=message):
         fenv.make(f"envpool/{name}", **options)
+
+
+@pytest.mark.slow
+def test_success_is_kept_unasked():
+    with fenv.make("envpool/FetchReach-v4", num_envs=32) as env:
+        steps = rollout(env, fenv.as_policy(lambda key, obs: np.zeros(4)), KEY, num_steps=2)
+    np.testing.assert_array_equal(steps.info["success"], steps.reward == 0)  # it pays -1 short of the goal

@@ -47,7 +47,7 @@ def env(request):
 
 class TestBothWorkflows:
     def test_final_observations_are_true_and_masked(self, env):
-        assert env.action_space == fenv.spaces.Box(-np.inf, np.inf, (1,))
+        assert (env.action_space, env.has_curriculum) == (fenv.spaces.Box(-np.inf, np.inf, (1,)), False)
         _, steps = pushed(env)
         assert_boundaries_are_true(steps)
         assert np.flatnonzero(steps.truncated[:, 0]).tolist() == [24]
@@ -64,6 +64,14 @@ class TestBothWorkflows:
             np.testing.assert_array_equal(~np.isnan(value), steps.done)
         survived = steps.info["log"]["Metrics/success_rate"]
         assert (survived[steps.terminated].max(), survived[steps.truncated].min()) == (0, 1)
+
+    def test_staggering_shortens_only_the_first_episodes(self, env):
+        idle = np.zeros((50, 4, 1), np.float32)
+        state, _ = jax.vmap(env.staggered().reset)(keys(4))
+        truncated = np.asarray(jax.lax.scan(jax.vmap(env.step), state, idle)[1].truncated)
+        first, second = np.argwhere(truncated.T)[:, 1].reshape(4, 2).T
+        assert len(set(first)) >= 3
+        np.testing.assert_array_equal(second, first + 25)
 
     def test_a_second_simulation_is_refused_and_the_first_lives_on(self, env):
         with pytest.raises(RuntimeError, match=r"one simulation per process.*training and evaluation"):
@@ -106,6 +114,80 @@ def test_histories_end_on_the_newest_frame_and_filters_advance_once():
     np.testing.assert_array_equal(frames[:, :, :2], before["critic"]["joint_pos_rel"][:, :, 1:])
     gained = after["critic"]["joint_vel_rel"] - before["critic"]["joint_vel_rel"]
     np.testing.assert_allclose(gained, (after["policy"] + before["policy"])[..., 2:] / 2, atol=1e-3)
+
+
+@pytest.mark.parametrize("compute_final_obs", [False, True])
+def test_a_task_that_resets_by_mask_advances_its_history_once_and_logs_its_scalars(compute_final_obs):
+    import torch
+    from isaaclab.app import launch_simulation
+    from isaaclab_tasks.core.cartpole.cartpole_direct_env import CartpoleEnv
+    from isaaclab_tasks.utils import parse_env_cfg
+
+    class ByMask(CartpoleEnv):
+        looks = torch.zeros(4, 1)
+
+        def _reset_envs_from_buffer(self):
+            if self.cfg.compute_final_obs:  # as Isaac Lab asks of an override
+                return super()._reset_envs_from_buffer()
+            if self.reset_buf.any():
+                CartpoleEnv._reset_idx(self, self.reset_buf.nonzero().flatten().int())
+
+        def _get_observations(self):
+            self.looks = self.looks + 1
+            return {**super()._get_observations(), "looks": self.looks}
+
+        def _get_rewards(self):
+            self.extras |= {
+                "push": self.actions[:, 0] / self.action_scale,
+                "goal": {"count": 2},
+                "pose": self.joint_pos,
+            }
+            return super()._get_rewards()
+
+    cfg = parse_env_cfg("Isaac-Cartpole-Direct", device="cpu", num_envs=4)
+    cfg.scene.ground, cfg.scene.cartpole.spawn.usd_path, cfg.compute_final_obs = None, ROBOT_FILE, compute_final_obs
+    with launch_simulation(cfg, {"device": "cpu"}), fenv.from_isaaclab(ByMask(cfg)) as env:
+        _, steps = pushed(env)
+    assert_boundaries_are_true(steps)
+    np.testing.assert_array_equal(np.diff(steps.obs["looks"], axis=0), 1)
+    np.testing.assert_array_equal(steps.final_obs["looks"], steps.obs["looks"])
+    log = steps.info["log"]
+    assert set(log) == {"push", "goal/count", "Metrics/success_rate"}
+    assert (np.unique(log["push"]).tolist(), np.unique(log["goal/count"]).tolist()) == ([PUSHES.mean()], [2])
+
+
+@pytest.mark.slow
+def test_an_env_for_evaluation_leaves_the_curriculum_of_training_alone():
+    def edit(cfg):
+        from isaaclab.managers import CurriculumTermCfg
+
+        def count_resets(env, env_ids):
+            env.level = getattr(env, "level", 0) + 1
+            return env.level
+
+        cfg.scene.ground, cfg.scene.robot.spawn.usd_path = None, ROBOT_FILE
+        cfg.curriculum = {"level": CurriculumTermCfg(func=count_resets)}
+
+    options = {"num_envs": 4, "cfg": edit, "max_episode_steps": 5}
+    with fenv.make("isaaclab/Isaac-Cartpole", **options) as training:
+        isaac = open_isaac_env()
+        level, steps_taken = isaac.level, isaac.common_step_counter
+        with fenv.make("isaaclab/Isaac-Cartpole", **options) as evaluation:  # so it gets a process of its own
+            result = fenv.evaluate(evaluation, random_policy(evaluation), KEY, 4)
+            assert result.lengths.tolist() == [5] * 4
+        assert (training.has_curriculum, isaac.level, isaac.common_step_counter) == (True, level, steps_taken)
+
+
+def test_the_play_config_keeps_the_batch_and_comes_before_the_users_edits():
+    from fenv.simulators.isaaclab.launch import ConfigOptions, LaunchOptions, _load_config, import_tasks
+
+    options = LaunchOptions.checked("Isaac-Lift-Franka", (), None, "cpu", None)
+    task, device = import_tasks(options)
+    edits = {"observations.proprio.enable_corruption": True}
+    train, play = (_load_config(task, options, ConfigOptions(edits, on, None), device, 64)[1] for on in (False, True))
+    assert [cfg.curriculum.adr.params["init_difficulty"] for cfg in (train, play)] == [0, 10]
+    assert [cfg.observations.policy.enable_corruption for cfg in (train, play)] == [True, False]
+    assert (play.scene.num_envs, play.observations.proprio.enable_corruption) == (64, True)
 
 
 @pytest.mark.parametrize("workflow", CARTPOLES)

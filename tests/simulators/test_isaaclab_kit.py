@@ -12,6 +12,7 @@ from paths import SUPPORT
 from toys import heavy_rollout, keys
 
 import fenv
+from fenv.simulators import TrainerConfig, trainer_config
 
 pytestmark = [pytest.mark.simulator("torch"), pytest.mark.filterwarnings("ignore:The task logged 'rare'")]
 
@@ -25,7 +26,8 @@ def kit(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(atexit, "register", lambda function, *_: function)
         yield kit_double.Kit
-    kit_double.gymnasium.registry.pop(kit_double.TASK, None)
+    for task in kit_double.TASKS:
+        kit_double.gymnasium.registry.pop(task, None)
 
 
 def make(**options):
@@ -71,6 +73,41 @@ def test_what_a_step_logs_goes_to_every_env_and_what_a_reset_logs_to_those_that_
     assert {tuple(at): log["length"][tuple(at)] for at in np.argwhere(log["length"] > -1)} == {(1, 1): 2, (4, 0): 5}
     with make(log_keys=["rare"]) as env:
         np.testing.assert_array_equal(play(env).info["log"]["rare"][:, 0], [np.nan] * 3 + [7, np.nan, 7])
+
+
+def test_play_builds_the_id_with_play_in_it(kit):
+    with make(play=True):
+        assert kit.simulation.cfg.decimation == 5
+    with pytest.raises(ValueError, match="Double-Bare-v0 has no play config: no id Double-Bare-Play-v0"):
+        fenv.make("isaaclab/Double-Bare-v0", sim_device="cpu", play=True)
+
+
+def test_clip_actions_limits_what_the_task_receives(kit):
+    with make(clip_actions=0.25) as env:
+        steps = play(env)
+    assert (steps.info["log"]["push"][1, 0], steps.terminated.any()) == (0.125, False)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_direct_task_has_a_curriculum_if_a_setting_of_that_name_is_on(kit, is_on):
+    with make(cfg={"use_curriculum": is_on}) as env:
+        assert env.has_curriculum == is_on
+
+
+def test_staggering_shortens_only_the_first_episodes(kit):
+    with make(num_envs=32) as env:
+        state, _ = fenv.run(jax.vmap(env.staggered().reset), keys(32))
+        steps = fenv.run(jax.lax.scan, jax.vmap(env.step), state, np.zeros((10, 32, 1), np.float32))[1]
+    first, second = np.argwhere(np.asarray(steps.truncated).T)[:, 1].reshape(32, 2).T
+    assert set(first) == {0, 1, 2, 3, 4}
+    np.testing.assert_array_equal(second, first + 5)
+
+
+def test_reading_the_trainer_config_starts_kit_for_the_env_too(kit):
+    found = trainer_config("isaaclab/Double-Counter-Direct-v0", sim_device="cpu")
+    assert found == TrainerConfig("rl_games", {"params": {"seed": 42}}, num_envs=64, device="cpu")
+    make().close()
+    assert kit.events[:2] == ["launch", "create"]
 
 
 def test_a_thousand_heavy_steps_from_creation_to_close_on_the_main_thread(kit):
@@ -122,6 +159,8 @@ print(os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"])
         ({"cfg": Ellipsis}, "dict of dotted paths"),
         ({"presets": ["a=b"]}, "must list names"),
         ({"presets": ["physx"]}, "need Isaac Lab 3"),
+        ({"play": "yes"}, "must be True or False"),
+        ({"clip_actions": -1}, "must be a positive number"),
         ({"headless": False}, "no option 'headless'"),
         ({"render_device": "cpu"}, "draws on a GPU"),
         ({"rewind": True}, "rewind=True is not available"),

@@ -90,3 +90,18 @@ class Faulty(GymCounter):
             case "hang holding the GIL":
                 os.write(1, b"stuck\n")
                 ctypes.PyDLL(None).sleep(600)
+
+
+class Canvas(GymCounter):
+    """Sets up drawing as it is built."""
+
+    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, shape=(32, 48)):
+        super().__init__()
+        self.render_mode = render_mode
+        if render_mode == "rgb_array":
+            self.canvas = np.full(shape, 90, np.uint8)
+
+    def render(self):
+        return self.canvas

@@ -15,7 +15,8 @@ import gymnasium
 import numpy as np
 import torch
 
-TASK = "Double-Counter-Direct-v0"
+TASK, PLAY_TASK, TASK_WITHOUT_PLAY = "Double-Counter-Direct-v0", "Double-Counter-Direct-Play-v0", "Double-Bare-v0"
+TASKS = TASK, PLAY_TASK, TASK_WITHOUT_PLAY
 
 
 def on_main_thread(event):
@@ -58,6 +59,7 @@ class Config:
     is_finite_horizon: bool = False
     observation_noise_model: bool = False
     resets_by_mask: bool = False
+    use_curriculum: bool = False
 
 
 class Counter(gymnasium.Env):
@@ -118,17 +120,20 @@ class Counter(gymnasium.Env):
 
 
 def parse_env_cfg(task_name, device="cuda:0", num_envs=None, use_fabric=None):
-    return Config(Part(device=device), Part(num_envs=num_envs))
+    return Config(Part(device=device), Part(num_envs=num_envs or 64), decimation=5 if task_name == PLAY_TASK else 3)
+
+
+def load_cfg_from_registry(task_name, entry_point_key):
+    return gymnasium.spec(task_name).kwargs[entry_point_key]
 
 
 def after_launch(name):
     if name != "parse_env_cfg":
         raise AttributeError(name)
     assert Kit.is_running(), "the tasks were imported before Kit started"
-    if TASK not in gymnasium.registry:
-        gymnasium.register(
-            TASK, lambda cfg, **_: Counter(cfg), disable_env_checker=True, kwargs={"env_cfg_entry_point": ""}
-        )
+    for task in set(TASKS) - set(gymnasium.registry):
+        kwargs = {"env_cfg_entry_point": "", "rl_games_cfg_entry_point": {"params": {"seed": 42}}}
+        gymnasium.register(task, lambda cfg, **_: Counter(cfg), disable_env_checker=True, kwargs=kwargs)
     return parse_env_cfg
 
 
@@ -140,7 +145,7 @@ def modules():
         "isaaclab.app": {"AppLauncher": Kit},
         "isaaclab.sim": {"SimulationContext": types.SimpleNamespace(instance=lambda: Kit.simulation)},
         "isaaclab_tasks": {},
-        "isaaclab_tasks.utils": {"__getattr__": after_launch},
+        "isaaclab_tasks.utils": {"__getattr__": after_launch, "load_cfg_from_registry": load_cfg_from_registry},
         "omni.kit.app": {"get_app": lambda: Kit},
     }
     made = {name: importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, None)) for name in contents}

@@ -77,7 +77,8 @@ class Handle:
     def frame_shape(self) -> tuple[int, ...]:
         """The size of one picture, found by drawing one."""
         if self._frame_shape is None:
-            self._frame_shape = self._in_turn(lambda: self._open_host().run("render", {}, {})).shape[1:]
+            frames = self._in_turn(lambda: self._open_host().run("render", {}, {}))
+            self._frame_shape, self.frame_dtype = frames.shape[1:], frames.dtype
         return self._frame_shape
 
     def close(self) -> None:

@@ -32,9 +32,10 @@ _BOOT = (
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Over there, `entry` names a function as "module:name", which gets `num_envs` and the keywords.
+    """How the other Python builds the simulator.
 
-    The modules in `folder` load there as those of `fenv_guest` do, and must keep to the same rules.
+    `entry` names a function as "module:name", which gets `num_envs` and the keywords. The modules in `folder`
+    load as part of `fenv_guest`, and must keep to its rules.
     """
 
     entry: str
@@ -107,31 +108,31 @@ class ForeignSimulator(Simulator):
         for notice in first["notices"]:
             warnings.warn(notice, Notice, stacklevel=2)
 
-    def _ask(self, command: str, **inputs: Any) -> Any:
-        self._workers.ask(COMMANDS.index(command), inputs)
+    def _request(self, command: str, **inputs: Any) -> Any:
+        self._workers.request(COMMANDS.index(command), inputs)
         return tuple(self._workers.shared["outputs"][name] for name in STEP_RESULTS)
 
     def reset(self, seeds: np.ndarray) -> Any:
-        return self._ask("reset", mask=self._everyone, seeds=seeds)[0]
+        return self._request("reset", mask=self._everyone, seeds=seeds)[0]
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
-        return self._ask("reset_rows", mask=mask, seeds=seeds)[0]
+        return self._request("reset_rows", mask=mask, seeds=seeds)[0]
 
     def stagger(self, fractions: np.ndarray) -> None:
         if self._guest_staggers:
-            self._ask("stagger", fractions=fractions)
+            self._request("stagger", fractions=fractions)
 
     def _can_stagger(self) -> bool:
         return self._guest_staggers
 
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._ask("step", mask=self._everyone, action=action)
+        return self._request("step", mask=self._everyone, action=action)
 
     def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self._ask("step_rows", mask=mask, action=action)
+        return self._request("step_rows", mask=mask, action=action)
 
     def render(self) -> np.ndarray:
-        shares = self._workers.ask(COMMANDS.index("render"), {})
+        shares = self._workers.request(COMMANDS.index("render"), {})
         return np.concatenate([np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in shares])
 
     def close(self) -> None:

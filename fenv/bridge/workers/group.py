@@ -22,7 +22,7 @@ from .shared_memory import anonymous_file, reserve
 _START_SECONDS = 300.0
 _CLOSE_SECONDS = 5.0
 _POLL_MILLISECONDS = 200
-_PASSED_ON = {kind.__name__: kind for kind in (TypeError, ValueError, ModuleNotFoundError)}
+_PASSED_ON = {kind.__name__: kind for kind in (TypeError, ValueError, ModuleNotFoundError, NotImplementedError)}
 
 
 class _Worker:
@@ -30,12 +30,12 @@ class _Worker:
         self.rows = rows
         self.channel, their_channel = Pipe()
         self.descriptor = self.channel.fileno()
-        their_lifeline, self._lifeline = Pipe(duplex=False)
+        their_sentinel, self._sentinel = Pipe(duplex=False)
         self._stack_log = anonymous_file()
-        descriptors = [their_channel.fileno(), their_lifeline.fileno(), memory, self._stack_log.fileno()]
+        descriptors = [their_channel.fileno(), their_sentinel.fileno(), memory, self._stack_log.fileno()]
         # Workers are the parallelism, so each keeps to one thread, and JAX in one leaves the GPU alone.
         threads = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
-        with their_channel, their_lifeline:
+        with their_channel, their_sentinel:
             self.process = subprocess.Popen(
                 [*command, json.dumps(descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -60,12 +60,12 @@ class _Worker:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
-            self._lifeline.close()
+            self._sentinel.close()
             self._stack_log.close()
 
 
 class WorkerGroup:
-    """Call `start`, then `share`, and then `ask` any number of times. Arrays travel through `shared`."""
+    """Call `start`, then `share`, and then `request` any number of times. Arrays travel through `shared`."""
 
     def __init__(self, num_envs: int, num_workers: int, timeout: float | None):
         if os.name != "posix":
@@ -84,7 +84,7 @@ class WorkerGroup:
         for worker, message in zip(self._workers, jobs, strict=True):
             with contextlib.suppress(ConnectionError):  # a death is reported while waiting
                 worker.channel.send_bytes(message)
-        return self._ask(b"", self._timeout and max(self._timeout, _START_SECONDS))
+        return self._exchange(b"", self._timeout and max(self._timeout, _START_SECONDS))
 
     def share(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
         """Lay out a batch of one env's nested shapes, and of a flag that says which env is at work."""
@@ -95,24 +95,24 @@ class WorkerGroup:
         for worker in self._workers:
             worker.channel.send((layout, worker.rows))
 
-    def ask(self, command: int, inputs: Mapping[str, Any]) -> list[Any]:
-        """Put those of `inputs` that have a place into the shared memory, and have every worker obey."""
+    def request(self, command: int, inputs: Mapping[str, Any]) -> list[Any]:
+        """Put those of `inputs` that have a place into the shared memory, and have every worker run `command`."""
         if not self._workers:
             raise RuntimeError("This env is closed: a worker died or hung, or a step was interrupted. Make a new one.")
         for name in inputs.keys() & self.shared["inputs"].keys():
             write(self.shared["inputs"][name], inputs[name], name)
-        return self._ask(bytes([command]), self._timeout)
+        return self._exchange(bytes([command]), self._timeout)
 
-    def close(self, patience: float = _CLOSE_SECONDS) -> None:
+    def close(self, grace_seconds: float = _CLOSE_SECONDS) -> None:
         workers, self._workers, self.shared = self._workers, [], {}
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + grace_seconds
         with contextlib.ExitStack() as stack:
             stack.callback(self._memory.close)
             for worker in workers:
                 worker.channel.close()
                 stack.callback(worker.end, deadline)
 
-    def _ask(self, command: bytes, timeout: float | None) -> list[Any]:
+    def _exchange(self, command: bytes, timeout: float | None) -> list[Any]:
         """Send `command`, if any, and return every worker's result. All answer before an error is raised."""
         try:
             for worker in self._workers if command else ():
@@ -123,7 +123,7 @@ class WorkerGroup:
             replies = self._wait(timeout)
         except BaseException:
             # After a death, a hang or Ctrl-C, nobody knows which answers are still to come.
-            self.close(patience=1.0)
+            self.close(grace_seconds=1.0)
             raise
         for worker in self._workers:
             status, payload = replies[worker]
@@ -135,28 +135,28 @@ class WorkerGroup:
 
     def _wait(self, timeout: float | None) -> dict[_Worker, tuple[str, Any]]:
         started, replies, poller = time.monotonic(), {}, select.poll()
-        owing = {worker.descriptor: worker for worker in self._workers}
-        for descriptor in owing:
+        pending = {worker.descriptor: worker for worker in self._workers}
+        for descriptor in pending:
             poller.register(descriptor, select.POLLIN)
-        while owing:
+        while pending:
             if ready := poller.poll(_POLL_MILLISECONDS):
                 for descriptor, _ in ready:
                     poller.unregister(descriptor)
-                    worker = owing.pop(descriptor)
+                    worker = pending.pop(descriptor)
                     try:
                         replies[worker] = ("ok", None) if os.read(descriptor, 1) == DONE else worker.channel.recv()
                     except (EOFError, OSError):
-                        raise self._lost(worker, _describe_death(worker.process)) from None
+                        raise self._failure(worker, _describe_death(worker.process)) from None
                 continue
-            for worker in owing.values():
+            for worker in pending.values():
                 # A process that the env forked may hold a dead worker's channel open.
                 if worker.process.poll() is not None:
-                    raise self._lost(worker, _describe_death(worker.process))
+                    raise self._failure(worker, _describe_death(worker.process))
                 if timeout is not None and time.monotonic() - started > timeout:
-                    raise self._lost(worker, f"hung for {timeout:g} s. If it is only slow, raise timeout=")
+                    raise self._failure(worker, f"hung for {timeout:g} s. If it is only slow, raise timeout=")
         return replies
 
-    def _lost(self, worker: _Worker, what_happened: str) -> RuntimeError:
+    def _failure(self, worker: _Worker, what_happened: str) -> RuntimeError:
         return RuntimeError(
             f"{self._name(worker)} {what_happened}. The env is now closed.\n\n{worker.stack()}".rstrip()
         )

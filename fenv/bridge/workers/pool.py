@@ -62,7 +62,7 @@ class Pool:
             warnings.warn(notice, Notice, stacklevel=2)
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
-        results = self._workers.ask(COMMANDS.index((operation, bool(inputs.get("snapshot")))), inputs)
+        results = self._workers.request(COMMANDS.index((operation, bool(inputs.get("snapshot")))), inputs)
         if operation == "render":
             return np.concatenate(results)
         for name, result in self._workers.shared["outputs"].items():

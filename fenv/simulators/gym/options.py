@@ -23,7 +23,7 @@ class EnvOptions:
     ):
         if not (action_mask is None or isinstance(action_mask, (bool, str))):
             raise TypeError(
-                f"action_mask is {action_mask!r}, but must be True, False, 'auto', or the name of an info key or method."
+                f"action_mask is {action_mask!r}, but must be True, False, 'auto', or an info key's or method's name."
             )
         if not (reset_options is None or isinstance(reset_options, Mapping)):
             raise TypeError(f"reset_options is {reset_options!r}, but must be a dict.")

@@ -10,6 +10,7 @@ from typing import Any, Callable, Tuple
 import numpy as np
 
 from . import global_rngs, training_aids
+from .introspection import class_names
 from .masks import mask_reader
 from .options import EnvOptions, Findings
 from .trial import Seen, Trial
@@ -62,7 +63,8 @@ class GymnasiumApi:
             if frame is None:
                 raise NotImplementedError(f"{base} cannot be drawn: its render returned None.")
         except Exception as error:
-            if not self._switched_mode:
+            lacks_package = isinstance(error, ImportError) or "DependencyNotInstalled" in class_names(error)
+            if lacks_package or not self._switched_mode:
                 raise
             raise NotImplementedError(
                 f"{base} was built without a render mode, and drawing it raised {error!r}. Build it with "

@@ -164,8 +164,7 @@ def _has_curriculum(env: Any) -> bool:
     """A manager-based task declares its curriculum. In a Direct one, only a name can show it."""
     if hasattr(env, "curriculum_manager"):
         return bool(env.curriculum_manager.active_terms)
-    members = {**vars(type(env)), **vars(env), **vars(env.cfg)}
-    named = [value for name, value in members.items() if "curriculum" in name.lower()]
+    named = [getattr(owner, name) for owner in (env, env.cfg) for name in dir(owner) if "curriculum" in name.lower()]
     is_switched_off = any(value is False for value in named)
     return not is_switched_off and any(value is not None for value in named)
 

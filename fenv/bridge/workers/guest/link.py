@@ -19,27 +19,27 @@ DONE, _MESSAGE_FOLLOWS = b"d", b"m"
 _SPIN_SECONDS = 0.003
 
 
-def serve(job: Any, channel: int, lifeline: int, memory: int, stack_log: int) -> None:
-    """Do the parent's bidding until it closes.
+def serve(job: Any, channel: int, sentinel: int, memory: int, stack_log: int) -> None:
+    """Run the parent's commands until it closes the channel.
 
     `job.start(message)` builds the envs and describes them, `job.attach(arrays, first_row)` gets its rows
-    of the shared memory, and `job.run(command)` obeys one byte.
+    of the shared memory, and `job.run(command)` runs a one-byte command.
     """
-    for descriptor in (channel, lifeline, memory, stack_log):
+    for descriptor in (channel, sentinel, memory, stack_log):
         os.set_inheritable(descriptor, False)
-    _end_with_parent(lifeline)
+    _end_with_parent(sentinel)
     # Stacks for the parent to report: after a crash, and on request when this process hangs.
     faulthandler.enable(stack_log)
     faulthandler.register(signal.SIGUSR1, stack_log)
     parent = Connection(channel)
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has closed
-        if _answer(parent, job.start, parent.recv_bytes()):
+        if _reply(parent, job.start, parent.recv_bytes()):
             with contextlib.closing(job):
                 layout, rows = parent.recv()
                 job.attach(map_arrays(memory, layout, rows), rows.start)
                 gc.freeze()  # the collector need never again walk what was imported and built
                 for command in _commands(channel):
-                    _answer(parent, job.run, command)
+                    _reply(parent, job.run, command)
 
 
 def map_arrays(descriptor: int, layout: Any, rows: slice) -> Any:
@@ -58,7 +58,7 @@ def _views(memory: mmap.mmap, layout: Any, rows: slice) -> Any:
     return np.ndarray(shape, dtype, memory, offset)[rows]
 
 
-def _end_with_parent(lifeline: int) -> None:
+def _end_with_parent(sentinel: int) -> None:
     """Have the kernel signal this process group when the parent's end of the pipe closes.
 
     A watching thread would not do: it never runs while an env is stuck in C with the GIL held.
@@ -68,21 +68,21 @@ def _end_with_parent(lifeline: int) -> None:
     # SIGIO is fatal by default on Linux, and ignored elsewhere.
     on_sigio = signal.SIG_DFL if sys.platform == "linux" else lambda *_: os.killpg(0, signal.SIGKILL)
     signal.signal(signal.SIGIO, on_sigio)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(sentinel, fcntl.F_SETOWN, -os.getpgrp())
+    fcntl.fcntl(sentinel, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _commands(descriptor: int) -> Iterator[int]:
     """Commands until the parent closes.
 
-    A worker stays awake a moment after each. Asleep, it would pay to wake its core, and the kernel
+    A worker spins for a moment after each. If it slept, it would pay to wake its core, and the kernel
     would often wake two workers on the same one.
     """
     poller = select.poll()
     poller.register(descriptor, select.POLLIN)
     while True:
-        bedtime = time.perf_counter() + _SPIN_SECONDS
-        while not poller.poll(0) and time.perf_counter() < bedtime:
+        spin_until = time.perf_counter() + _SPIN_SECONDS
+        while not poller.poll(0) and time.perf_counter() < spin_until:
             os.sched_yield()
         command = os.read(descriptor, 1)
         if not command:
@@ -90,7 +90,7 @@ def _commands(descriptor: int) -> Iterator[int]:
         yield command[0]
 
 
-def _answer(channel: Connection, work: Callable[[Any], Any], argument: Any) -> bool:
+def _reply(channel: Connection, work: Callable[[Any], Any], argument: Any) -> bool:
     """Reply with the result, or with the error's kind, message and traceback. Returns whether it went well."""
     try:
         status, payload = "ok", work(argument)
