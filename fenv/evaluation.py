@@ -1,6 +1,7 @@
 """Scoring a policy on whole episodes."""
 
-from typing import Any
+import time
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,14 @@ from .rollouts import RolloutState, Steps, act, batch_size, start_rollout
 from .struct import Struct, select
 from .wrappers.episodes import require_auto_reset
 
+_CHUNK_SECONDS = 0.25
+
 
 class Evaluation(Struct):
     """One value per episode.
 
     Attributes:
-        returns: Undiscounted sums of reward.
+        returns: Undiscounted sums of reward, without training aids: see `Steps.score`.
         lengths: Steps taken.
         finished: False where the episode was still going at `max_steps`.
         success_once: Whether `info["success"]` was true on any step. None if the task has no such key.
@@ -40,55 +43,86 @@ def evaluate(
     *,
     num_envs: int | None = None,
     max_steps: int = 100_000,
+    interruptible: bool = False,
 ) -> Evaluation:
     """Play `num_episodes` episodes, `num_envs` at a time (by default the env's own batch, or all at once).
 
     Every episode that is started is played to its end. Taking the first to finish would favour short
     ones. `max_steps` only keeps an endless episode from hanging the program.
+
+    With `interruptible`, a Python loop plays a fraction of a second at a time, so that Ctrl-C works. The result is
+    the same, and the compiled steps are reused by later calls. It works under `vmap`, but not under `jit`.
     """
     require_auto_reset(env)
     num_episodes = check_count("num_episodes", num_episodes, most=MAX_ENVS)
     if not is_traced(max_steps):
         check_count("max_steps", max_steps)
     batch = check_count("num_envs", (env.num_envs or num_episodes) if num_envs is None else num_envs)
-
-    def play_batch(key: jax.Array) -> Evaluation:
-        start_key, act_key = split(key)
-        return _play(env, policy, act_key, start_rollout(env, policy, start_key, batch), max_steps)
-
-    scores = jax.lax.map(play_batch, split(key, -(-num_episodes // batch)))
+    keys = split(key, -(-num_episodes // batch))
+    if interruptible:
+        batches = [_play_in_chunks(env, policy, key, batch, max_steps) for key in keys]
+        scores = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
+    else:
+        scores = jax.lax.map(lambda key: _play(env, policy, _start(env, policy, key, batch), max_steps)[0].score, keys)
     return jax.tree.map(lambda leaf: leaf.ravel()[:num_episodes], scores)
 
 
-def _play(env: Env, policy: Policy, key: jax.Array, state: RolloutState, max_steps: int) -> Evaluation:
-    """Score each env's first episode. Finished envs step on unheeded, since a simulator moves as one."""
-    batch = batch_size(state)
-    step = jax.vmap(lambda state, key: act(env, policy, state, key))
-    _, example = jax.eval_shape(step, state, split(key, batch))
+class _Progress(NamedTuple):
+    steps: jax.Array
+    score: Evaluation
+    state: RolloutState
+    key: jax.Array
+
+
+def _start(env: Env, policy: Policy, key: jax.Array, batch: int) -> _Progress:
+    start_key, act_key = split(key)
+    state = start_rollout(env, policy, start_key, batch)
+    _, example = jax.eval_shape(jax.vmap(lambda state, key: act(env, policy, state, key)), state, split(key, batch))
     no = jnp.zeros(batch, bool)
     success = no if "success" in example.info else None
     blank = Evaluation(jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32), no, success, success)
+    return _Progress(jnp.int32(0), blank, state, act_key)
 
-    def unfinished(loop: tuple) -> jax.Array:
-        count, score, *_ = loop
-        return any_under_vmap(jnp.any(~score.finished) & (count < max_steps))
 
-    def advance(loop: tuple) -> tuple:
-        count, score, state, key = loop
-        keys = split(key, 1 + batch)
-        state, transition = step(state, keys[1:])
-        score = select(count < max_steps, jax.vmap(_add_step)(score, transition), score)
-        return count + 1, score, state, keys[0]
+def _play(env: Env, policy: Policy, progress: _Progress, max_steps: int) -> tuple[_Progress, jax.Array]:
+    """Score each env's first episode, and say whether any is unfinished.
 
-    return jax.lax.while_loop(unfinished, advance, (jnp.int32(0), blank, state, key))[1]
+    Finished envs step on without being scored, since a simulator moves as one.
+    """
+
+    def is_going(progress: _Progress) -> jax.Array:
+        return any_under_vmap(jnp.any(~progress.score.finished) & (progress.steps < max_steps))
+
+    def step(progress: _Progress) -> _Progress:
+        keys = split(progress.key, 1 + batch_size(progress.state))
+        state, transition = jax.vmap(lambda state, key: act(env, policy, state, key))(progress.state, keys[1:])
+        score = select(progress.steps < max_steps, jax.vmap(_add_step)(progress.score, transition), progress.score)
+        return _Progress(progress.steps + 1, score, state, keys[0])
+
+    progress = jax.lax.while_loop(is_going, step, progress)
+    return progress, any_under_vmap(jnp.any(~progress.score.finished))
+
+
+_compiled_start, _compiled_play = jax.jit(_start, static_argnums=3), jax.jit(_play)
+
+
+def _play_in_chunks(env: Env, policy: Policy, key: jax.Array, batch: int, max_steps: int) -> Evaluation:
+    progress, played, chunk = _compiled_start(env, policy, key, batch), 0, 1
+    while played < max_steps:
+        started, played = time.monotonic(), min(played + chunk, max_steps)
+        progress, is_unfinished = _compiled_play(env, policy, progress, played)
+        if not is_unfinished:
+            break
+        chunk = max(1, min(16 * chunk, int(chunk * _CHUNK_SECONDS / (time.monotonic() - started + 1e-6))))
+    return progress.score
 
 
 def _add_step(score: Evaluation, step: Steps) -> Evaluation:
     once = at_end = None
     if (success := step.success()) and score.success_once is not None:
         once, at_end = score.success_once | success[0], success[1]
-    returns = score.returns + step.reward.astype(jnp.float32)
-    return select(score.finished, score, Evaluation(returns, score.lengths + 1, step.done, once, at_end))
+    reward, is_over = step.score()
+    return select(score.finished, score, Evaluation(score.returns + reward, score.lengths + 1, is_over, once, at_end))
 
 
 @jax.custom_batching.custom_vmap

@@ -17,8 +17,8 @@ class Policy(Struct, abc.ABC):
         return ()
 
     @abc.abstractmethod
-    def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any]:
-        """Return the next carry and the action."""
+    def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, ...]:
+        """Return `(carry, action)`, or `(carry, action, extras)`. A rollout stores the extras beside the action."""
 
 
 class FunctionPolicy(Policy):

@@ -17,7 +17,8 @@ from .wrappers.episodes import LAST_SUCCESS, as_names, require_auto_reset
 class Steps(Struct):
     """Transitions, as `[num_steps, num_envs, ...]`.
 
-    `obs[t]` is what `action[t]` was chosen on. The other fields are those of the `TimeStep` that followed.
+    `obs[t]` is what `action[t]` was chosen on, and `extras[t]` is what the policy returned beside the action, if
+    anything. The other fields are those of the `TimeStep` that followed.
     """
 
     obs: Any
@@ -27,6 +28,7 @@ class Steps(Struct):
     truncated: jax.Array
     final_obs: Any
     info: dict[str, Any]
+    extras: Any = None
 
     @property
     def done(self) -> jax.Array:
@@ -39,6 +41,11 @@ class Steps(Struct):
         flags = self.info["success"], self.info.get(LAST_SUCCESS, self.info["success"])
         during, after = (flag.astype(bool).reshape(*self.reward.shape, -1).all(axis=-1) for flag in flags)
         return during, after
+
+    def score(self) -> tuple[jax.Array, jax.Array]:
+        """The reward and the episode's end without training aids, such as clipped rewards or an end at each life."""
+        is_over = self.info["game_over"].astype(bool) | self.truncated if "game_over" in self.info else self.done
+        return self.info.get("raw_reward", self.reward).astype(jnp.float32), is_over
 
 
 class RolloutState(Struct):
@@ -75,7 +82,8 @@ def start_rollout(env: Env, policy: Policy, key: jax.Array, num_envs: int | None
         env_state, timestep = env.reset(key)
         return RolloutState(env_state, timestep.obs, jax.tree.map(_as_carry, policy.init()))
 
-    return jax.vmap(start)(split(key, num_envs))
+    # An observation is often an array of the state too, and jit cannot donate one buffer twice.
+    return jax.tree.map(jnp.copy, jax.vmap(start)(split(key, num_envs)))
 
 
 def _as_carry(leaf: Any) -> jax.Array:
@@ -99,9 +107,9 @@ def continue_rollout(
 
 def act(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[RolloutState, Steps]:
     """One env's step under `policy`."""
-    carry, action = policy(state.carry, key, state.obs)
+    carry, action, *extras = policy(state.carry, key, state.obs)
     env_state, ts = env.step(state.env_state, action)
-    transition = Steps(state.obs, action, ts.reward, ts.terminated, ts.truncated, ts.final_obs, ts.info)
+    transition = Steps(state.obs, action, ts.reward, ts.terminated, ts.truncated, ts.final_obs, ts.info, *extras)
     return RolloutState(env_state, ts.obs, select(ts.done, policy.init(), carry)), transition
 
 

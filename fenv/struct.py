@@ -21,7 +21,8 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 class Struct:
     """Subclass this and annotate fields to get a frozen pytree. Fields are leaves unless marked `static`."""
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         dataclasses.dataclass(frozen=True, eq=False, repr="__repr__" not in vars(cls))(cls)
         _register(cls)
 
