@@ -4,28 +4,41 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .ppo import PPO
+    from .agent import Agent, TrainState
+    from .algorithms.ppo.algorithm import PPO
+    from .conformance import check_agent
+    from .networks.actor import Actor
+    from .networks.distributions import Normal
+    from .registry import preset
+    from .settings import setting
     from .storage.export import export_onnx
-    from .storage.runs import load_policy
+    from .storage.policies import load_policy
     from .sweeps import Range, SweepResult, sweep
-    from .training.fitting import Fit, fit
+    from .training.fitting import Fit, StopTraining, fit
 
-__all__ = ["PPO", "Fit", "Range", "SweepResult", "export_onnx", "fit", "load_policy", "sweep"]
+__all__ = ["PPO", "Actor", "Agent", "Fit", "Normal", "Range", "StopTraining", "SweepResult", "TrainState"]
+__all__ += ["check_agent", "export_onnx", "fit", "load_policy", "preset", "setting", "sweep"]
 
 # Imported on first use, so that `fenv --help` need not wait for JAX.
-_HOMES = {
-    "ppo": ("PPO",),
+_MODULES = {
+    "agent": ("Agent", "TrainState"),
+    "algorithms.ppo.algorithm": ("PPO",),
+    "conformance": ("check_agent",),
+    "networks.actor": ("Actor",),
+    "networks.distributions": ("Normal",),
+    "registry": ("preset",),
+    "settings": ("setting",),
     "storage.export": ("export_onnx",),
-    "storage.runs": ("load_policy",),
+    "storage.policies": ("load_policy",),
     "sweeps": ("Range", "SweepResult", "sweep"),
-    "training.fitting": ("Fit", "fit"),
+    "training.fitting": ("Fit", "StopTraining", "fit"),
 }
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for module, names in _MODULES.items():
         if name in names:
-            return getattr(importlib.import_module(f".{home}", __name__), name)
+            return getattr(importlib.import_module(f".{module}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

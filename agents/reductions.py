@@ -16,7 +16,7 @@ def num_devices(axis_name: AxisName) -> int:
     return 1 if axis_name is None else int(jax.lax.psum(1, axis_name))
 
 
-def own_key(key: jax.Array, axis_name: AxisName) -> jax.Array:
+def device_key(key: jax.Array, axis_name: AxisName) -> jax.Array:
     """A key that differs between the devices, from one that they share."""
     return key if axis_name is None else jax.random.fold_in(key, jax.lax.axis_index(axis_name))
 
@@ -26,6 +26,7 @@ def count(flags: jax.Array, axis_name: AxisName) -> jax.Array:
 
 
 def mean_where(values: jax.Array, where: jax.Array, axis_name: AxisName) -> jax.Array:
-    """NaN if `where` is false everywhere: a 0 would pass for a result."""
+    """NaN if `where` is false everywhere, since 0 would pass for a result. `jax_debug_nans` gets 0, to stay quiet."""
     sums = jnp.where(where, values.astype(jnp.float32), 0).sum(), where.sum(dtype=jnp.float32)
-    return jnp.divide(*total(sums, axis_name))
+    numerator, size = total(sums, axis_name)
+    return numerator / (jnp.maximum(size, 1) if jax.config.jax_debug_nans else size)  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Random orders without a sort, which is slow on a CPU."""
+"""Minibatches in random order, without a sort, which is slow on a CPU."""
 
 import math
 
@@ -6,6 +6,17 @@ import jax
 import jax.numpy as jnp
 
 _ROUNDS = 4
+
+
+def minibatch_rows(
+    key: jax.Array, num_steps: int, num_envs: int, num_epochs: int, num_minibatches: int, length: int | None
+) -> jax.Array:
+    """Rows of the flattened steps: `[gradient steps, rows]`, or `[gradient steps, sequences, length]`."""
+    orders = shuffles(key, num_epochs, num_steps // (length or 1) * num_envs).reshape(num_epochs * num_minibatches, -1)
+    if length is None:
+        return orders
+    sequence, env = jnp.divmod(orders[..., None], num_envs)
+    return (sequence * length + jnp.arange(length)[None, None]) * num_envs + env
 
 
 def shuffles(key: jax.Array, count: int, size: int) -> jax.Array:

@@ -16,21 +16,21 @@ def generalized_advantages(
     gamma: Any,
     gae_lambda: Any,
     bootstrap_terminations: Any = False,
-    sound: jax.Array | None = None,
+    valid: jax.Array | None = None,
 ) -> jax.Array:
     """Advantages along one env's steps, all arrays `[T]`.
 
     `values[t]` is the value of the observation that action `t` was chosen on, and `final_values[t]` that
     of its true successor. A time-out bootstraps from the successor, but no sum crosses an episode's end.
-    Nor does one cross a step that is not `sound`, whose own advantage is 0.
+    Nor does one cross a step that is not `valid`, whose own advantage is 0.
     """
     chex.assert_rank(rewards, 1)
     chex.assert_equal_shape([rewards, values, final_values, terminated, truncated])
     has_future = jnp.logical_or(~terminated, bootstrap_terminations)
     errors = rewards + gamma * jnp.where(has_future, final_values, 0) - values
     ends = terminated | truncated
-    if sound is not None:
-        errors, ends = jnp.where(sound, errors, 0), ends | ~sound
+    if valid is not None:
+        errors, ends = jnp.where(valid, errors, 0), ends | ~valid
 
     def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         error, done = step
@@ -38,3 +38,14 @@ def generalized_advantages(
         return advantage, advantage
 
     return jax.lax.scan(accumulate, jnp.zeros((), values.dtype), (errors, ends), reverse=True)[1]
+
+
+def discounted_returns(start: jax.Array, rewards: jax.Array, ends: jax.Array, gamma: Any) -> tuple[Any, jax.Array]:
+    """The discounted sum of an episode's rewards so far, by which rewards are scaled: to carry on, and at each step."""
+
+    def add(earlier: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        reward, is_end = step
+        running = (gamma * earlier + reward).astype(jnp.float32)
+        return jnp.where(is_end, 0, running), running
+
+    return jax.lax.scan(add, start, (rewards, ends))

@@ -21,7 +21,8 @@ from .normalization import Normalizer
 _MIN_IMAGE_SIDE = 16
 # As Isaac Lab and MuJoCo Playground name their groups.
 _ACTOR_GROUPS, _CRITIC_GROUPS = ("policy",), ("critic", "privileged_state")
-_MASK = "action_mask"
+_CALIBRATION = ("sensor_param",)  # ManiSkill's camera matrices
+_MASKS = {"action_mask", "action_masks"}
 
 Parts = dict[str, jax.Array]
 Keys = Sequence[str] | None
@@ -29,12 +30,19 @@ Keys = Sequence[str] | None
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One array of an observation. Its name is its path with slashes, or "obs" if it is the whole."""
+    """One array of an observation. Its name is its path with slashes, or "obs" if it is the whole.
+
+    An image has a `layout`, such as "CHW".
+    """
 
     name: str
     path: tuple[Any, ...]
     space: Any
-    is_image: bool = False
+    layout: str = ""
+
+    @property
+    def is_image(self) -> bool:
+        return bool(self.layout)
 
     def read(self, obs: Any) -> jax.Array:
         try:
@@ -52,7 +60,7 @@ class Part:
         """A float32 vector, one-hot for choices, or an image as `[height, width, channels]`."""
         if not self.is_image:
             return self.space.flatten(value)
-        rows = _row_axis(value.shape)
+        rows = self.layout.index("H")
         image = jnp.moveaxis(value, (rows, rows + 1), (0, 1)).reshape(*value.shape[rows : rows + 2], -1)
         return image.astype(jnp.float32) / (255 if self.space.dtype == np.uint8 else 1)
 
@@ -64,28 +72,57 @@ class Part:
         """A vector is normalised per element, and an image per channel."""
         return jax.eval_shape(self.encode, self.example()).shape[-1]
 
-    def observe(self, normalizer: Normalizer, values: jax.Array, where: jax.Array, axis_name: AxisName) -> Normalizer:
-        """Merge `[T, N, ...]` values into the statistics."""
+    def observe(
+        self, normalizer: Normalizer, values: jax.Array, where: jax.Array, axis_name: AxisName
+    ) -> tuple[Normalizer, jax.Array]:
+        """Merge `[T, N, ...]` values into the statistics, and count the outliers among them."""
+
+        def merge(normalizer: Normalizer, batch: jax.Array, where: jax.Array) -> tuple[Normalizer, jax.Array]:
+            outliers = jnp.int32(0)
+            if isinstance(self.space, Box) and self.space.dtype.itemsize > 1:
+                batch, outliers = normalizer.limit_outliers(batch, where, normalizer.mean, axis_name)
+            return normalizer.updated(batch, where, axis_name), outliers
+
+        encode = jax.vmap(self.encode)
         if not self.is_image:
-            return normalizer.updated(jax.vmap(jax.vmap(self.encode))(values), where, axis_name)
-
-        # One step at a time, so that a rollout's are never held as floats.
-        def merge(normalizer: Normalizer, sample: tuple) -> tuple[Normalizer, None]:
-            return normalizer.updated(jax.vmap(self.encode)(sample[0]), sample[1], axis_name), None
-
-        return jax.lax.scan(merge, normalizer, (values, where))[0]
+            return merge(normalizer, jax.vmap(encode)(values), where)
+        # One step at a time, so that a rollout's images are never held as floats.
+        normalizer, outliers = jax.lax.scan(lambda n, step: merge(n, encode(step[0]), step[1]), normalizer, (values, where))
+        return normalizer, outliers.sum(dtype=jnp.int32)
 
 
 def _row_axis(shape: tuple[int, ...]) -> int:
-    """An image's rows and columns are its two largest neighbouring axes. All others are channels."""
-    return max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
+    """An image's rows and columns are its two largest neighbouring axes, and a square pair wins a tie."""
+    return max(range(len(shape) - 1), key=lambda axis: (min(shape[axis : axis + 2]), shape[axis] == shape[axis + 1]))
 
 
 def _looks_like_image(space: Any) -> bool:
     if not isinstance(space, Box) or len(space.shape) < (2 if space.dtype == np.uint8 else 3):
         return False
-    rows = _row_axis(space.shape)
-    return min(space.shape[rows : rows + 2]) >= _MIN_IMAGE_SIDE
+    return min(space.shape[_row_axis(space.shape) :][:2]) >= _MIN_IMAGE_SIDE
+
+
+def layout_of(num_axes: int, row_axis: int) -> str:
+    return ("C" * row_axis + "HW").ljust(num_axes, "C")
+
+
+def _layout(part: Part, entries: Sequence[str]) -> str:
+    """The last of `entries` that applies, as in "CHW" or "camera=HWC", or else the layout that the shape suggests."""
+    shape = part.space.shape
+    for key, _, layout in (entry.rpartition("=") for entry in reversed(entries)):
+        if not key or _under([part], [key]):
+            if layout not in (allowed := [layout_of(len(shape), axis) for axis in range(len(shape) - 1)]):
+                raise ValueError(f"image_layout is {layout!r}, but {part.name!r} of shape {shape} takes {allowed}.")
+            return layout
+    rows = _row_axis(shape)
+    (height, width), channels = shape[rows : rows + 2], max(shape[:rows] + shape[rows + 2 :], default=1)
+    if channels > 4 and (channels == height if height == width else 2 * channels >= min(height, width)):
+        warnings.warn(
+            f"{part.name!r} has shape {shape}, and is read as {height} rows of {width} pixels, which is a guess. "
+            'Set image_layout, as "CHW" or "HWC".',
+            stacklevel=1,
+        )
+    return layout_of(len(shape), rows)
 
 
 def parts_of(space: Space) -> list[Part]:
@@ -122,22 +159,45 @@ class Roles:
 
     @classmethod
     def assign(
-        cls, space: Space, num_choices: int, *, actor: Keys, critic: Keys, images: Keys, mask: Keys, raw: Sequence[str]
+        cls,
+        space: Space,
+        num_choices: int,
+        *,
+        actor_keys: Keys = None,
+        critic_keys: Keys = (),
+        image_keys: Keys = None,
+        image_layout: Keys = None,
+        mask_keys: Keys = None,
+        raw_keys: Sequence[str] = (),
     ) -> Self:
-        """Each argument lists keys as the settings do. None picks by the parts' names and shapes."""
+        """Each keyword lists keys as PPO's setting of that name does. None picks by the parts' names and shapes."""
         parts = parts_of(space)
-        privileged = _under(parts, _CRITIC_GROUPS)
+        privileged, left_out = _under(parts, _CRITIC_GROUPS), _under(parts, _CRITIC_GROUPS + _CALIBRATION)
         everything = tuple(part.name for part in parts)
-        ordinary = _under(parts, _ACTOR_GROUPS) or tuple(n for n in everything if n not in privileged) or everything
-        actor = ordinary if actor is None else _select(parts, "actor_keys", actor)
-        critic = (privileged or ordinary) if critic is None else _select(parts, "critic_keys", critic)
-        if not (actor and critic):
-            raise ValueError(f"The actor and the critic must each see some of the observation: {list(everything)}.")
-        mask = _mask_names(parts, mask, num_choices)
-        images = _image_names(parts, images)
-        used = {*actor, *critic, *mask}
-        kept = tuple(dataclasses.replace(part, is_image=part.name in images) for part in parts if part.name in used)
-        return cls(kept, actor, critic, mask, _select(parts, "raw_keys", raw))
+        ordinary = _under(parts, _ACTOR_GROUPS) or tuple(n for n in everything if n not in left_out) or everything
+        actor = ordinary if actor_keys is None else _select(parts, "actor_keys", actor_keys)
+        critic = (privileged or ordinary) if critic_keys is None else _select(parts, "critic_keys", critic_keys)
+        if not actor:
+            raise ValueError(f"actor_keys is empty, but the actor must see some of these parts: {list(everything)}.")
+        mask, images = _mask_names(parts, mask_keys, num_choices), _image_names(parts, image_keys)
+        _select(parts, "image_layout", [entry.rpartition("=")[0] for entry in image_layout or () if "=" in entry])
+        kept = tuple(
+            dataclasses.replace(part, layout=_layout(part, image_layout or ())) if part.name in images else part
+            for part in parts
+            if part.name in {*actor, *critic, *mask}
+        )
+        return cls(kept, actor, critic, mask, _select(parts, "raw_keys", raw_keys))
+
+    def keys(self) -> dict[str, tuple[str, ...]]:
+        """The keywords of `assign` that give these roles, with nothing left to guess."""
+        images = [part for part in self.parts if part.is_image]
+        return {
+            "actor_keys": self.actor,
+            "critic_keys": self.critic,
+            "image_keys": tuple(part.name for part in images),
+            "image_layout": tuple(f"{part.name}={part.layout}" for part in images),
+            "mask_keys": self.mask,
+        }
 
     def named(self, names: Iterable[str]) -> list[Part]:
         wanted = set(names)
@@ -158,7 +218,7 @@ def _image_names(parts: list[Part], keys: Keys) -> tuple[str, ...]:
 
 
 def _mask_names(parts: list[Part], keys: Keys, num_choices: int) -> tuple[str, ...]:
-    names = _under(parts, [_MASK])
+    names = tuple(part.name for part in parts if _MASKS & set(part.path))
     if keys is not None:  # their order is that of the choices
         names = tuple(dict.fromkeys(name for key in keys for name in _select(parts, "mask_keys", [key])))
     size = sum(math.prod(part.space.shape) for part in parts if part.name in names)

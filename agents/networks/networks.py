@@ -13,7 +13,7 @@ import numpy as np
 
 from .convolution import convolve
 
-ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu}
+ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "swish": jax.nn.silu}
 Module = nn.Module
 _MOST_PADDED = 2**18
 
@@ -91,64 +91,82 @@ class _Encoders(nn.Module):
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """The shape of an actor or a critic. Its methods take the weights, and the inputs of one env."""
+    """The shape of an actor or a critic. Its methods take the weights, and the inputs of one env.
+
+    A user's `encoder` replaces the encoders. A user's `module` replaces everything.
+    """
 
     inputs: tuple[str, ...]
-    own_encoder: Module | None
-    memory_size: int
-    hidden_sizes: tuple[int, ...]
-    activation: str
     output_size: int
     output_gain: float
+    hidden_sizes: tuple[int, ...]
+    activation: str
+    layer_norm: bool = False
+    memory_size: int = 0
+    encoder: Module | None = None
+    module: Module | None = None
 
     def init(self, key: jax.Array, inputs: dict[str, jax.Array]) -> dict[str, Any]:
-        x, variables = self._encoder.init_with_output(jax.random.fold_in(key, 1), inputs)
-        _check_encoder(self._encoder, x, variables)
+        if self.module and (self.encoder or self.memory_size):
+            raise ValueError(f"{type(self.module).__name__} is a whole network, so it takes no encoder or memory_size.")
+        x, variables = self._encoder.init_with_output(jax.random.fold_in(key, 1), inputs, *self._encoder_arguments)
+        _check_module(self._encoder, x, variables, *self._encoder_arguments)
         params = {"encoder": variables["params"]} if variables else {}
+        if self.module:
+            return params
         if self.memory_size:
-            params["memory"] = self._cell.init(jax.random.fold_in(key, 2), self.blank_memory(), x)["params"]
-            x = jnp.concatenate([x, self.blank_memory()])
+            params["memory"] = self._cell.init(jax.random.fold_in(key, 2), self.initial_memory(), x)["params"]
+            x = jnp.concatenate([x, self.initial_memory()])
         kernels = _orthogonal_matrices(key, list(itertools.pairwise((len(x), *self.hidden_sizes, self.output_size))))
         for (name, gain), kernel in zip(self._layers.items(), kernels, strict=True):
             params[name] = {"bias": jnp.zeros(kernel.shape[1], jnp.float32), "kernel": gain * kernel}
+            if self.layer_norm and name != "output":
+                params[name]["norm"] = nn.LayerNorm().init(key, params[name]["bias"])["params"]
         return params
 
-    def blank_memory(self) -> Any:
+    def initial_memory(self) -> Any:
         return jnp.zeros(self.memory_size, jnp.float32) if self.memory_size else ()
 
-    def step(self, params: Any, memory: Any, inputs: dict[str, jax.Array]) -> tuple[Any, jax.Array]:
-        memory, x = self._remember(params, memory, self._encode(params, inputs))
-        return memory, self._decide(params, x)
+    def encode(self, params: Any, inputs: dict[str, jax.Array]) -> jax.Array:
+        features = self._encoder.apply({"params": params.get("encoder", {})}, inputs, *self._encoder_arguments)
+        return jnp.asarray(features, jnp.float32)
 
-    def unroll(self, params: Any, memory: Any, inputs: dict[str, jax.Array], done: jax.Array) -> jax.Array:
-        """The outputs of `step` along a sequence, forgetting after each episode's end. Only the memory is scanned."""
+    def step(self, params: Any, memory: Any, features: jax.Array) -> tuple[Any, jax.Array]:
+        """The next memory and the outputs, from what `encode` gave."""
+        memory, x = self._recurrent_step(params, memory, features)
+        return memory, self._mlp(params, x)
 
-        def remember(memory: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            memory, x = self._remember(params, memory, step[0])
-            return jnp.where(step[1], 0, memory), x
+    def unroll(self, params: Any, memory: Any, features: jax.Array, done: jax.Array) -> jax.Array:
+        """The outputs of `step` along a sequence, with the memory cleared after each episode's end."""
 
-        xs = jax.vmap(lambda inputs: self._encode(params, inputs))(inputs)
-        return self._decide(params, jax.lax.scan(remember, memory, (xs, done))[1] if self.memory_size else xs)
+        def step(memory: jax.Array, features_and_done: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            features, done = features_and_done
+            memory, x = self._recurrent_step(params, memory, features)
+            return jnp.where(done, 0, memory), x
 
-    def _encode(self, params: Any, inputs: dict[str, jax.Array]) -> jax.Array:
-        return jnp.asarray(self._encoder.apply({"params": params.get("encoder", {})}, inputs), jnp.float32)
+        return self._mlp(params, jax.lax.scan(step, memory, (features, done))[1] if self.memory_size else features)
 
-    def _remember(self, params: Any, memory: Any, x: jax.Array) -> tuple[Any, jax.Array]:
+    def _recurrent_step(self, params: Any, memory: Any, x: jax.Array) -> tuple[Any, jax.Array]:
         if not self.memory_size:
             return memory, x
         memory = self._cell.apply({"params": params["memory"]}, memory, x)[0]
-        # The present also goes round the memory, so that reacting is as easy to learn as without one.
+        # Skip connection: the MLP sees the current encoding as well as the GRU's output.
         return memory, jnp.concatenate([x, memory])
 
-    def _decide(self, params: Any, x: jax.Array) -> jax.Array:
-        for name in self._layers:
+    def _mlp(self, params: Any, x: jax.Array) -> jax.Array:
+        for name in () if self.module else self._layers:
             x = x @ params[name]["kernel"] + jnp.expand_dims(params[name]["bias"], range(x.ndim - 1))
+            x = nn.LayerNorm().apply({"params": params[name]["norm"]}, x) if "norm" in params[name] else x
             x = x if name == "output" else ACTIVATIONS[self.activation](x)
         return x
 
     @property
     def _encoder(self) -> Module:
-        return _Encoders(self.inputs) if self.own_encoder is None else self.own_encoder
+        return self.module or self.encoder or _Encoders(self.inputs)
+
+    @property
+    def _encoder_arguments(self) -> tuple[int, ...]:
+        return (self.output_size,) if self.module else ()
 
     @property
     def _cell(self) -> Module:
@@ -161,10 +179,10 @@ class Network:
         return hidden | {"output": self.output_gain}
 
 
-def _check_encoder(encoder: Module, output: Any, variables: Any) -> None:
-    name = type(encoder).__name__
-    if getattr(output, "ndim", None) != 1:
+def _check_module(module: Module, output: Any, variables: Any, size: int | None = None) -> None:
+    name, wanted = type(module).__name__, "one vector" if size is None else f"shape ({size},)"
+    if getattr(output, "ndim", None) != 1 or size not in (None, len(output)):
         given = jax.tree.map(jnp.shape, output)
-        raise ValueError(f"The encoder {name} returned shape {given}, but must give one vector for one env's inputs.")
+        raise ValueError(f"The module {name} returned shape {given}, but must give {wanted} for one env's inputs.")
     if others := sorted(set(variables) - {"params"}):
-        raise ValueError(f"The encoder {name} keeps {others}, but may have only params. Use LayerNorm for BatchNorm.")
+        raise ValueError(f"The module {name} keeps {others}, but may have only params. Use LayerNorm for BatchNorm.")

@@ -1,0 +1,1 @@
+"""Proximal policy optimisation. `algorithm` shows one update from top to bottom."""

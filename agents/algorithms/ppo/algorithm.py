@@ -1,0 +1,235 @@
+"""One update of PPO, from top to bottom: collect, advantages, minibatches, loss and gradient step."""
+
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.flatten_util import ravel_pytree
+
+import fenv
+
+from ...agent import Metrics, TrainState
+from ...keys import cheap
+from ...memory import size_of
+from ...networks.actor import Actor
+from ...networks.networks import Network
+from ...networks.normalization import Normalizer
+from ...reductions import AxisName, count, num_devices, total
+from ...validity import replace_invalid
+from .actor_critic import ActorCritic, Transition
+from .advantages import discounted_returns, generalized_advantages
+from .settings import PPOSettings
+from .shuffling import minibatch_rows
+
+# The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
+_RATE_STEP, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-5, 1e-2
+_WEIGHT_COPIES = 8  # weights, gradients, Adam's two moments, and the successor of each
+
+
+class PPOState(TrainState):
+    actor: Actor
+    critic: Any
+    extra: Any
+    optimizer: Any
+    reward_normalizer: Normalizer
+    rate_scale: jax.Array  # adaptive_kl's factor on the learning rate
+    critic_network: Network = fenv.static()
+
+    @property
+    def model(self) -> ActorCritic:
+        return ActorCritic(self.actor, self.critic, self.extra, self.critic_network)
+
+
+class _Learner(NamedTuple):
+    """What a gradient step changes. The weights are one vector, so a step is a few kernels for any network."""
+
+    weights: jax.Array
+    optimizer: Any
+    rate_scale: jax.Array
+
+
+class PPO(PPOSettings):
+    """PPO for any observation and action space. To change the objective, subclass it and override `loss`.
+
+    Under `shard_map`, give `init` and `update` the mesh's `axis_name`: each device then steps its share of `num_envs`.
+    """
+
+    def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> PPOState:
+        self = self.replace(axis_name=axis_name) if axis_name else self
+        model = self._model(env, *jax.random.split(cheap(key), 4)[:2])
+        common, actor = self.start(env, model, key), model.actor
+
+        # The first observations give each normaliser a centre, which the first rollout replaces.
+        obs, valid = jax.vmap(lambda obs: replace_invalid(obs, env.observation_space))(common["rollout"].obs)
+        seen, _ = actor.observe(jax.tree.map(lambda leaf: leaf[None], obs), valid[None], self.axis_name)
+        centered = {name: one.replace(mean=seen.normalizers[name].mean) for name, one in actor.normalizers.items()}
+        params = ravel_pytree(model.params)[0] if self.optimizer is None else model.params
+        return PPOState(
+            **common,
+            **vars(model.replace(actor=actor.replace(normalizers=centered))),
+            optimizer=self._optimizer(jnp.float32(self.learning_rate)).init(params),
+            reward_normalizer=Normalizer.create((), self.normalize_rewards, min_std=0),
+            rate_scale=jnp.ones((), jnp.float32),
+        )
+
+    def update(self, env: fenv.Env, state: PPOState, axis_name: AxisName = None) -> tuple[PPOState, Metrics]:
+        self = (self.replace(axis_name=axis_name) if axis_name else self)._scheduled(env, state)
+        key, model, running_return = self.update_key(state), state.model, state.episodes.discounted_reward
+        state, steps, metrics = self.collect(env, state, model, keep=model.transition)
+        state, learning_metrics = self._learn(state, model.with_values(steps), running_return, key)
+        return state, metrics | {name: jnp.float32(getattr(self, name)) for name in self.schedules or ()} | learning_metrics
+
+    def _scheduled(self, env: fenv.Env, state: PPOState) -> Self:
+        """The settings of this update. A schedule of the learning rate takes the place of annealing."""
+        # Subtracting as integers stays exact where a float32 count no longer is.
+        remaining = jnp.maximum(self.num_updates(env) - state.update_count, 0).astype(jnp.float32)
+        anneals = jnp.logical_and(self.anneal_learning_rate, self.adaptive_kl == 0)
+        factors = {"learning_rate": jnp.where(anneals, remaining / float(self.num_updates(env)), 1)}
+        factors |= {name: schedule(self.progress(env, state)) for name, schedule in (self.schedules or {}).items()}
+        return self.replace(**{name: getattr(self, name) * factor for name, factor in factors.items()})
+
+    def _learn(
+        self, state: PPOState, steps: Transition, running_return: jax.Array, key: jax.Array
+    ) -> tuple[PPOState, Metrics]:
+        state, rewards, reward_outliers = self._scale_rewards(state, steps, running_return)
+
+        def advantages_of(rewards: jax.Array, steps: Transition) -> jax.Array:
+            outcomes = steps.value, steps.final_value, steps.terminated, steps.truncated
+            discounting = self.gamma, self.gae_lambda, self.bootstrap_terminations
+            return generalized_advantages(rewards, *outcomes, *discounting, steps.valid)
+
+        advantages = jax.vmap(advantages_of, in_axes=1, out_axes=1)(rewards, steps)
+        samples = steps._replace(reward=rewards, advantage=advantages)
+        samples = jax.tree.map(lambda leaf: leaf.reshape(rewards.size, *leaf.shape[2:]), samples)
+        length = self.steps_per_sequence if self.memory_size else None
+        rows = minibatch_rows(key, *rewards.shape, self.num_epochs, self.num_minibatches, length)
+        state, metrics = self._sgd_epochs(state, samples, rows)
+
+        # The statistics move only now, so that the update saw exactly the inputs that the rollout did.
+        actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
+        return state.replace(actor=actor), metrics | {"outliers": outliers + reward_outliers}
+
+    def _scale_rewards(self, state: PPOState, steps: Transition, running_return: jax.Array) -> tuple[PPOState, Any, Any]:
+        normalizer = state.reward_normalizer
+        limited, outliers = normalizer.limit_outliers(steps.reward, steps.valid, 0, self.axis_name)
+        # In a sparse task nothing else has been paid yet, and the first reward is no outlier however large.
+        is_first = (count(steps.reward != 0, self.axis_name) == outliers) & (normalizer.variance * normalizer.count == 0)
+        limited, outliers = jnp.where(is_first, steps.reward, limited), jnp.where(is_first, 0, outliers)
+        ends = steps.terminated | steps.truncated | ~steps.valid
+        running_return, returns = discounted_returns(running_return, limited, ends, self.gamma)
+        normalizer = normalizer.updated(returns, steps.valid, self.axis_name)
+        episodes = state.episodes._replace(discounted_reward=running_return)
+        rewards = (self.reward_scale * normalizer.scale(steps.reward)).astype(jnp.float32)
+        return state.replace(reward_normalizer=normalizer, episodes=episodes), rewards, outliers
+
+    def loss(self, model: ActorCritic, batch: Transition) -> tuple[jax.Array, Metrics]:
+        """The loss of a minibatch, and terms to log. Each is a scalar, or has a value per step to be averaged."""
+        prediction = model.evaluate_actions(batch)
+        log_ratio = jnp.where(batch.valid, prediction.log_prob - batch.log_prob, 0)
+        ratio = jnp.exp(log_ratio)
+        clipped = jax.lax.stop_gradient(jnp.clip(ratio, 1 - self.clip_range, 1 + self.clip_range))
+        is_lower = clipped * batch.advantage < ratio * batch.advantage
+        clipped_value = jnp.clip(prediction.value, batch.value - self.clip_range_vf, batch.value + self.clip_range_vf)
+        error, clipped_error = prediction.value - batch.returns, jax.lax.stop_gradient(clipped_value) - batch.returns
+        terms = {
+            "policy_loss": -jnp.where(is_lower, clipped, ratio) * batch.advantage,
+            "value_loss": 0.5 * jnp.square(jnp.where(jnp.abs(clipped_error) > jnp.abs(error), clipped_error, error)),
+            "entropy": prediction.entropy,
+            "approx_kl": jnp.expm1(log_ratio) - log_ratio,
+            "clip_fraction": clipped != ratio,
+        }
+        return terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms["entropy"], terms
+
+    def _sgd_epochs(self, state: PPOState, samples: Transition, rows: jax.Array) -> tuple[PPOState, Metrics]:
+        """One gradient step on each minibatch of `rows`. A step that gives a NaN or an infinity is dropped."""
+        weights, as_params = ravel_pytree(state.model.params)
+        for_optimizer = as_params if self.optimizer else lambda vector: vector
+        names: list[str] = []  # of the loss's terms, which travel as one vector
+
+        def mean_loss(params: Any, batch: Transition, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+            """This device's share of the means over all devices' valid steps."""
+            loss, terms = self.loss(state.model.with_params(params), batch)
+            names[:] = sorted(terms)
+            loss, *values = (jnp.broadcast_to(jnp.float32(x), batch.valid.shape) for x in (loss, *map(terms.get, names)))
+            share = lambda values: jnp.sum(values, where=batch.valid) / size  # noqa: E731
+            return share(loss), jax.vmap(share)(jax.lax.stop_gradient(jnp.stack(values)))
+
+        def step(carry: tuple[_Learner, jax.Array], minibatch: tuple) -> tuple[tuple[_Learner, jax.Array], jax.Array]:
+            (learner, is_going), (rows, size, mean, std, is_first) = carry, minibatch
+            batch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples)
+            batch = batch._replace(advantage=(batch.advantage - mean) / (std + 1e-8), returns=batch.value + batch.advantage)
+            gradients, terms = jax.grad(mean_loss, has_aux=True)(as_params(learner.weights), batch, size)
+            gradient, terms = total((ravel_pytree(gradients)[0], terms), self.axis_name)
+
+            # The first minibatch meets the policy that collected it, so its KL says nothing.
+            kl = terms[names.index("approx_kl")] if "approx_kl" in names else jnp.float32(0)
+            rate_scale = jnp.where(is_first, learner.rate_scale, self._adapted(learner.rate_scale, kl))
+            updates, optimizer = self._optimizer(jnp.float32(self.learning_rate) * rate_scale).update(
+                for_optimizer(gradient), learner.optimizer, for_optimizer(learner.weights)
+            )
+            stepped = _Learner(learner.weights + ravel_pytree(updates)[0], optimizer, rate_scale)
+
+            # Masked rather than branched, so that vmap can sweep target_kl.
+            goes_on, is_finite = is_going & ~(kl > self.target_kl), jnp.isfinite(stepped.weights @ stepped.weights)
+            learner = jax.tree.map(lambda new, old: jnp.where(goes_on & is_finite, new, old), stepped, learner)
+            log = jnp.append(terms, jnp.array([1, goes_on & ~is_finite], jnp.float32))
+            return (learner, goes_on), jnp.where(is_going, log, 0)
+
+        minibatches = rows, *self._advantage_statistics(samples, rows), jnp.arange(len(rows)) == 0
+        start = _Learner(weights, state.optimizer, state.rate_scale), jnp.array(True)
+        (learner, _), log = jax.lax.scan(step, start, minibatches)
+        *sums, steps_taken, dropped = log.sum(axis=0)
+        metrics = {name: value / steps_taken for name, value in zip(names, sums, strict=True)}
+        metrics["learning_rate"] = jnp.float32(self.learning_rate) * learner.rate_scale
+        model = state.model.with_params(as_params(learner.weights))
+        state = state.replace(**vars(model), optimizer=learner.optimizer, rate_scale=learner.rate_scale)
+        return state, metrics | {"nonfinite_gradients": dropped.astype(jnp.int32)}
+
+    def _advantage_statistics(self, samples: Transition, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Each minibatch's number of valid steps, and their advantages' mean and deviation, outside the loop."""
+        advantages, valid = (values[rows.reshape(len(rows), -1)] for values in (samples.advantage, samples.valid))
+        size, sums = total((valid.sum(1, dtype=jnp.float32), advantages.sum(1, where=valid)), self.axis_name)
+        size = jnp.maximum(size, 1)
+        squares = total(jnp.square(advantages - (sums / size)[:, None]).sum(1, where=valid), self.axis_name)
+        return size, sums / size, jnp.sqrt(squares / size)
+
+    def _optimizer(self, rate: jax.Array) -> optax.GradientTransformation:
+        rule = [self.optimizer(rate)] if self.optimizer else [optax.scale_by_adam(eps=1e-5), optax.scale(-rate)]
+        return optax.chain(optax.clip_by_global_norm(jnp.float32(self.max_grad_norm)), *rule)
+
+    def _adapted(self, scale: jax.Array, kl: jax.Array) -> jax.Array:
+        """Slow down above twice the wanted KL, and speed up below half of it."""
+        rate = jnp.maximum(self.learning_rate, 1e-30)
+        slower = jnp.maximum(scale / _RATE_STEP, jnp.minimum(scale, _LOWEST_RATE / rate))
+        faster = jnp.minimum(scale * _RATE_STEP, jnp.maximum(scale, _HIGHEST_RATE / rate))
+        adapted = jnp.select([kl > 2 * self.adaptive_kl, kl < self.adaptive_kl / 2], [slower, faster], scale)
+        return jnp.where(self.adaptive_kl > 0, adapted, 1).astype(jnp.float32)
+
+    def policy(self, state: PPOState, deterministic: bool = True) -> fenv.Policy:
+        return state.actor.replace(deterministic=deterministic)
+
+    def value(self, state: PPOState, obs: Any) -> jax.Array:
+        """The critic's estimate for one raw observation, in scaled rewards. A memory is as at an episode's start."""
+        return state.model.value(state.model.init().critic, state.actor.roles.read(obs, state.model.critic_parts))[1]
+
+    def memory_needed(self, env: fenv.Env, key: jax.Array) -> dict[str, int]:
+        needs, obs = super().memory_needed(env, key), jax.eval_shape(lambda key: env.reset(key)[1].obs, key)
+        num_steps, num_envs = self.batch_shape(env, num_devices(self.axis_name))
+        rows = num_steps * num_envs // self.num_minibatches // self.steps_per_sequence, self.steps_per_sequence
+        model = jax.eval_shape(lambda key: self._model(env, key, key), key)
+        step, _ = jax.eval_shape(lambda model, key, obs: model(model.init(), key, obs)[2], model, key, obs)
+        flag = jax.ShapeDtypeStruct((), bool)
+        batch = step._replace(terminated=flag, truncated=flag)
+        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*rows, *leaf.shape), leaf.dtype), batch)
+
+        def kept_for_gradient(model: ActorCritic, batch: Transition) -> Any:
+            return jax.vjp(lambda params: model.with_params(params).evaluate_actions(batch)[:3], model.params)[1]
+
+        final_obs = 0 if model.values_each_step else size_of([step.obs[name] for name in model.critic_parts])
+        per_step = size_of(step) + final_obs + 12 * self.num_epochs - 2 * size_of(obs)  # beyond Agent's estimate
+        return needs | {
+            "the rollout": needs["the rollout"] + num_steps * num_envs * per_step,
+            "a minibatch's activations": size_of(jax.eval_shape(kept_for_gradient, model, batch)),
+            "the weights": _WEIGHT_COPIES * size_of(model.params),
+        }

@@ -1,0 +1,110 @@
+"""From a network's outputs to an env's actions, for any action space."""
+
+import itertools
+import math
+import warnings
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fenv
+from fenv.spaces import Box, Space
+
+from .distributions import Distribution, Normal, RawAction, log_softmax
+
+_NEVER = -1e9  # the logit of an impossible choice; -inf would make the entropy NaN
+# A bound this many times as large as the other, or as 1, stands for no bound. One above _WIDE may or may not.
+_NO_BOUND, _WIDE = 1e8, 1e5
+
+
+def without_bounds(space: Space) -> Space:
+    """The layout of `space`. Bounds may be traced, and so cannot sit in a static field."""
+    return space.map(lambda part: Box(-np.inf, np.inf, part.shape, part.dtype) if isinstance(part, Box) else part)
+
+
+def _center_and_scale(low: Any, high: Any) -> tuple[Any, Any]:
+    """Between two bounds, -1 and 1 stand for them. Otherwise the scale is 1, and the centre is 0 or just inside."""
+    has_low, has_high = -low / _NO_BOUND < jnp.maximum(-high, 1), high / _NO_BOUND < jnp.maximum(low, 1)
+    low, high = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
+    step = jnp.maximum(1, 1e-5 * jnp.abs(low + high))  # float32 cannot take a step of 1 from a very large bound
+    inside = has_low * jnp.maximum(low + step, 0) + has_high * jnp.minimum(high - step, 0)
+    has_both = has_low & has_high
+    return jnp.where(has_both, high / 2 + low / 2, inside), jnp.where(has_both, high / 2 - low / 2, step)
+
+
+class ActionHead(fenv.Struct):
+    """A continuous element is `center + scale * sample`, clipped to the bounds."""
+
+    low: jax.Array
+    high: jax.Array
+    center: jax.Array
+    scale: jax.Array
+    layout: Space = fenv.static()
+    continuous: type[Normal] = fenv.static(default=Normal)
+
+    @classmethod
+    def for_space(cls, space: Space, continuous: type[Normal] = Normal) -> Self:
+        boxes = [part for part in jax.tree.leaves(space.tree()) if isinstance(part, Box)]
+        with jax.ensure_compile_time_eval():
+            low, high = (
+                jnp.concatenate([jnp.zeros(0), *(jnp.ravel(getattr(box, side)) for box in boxes)], dtype=jnp.float32)
+                for side in ("low", "high")
+            )
+            center, scale = _center_and_scale(low, high)
+        if not isinstance(scale, jax.core.Tracer) and np.any((np.asarray(scale) >= _WIDE / 2) & (np.asarray(low) <= 0)):
+            warnings.warn(
+                f"First actions will be as large as the bounds of {space}. If those mean no bound, make them inf.",
+                stacklevel=1,
+            )
+        return cls(low, high, center, scale, without_bounds(space), continuous)
+
+    @property
+    def choice_sizes(self) -> list[int]:
+        parts = jax.tree.leaves(self.layout.tree())
+        return [size for part in parts if not isinstance(part, Box) for size in part.nvec.ravel().tolist()]
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.low) * self.continuous.outputs_per_element + sum(self.choice_sizes)
+
+    def masked(self, outputs: jax.Array, mask: jax.Array | None) -> jax.Array:
+        """`mask` has a flag for each value of each choice. A choice with no value allowed is not masked."""
+        if mask is None:
+            return outputs
+        allowed = [flags | ~flags.any() for flags in _pieces(mask, self.choice_sizes)]
+        others = [jnp.ones(len(outputs) - len(mask), bool)] if len(outputs) > len(mask) else []
+        return jnp.where(jnp.concatenate(others + allowed), outputs, _NEVER)
+
+    def distribution(self, outputs: jax.Array, log_std: jax.Array) -> Distribution:
+        sizes = self.choice_sizes
+        split = self.num_outputs - sum(sizes)
+        continuous = self.continuous(outputs[:split], log_std)
+        if not sizes:
+            return Distribution(continuous, jnp.zeros((0, 1), outputs.dtype))
+        rows = [_padded(row, max(sizes)) for row in _pieces(outputs[split:], sizes)]
+        return Distribution(continuous, log_softmax(jnp.stack(rows)))
+
+    def to_env(self, action: RawAction) -> Any:
+        scaled = self.center + self.scale * self.continuous.to_action(action.continuous)
+        unread = {True: jnp.clip(scaled, self.low, self.high), False: action.choices}
+
+        def read(part: Any) -> jax.Array:
+            is_box, size = isinstance(part, Box), math.prod(part.shape)
+            values, unread[is_box] = unread[is_box][:size].reshape(part.shape), unread[is_box][size:]
+            if not is_box:
+                return values + part.start
+            values = values if part.dtype.kind == "f" else jnp.round(values)
+            return values.astype(jax.dtypes.canonicalize_dtype(part.dtype))
+
+        return jax.tree.map(read, self.layout.tree())
+
+
+# Slices and concatenation, since the ONNX converter fails on `pad`, and on a `split` with an empty piece.
+def _pieces(vector: jax.Array, sizes: list[int]) -> list[jax.Array]:
+    return [vector[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
+
+
+def _padded(logits: jax.Array, size: int) -> jax.Array:
+    return jnp.append(logits, jnp.full(size - len(logits), _NEVER, logits.dtype)) if len(logits) < size else logits

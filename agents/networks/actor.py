@@ -1,0 +1,119 @@
+"""The part of an agent that acts: all that a trained policy needs."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+import fenv
+from fenv.spaces import Space
+
+from ..reductions import AxisName
+from .actions import ActionHead
+from .distributions import Distribution, Normal
+from .networks import Module, Network
+from .normalization import Normalizer
+from .observations import Parts, Roles
+
+
+class Actor(fenv.Policy):
+    """A policy for any spaces, with its normalisers. A run that trains one loads and exports without its agent.
+
+    It takes raw observations, and gives actions that the env accepts as they are. `params` are its weights.
+    """
+
+    params: dict[str, Any]
+    normalizers: dict[str, Normalizer]
+    head: ActionHead
+    roles: Roles = fenv.static()
+    network: Network = fenv.static()
+    deterministic: bool = fenv.static(default=True)
+
+    @classmethod
+    def create(
+        cls,
+        key: jax.Array,
+        observation_space: Space,
+        action_space: Space,
+        *,
+        hidden_sizes: Sequence[int] = (64, 64),
+        activation: str = "tanh",
+        layer_norm: bool = False,
+        memory_size: int = 0,
+        normalize_observations: Any = True,
+        initial_log_std: Any = 0.0,
+        actor_encoder: Module | None = None,
+        actor_network: Module | None = None,
+        distribution: type[Normal] | None = None,
+        **keys: Any,
+    ) -> Self:
+        """An untrained actor. The keywords, those that end in `_keys` and `image_layout` included, are PPO's."""
+        head = ActionHead.for_space(action_space, distribution or Normal)
+        roles = Roles.assign(observation_space, sum(head.choice_sizes), **keys)
+        # A small output layer starts every action near equally likely.
+        layers = tuple(hidden_sizes), activation, layer_norm, memory_size
+        network = Network(roles.actor, head.num_outputs, 0.01, *layers, actor_encoder, actor_network)
+        enabled = {part.name: part.name not in roles.raw and normalize_observations for part in roles.parts}
+        normalizers = {part.name: Normalizer.create((part.num_statistics,), enabled[part.name]) for part in roles.parts}
+        actor = cls({}, normalizers, head, roles, network)
+        log_std = jnp.full(head.low.shape, initial_log_std, jnp.float32)
+        return actor.replace(params={"network": network.init(key, actor.example_inputs(network)), "log_std": log_std})
+
+    def config(self) -> dict[str, Any]:
+        """The keywords of `create` that give an actor of this shape."""
+        layers = {name: getattr(self.network, name) for name in ("hidden_sizes", "activation", "layer_norm", "memory_size")}
+        code = {"actor_encoder": self.network.encoder, "actor_network": self.network.module}
+        code["distribution"] = None if self.head.continuous is Normal else self.head.continuous  # type: ignore[assignment]
+        return layers | self.roles.keys() | {"raw_keys": self.roles.raw} | code
+
+    def init(self) -> Any:
+        return self.network.initial_memory()
+
+    def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any]:
+        carry, outputs = self.outputs(carry, obs)
+        distribution = self.distribution(outputs)
+        return carry, self.head.to_env(distribution.mode() if self.deterministic else distribution.sample(key))
+
+    def outputs(self, carry: Any, obs: Any) -> tuple[Any, jax.Array]:
+        """The next carry, and the network's outputs for one observation. Those of forbidden choices are -1e9."""
+        parts = self.roles.read(obs, self.roles.actor + self.roles.mask)
+        carry, outputs = self.network.step(self.params["network"], carry, self.features(parts))
+        return carry, self.masked(outputs, parts)
+
+    def observe(self, obs: Any, valid: jax.Array, axis_name: AxisName = None) -> tuple[Self, jax.Array]:
+        """Merge the `valid` ones of `[T, N, ...]` observations into the normalisers, and count the outliers."""
+        return self.observe_parts(jax.vmap(jax.vmap(self.roles.read))(obs), valid, axis_name)
+
+    def observe_parts(self, parts: Parts, valid: jax.Array, axis_name: AxisName) -> tuple[Self, jax.Array]:
+        normalizers, outliers = {}, jnp.int32(0)
+        for part in self.roles.parts:
+            normalizers[part.name], found = part.observe(self.normalizers[part.name], parts[part.name], valid, axis_name)
+            outliers += found
+        return self.replace(normalizers=normalizers), outliers
+
+    def inputs(self, network: Network, parts: Parts) -> Parts:
+        """What `network` sees of one observation's parts."""
+        return {
+            part.name: self.normalizers[part.name].standardize(part.encode(parts[part.name]))
+            for part in self.roles.named(network.inputs)
+        }
+
+    def example_inputs(self, network: Network) -> Parts:
+        return self.inputs(network, {part.name: jnp.zeros_like(part.example()) for part in self.roles.parts})
+
+    def features(self, parts: Parts) -> jax.Array:
+        return self.network.encode(self.params["network"], self.inputs(self.network, parts))
+
+    def masked(self, outputs: jax.Array, parts: Parts) -> jax.Array:
+        flags = [parts[name].ravel().astype(bool) for name in self.roles.mask]
+        return self.head.masked(outputs, jnp.concatenate(flags) if flags else None)
+
+    def distribution(self, outputs: jax.Array) -> Distribution:
+        return self.head.distribution(outputs, self.params["log_std"])
+
+
+def actor_in(policy: Any) -> Actor | None:
+    """The actor that `policy` is or holds, if any."""
+    nodes = jax.tree.leaves(policy, is_leaf=lambda node: isinstance(node, Actor))
+    return next((node for node in nodes if isinstance(node, Actor)), None)

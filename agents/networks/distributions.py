@@ -1,0 +1,92 @@
+"""The distribution of an action: any distribution for its continuous elements, and a categorical for each choice."""
+
+import functools
+import math
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import fenv
+
+from ..keys import cheap
+
+_FEW_VALUES = 8
+
+
+class RawAction(NamedTuple):
+    """An action as the distribution sees it: every Box element unscaled, and every choice counted from 0."""
+
+    continuous: jax.Array
+    choices: jax.Array
+
+
+class Normal(fenv.Struct):
+    """Independent normals for one action's continuous elements. Subclass it for another distribution.
+
+    Attributes:
+        outputs: The network's outputs, `outputs_per_element` vectors end to end. Here they are the means.
+        log_std: A weight for each element, which does not depend on the observation.
+    """
+
+    outputs: jax.Array
+    log_std: jax.Array
+    outputs_per_element: ClassVar[int] = 1
+
+    def mode(self) -> jax.Array:
+        return self.outputs
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self.outputs + jnp.exp(self.log_std) * jax.scipy.special.ndtri(_uniform(key, self.log_std.shape))
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        deviation = (sample - self.outputs) * jnp.exp(-self.log_std)
+        return (-0.5 * deviation**2 - self.log_std - 0.5 * math.log(2 * math.pi)).sum()
+
+    def entropy(self) -> jax.Array:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum()
+
+    @staticmethod
+    def to_action(sample: jax.Array) -> jax.Array:
+        """A sample or the mode, on the scale where -1 and 1 are the bounds. It is clipped afterwards."""
+        return sample
+
+
+class Distribution(NamedTuple):
+    """`log_probs` has one row per choice, padded with near-zero odds."""
+
+    continuous: Normal
+    log_probs: jax.Array
+
+    def mode(self) -> RawAction:
+        return RawAction(self.continuous.mode(), self.log_probs.argmax(axis=-1).astype(jnp.int32))
+
+    def sample(self, key: jax.Array) -> RawAction:
+        has_both = self.continuous.log_std.size and self.log_probs.size
+        continuous_key, choice_key = jax.random.split(cheap(key)) if has_both else (cheap(key),) * 2
+        gumbel = -jnp.log(-jnp.log(_uniform(choice_key, self.log_probs.shape)))
+        choices = (self.log_probs + gumbel).argmax(axis=-1).astype(jnp.int32)
+        return RawAction(self.continuous.sample(continuous_key), choices)
+
+    def log_prob(self, action: RawAction) -> jax.Array:
+        chosen = action.choices[:, None] == jnp.arange(self.log_probs.shape[1], dtype=jnp.int32)[None]
+        return self.continuous.log_prob(action.continuous) + _across(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
+
+    def entropy(self) -> jax.Array:
+        return self.continuous.entropy() - _across(jnp.add, jnp.exp(self.log_probs) * self.log_probs).sum()
+
+
+def log_softmax(logits: jax.Array) -> jax.Array:
+    shifted = logits - jax.lax.stop_gradient(_across(jnp.maximum, logits))[:, None]
+    return shifted - jnp.log(_across(jnp.add, jnp.exp(shifted)))[:, None]
+
+
+def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.uniform(key, shape, jnp.float32, minval=2.0**-24)
+
+
+def _across(combine: Any, rows: jax.Array) -> jax.Array:
+    """Reduce each row. A few columns are combined one by one, which fuses with what comes before and after."""
+    if rows.shape[1] > _FEW_VALUES:
+        return (jnp.sum if combine is jnp.add else jnp.max)(rows, axis=1)
+    return functools.reduce(combine, [rows[:, column] for column in range(rows.shape[1])])
