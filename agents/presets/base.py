@@ -1,6 +1,8 @@
-"""What a preset is, and how a published one is fitted to a smaller batch."""
+"""The `Preset` record, and how to fit one to another number of envs."""
 
 import dataclasses
+import tomllib
+from pathlib import Path
 from typing import Any
 
 _MIN_MINIBATCH_SIZE = 32
@@ -29,9 +31,15 @@ class Preset:
         return {name: "elu" if value == "swish" else value for name, value in self.settings.items() if name not in new}
 
 
-def sizes(total_steps: int, envs: int, steps: int, *, epochs: int, minibatches: int, **others: Any) -> dict[str, Any]:
-    batch = {"num_envs": envs, "num_steps": steps, "num_epochs": epochs, "num_minibatches": minibatches}
-    return {"total_steps": total_steps, **batch, **others}
+def read_table(name: str) -> dict[str, Any]:
+    """A TOML file in this folder. Its lists become tuples, since a static setting must be hashable."""
+
+    def with_tuples(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: with_tuples(part) for key, part in value.items()}
+        return tuple(map(with_tuples, value)) if isinstance(value, list) else value
+
+    return with_tuples(tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8")))
 
 
 def scaled_for_cpu(preset: Preset, num_envs: int) -> Preset:
@@ -53,7 +61,7 @@ def with_num_envs(preset: Preset, num_envs: Any) -> Preset:
         return preset
     settings = preset.settings
     samples = num_envs * settings["num_steps"]
-    sequences = samples // settings.get("sequence_length", 1)
+    sequences = samples // settings.get("sequence_length", settings["num_steps"] if "memory_size" in settings else 1)
     most = max(1, min(settings["num_minibatches"], samples // _MIN_MINIBATCH_SIZE))
     minibatches = next(count for count in range(most, 0, -1) if sequences % count == 0)
     return dataclasses.replace(preset, settings=settings | {"num_envs": num_envs, "num_minibatches": minibatches})
