@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .storage.export import export_onnx
     from .storage.policies import load_policy
     from .sweeps import Range, SweepResult, sweep
-    from .training.fitting import Fit, StopTraining, fit
+    from .training.fitting import Fit, fit
+    from .training.running import StopTraining
 
 __all__ = ["PPO", "Actor", "Agent", "Fit", "Normal", "Range", "StopTraining", "SweepResult", "TrainState"]
 __all__ += ["check_agent", "export_onnx", "fit", "load_policy", "preset", "setting", "sweep"]
@@ -31,7 +32,8 @@ _MODULES = {
     "storage.export": ("export_onnx",),
     "storage.policies": ("load_policy",),
     "sweeps": ("Range", "SweepResult", "sweep"),
-    "training.fitting": ("Fit", "StopTraining", "fit"),
+    "training.fitting": ("Fit", "fit"),
+    "training.running": ("StopTraining",),
 }
 
 

@@ -170,7 +170,10 @@ class Agent(fenv.Struct, abc.ABC):
         episodes, metrics = follow_episodes(state.episodes, reports, self.axis_name)
         if env.is_pure and env.device is None:  # a simulator's envs cannot be reset singly from here
             key = like(state.key, device_key(jax.random.fold_in(next_key, 0), self.axis_name))
-            fresh = fenv.start_rollout(env, policy, key, len(episodes.length)), EpisodeTotals.zeros(len(episodes.length))
+            fresh = (
+                fenv.start_rollout(env, policy, key, len(episodes.length)),
+                EpisodeTotals.zeros(len(episodes.length)),
+            )
             rollout, episodes = jax.vmap(_select)(episodes.diverged, fresh, (rollout, episodes))
         common = {"key": like(state.key, next_key), "update_count": state.update_count + 1}
         return state.replace(rollout=rollout, episodes=episodes, **common), trajectory, metrics

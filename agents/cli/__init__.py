@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 COMMANDS = {
-    "train": "Train PPO, evaluate it, and write a run folder.",
+    "train": "Train an agent, evaluate it, and write a run folder.",
     "eval": "Score a run's policy, and print the result as JSON.",
     "record": "Film a run's policy, as a grid of episodes.",
-    "export": "Write a run's actor as ONNX, and print its inputs and outputs.",
+    "export": "Write a run's policy as ONNX, and print its inputs and outputs.",
     "sweep": "Search over settings and seeds in one program, and rank the results.",
     "list": "List the env ids, and the prefixes of simulators and suites.",
     "doctor": "Check versions, devices and memory settings, and play each installed simulator.",

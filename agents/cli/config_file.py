@@ -1,72 +1,68 @@
 """`--config FILE.toml`: its values become the defaults of a command's flags."""
 
-import codecs
-import inspect
-import itertools
+import dataclasses
 import json
+import re
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..checks import suggest
-from .flags import Overrides, parse_value
+from ..registry import BUILT_IN
+from .flags import parse_value
 
-# The file's name for a command's parameter, where the two differ.
-_PARAMETERS = {"import": "modules", "env_option": "env_options", "vary": "space"}
+# The file's name for a command's field, where the two differ.
+_FIELDS = {"import": "modules", "env_option": "env_options", "eval_env_option": "eval_env_options", "vary": "space"}
 _HINTS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes", dict: "a table"}
+_MAX_BYTES, _MAX_DEPTH = 2**18, 32
 
 
-def find(arguments: Sequence[str]) -> Path | None:
-    """The file that the last --config names."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
-    paths = [path for flag, path in itertools.pairwise(words) if flag == "--config"]
-    return Path(paths[-1]).expanduser() if paths else None
-
-
-def defaults_from(path: Path, command: Callable) -> dict[str, Any]:
-    """The file's values by the command's parameters, in their types."""
-    kinds, settings = typing.get_type_hints(command), typing.get_type_hints(Overrides)
-    flags = {name: name for name in inspect.signature(command).parameters if name not in ("config", "overrides")}
-    flags = {key: name for key, name in (flags | _PARAMETERS).items() if name in flags}
-    known = {*settings, *flags} - {"modules", "space", "env_option"}
-
-    defaults: dict[str, Any] = {}
-    overrides: dict[str, Any] = {}
-    for key, value in _entries(path):
-        if key in settings:
-            overrides[key] = _as(settings[key], value, f"In {path}, {key}")
-        elif key in flags:
-            defaults[flags[key]] = _as(kinds[flags[key]], value, f"In {path}, {key}")
-        else:
-            advice = suggest(key, known) or " The keys are the flags of --help; the env's go under [env_options]."
-            raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
-    return defaults | {"overrides": Overrides(**overrides)}
-
-
-def _entries(path: Path) -> list[tuple[str, Any]]:
-    """Keys may be spelt with - or _, and PPO's may stand under [ppo]."""
-    table = _read(path)
-    nested = table.pop("ppo") if isinstance(table.get("ppo"), dict) else {}
-    entries = [(key.replace("-", "_"), value) for key, value in (*table.items(), *nested.items())]
-    keys = [key for key, _ in entries]
-    if twice := [key for key in keys if keys.count(key) > 1]:
-        raise ValueError(f"{path} gives {twice[0]} twice. Keep one.")
-    return entries
-
-
-def _read(path: Path) -> dict[str, Any]:
-    data = path.read_bytes()
+def read(path: Path) -> dict[str, Any]:
+    """Keys may be spelt with - or _, and the agent's may stand under [settings], or a table such as [ppo]."""
+    with path.open("rb") as file:
+        data = file.read(_MAX_BYTES + 1)
+    # The parser's time grows with the square of a dotted key's length.
+    if len(data) > _MAX_BYTES or re.search(rb"(\.[^.,=\n]+){%d}" % _MAX_DEPTH, data):
+        raise ValueError(f"{path} is too large for a config file: the limits are 256 KiB and {_MAX_DEPTH} levels.")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        return tomllib.loads(text)
+        table = tomllib.loads(data.decode(json.detect_encoding(data)))
     except UnicodeDecodeError as error:
         raise ValueError(f"Cannot read {path}: byte {error.start} is not UTF-8. Save it as UTF-8.") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply for a config file.") from None
     except tomllib.TOMLDecodeError as error:
         hint = "In TOML, a line is key = value, text needs quotes, and one writes true and 0.5, not True and .5."
         raise ValueError(f"Cannot read {path}: {error}. {hint}") from None
+    nested = [table.pop(name) for name in ("settings", *BUILT_IN) if isinstance(table.get(name), dict)]
+    entries: dict[str, Any] = {}
+    for key, value in ((key.replace("-", "_"), value) for one in (table, *nested) for key, value in one.items()):
+        if key in entries:
+            raise ValueError(f"{path} gives {key} twice. Keep one.")
+        entries[key] = value
+    return entries
+
+
+def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> Any:
+    """An instance of `command` with the file's values, in their types."""
+    kinds, blank = typing.get_type_hints(command), command()
+    settings = typing.get_type_hints(kinds.pop("settings"))
+    flags = {
+        key: name
+        for key, name in ({name: name for name in kinds} | _FIELDS).items()
+        if name in kinds.keys() - {"config"}
+    }
+    for key in entries.keys() - {*settings, *flags}:
+        advice = suggest(key, {*settings, *flags} - {"modules", "space", "env_option"})
+        raise ValueError(
+            f"{path} has the unknown key {key!r}.{advice or ' The keys are the flags of --help; the env options go under [env_options].'}"
+        )
+    own = {
+        flags[key]: _as(kinds[flags[key]], value, f"In {path}, {key}") for key, value in entries.items() if key in flags
+    }
+    given = {key: _as(settings[key], value, f"In {path}, {key}") for key, value in entries.items() if key in settings}
+    return command(**own, settings=dataclasses.replace(blank.settings, **given))
 
 
 def _as(kind: Any, value: Any, where: str) -> Any:

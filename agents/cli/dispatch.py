@@ -1,43 +1,60 @@
 """Running a subcommand, and reporting its errors."""
 
-import functools
+import dis
 import os
 import sys
 import traceback
 import warnings
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import tyro
 
-from . import config_file, listings, replay, sweep, train
+from ..registry import BUILT_IN
+from ..storage.files import read_json
+from . import COMMANDS, config_file, listings, replay, sweep, train
+from .flags import agent_named, peek, with_setting_flags
 from .jax_setup import use_disk_cache
 
-_FUNCTIONS: dict[str, Any] = {
-    "train": train.train,
-    "eval": replay.evaluate,
-    "record": replay.record,
-    "export": replay.export,
-    "sweep": sweep.sweep,
-    "list": listings.list_envs,
-    "doctor": listings.doctor,
-}
+_TRAINING = {"train": train.Train, "sweep": sweep.Sweep}
+_REPLAYING = {"eval": replay.Evaluate, "record": replay.Record, "export": replay.Export}
+_OTHERS = {"list": listings.ListEnvs, "doctor": listings.Doctor}
 
 
-def _function(command: str, arguments: Sequence[str]) -> Any:
-    function = _FUNCTIONS[command]
-    if command in ("train", "sweep") and (path := config_file.find(arguments)):
-        return functools.partial(function, **config_file.defaults_from(path, function))
-    return function
+def _parse(name: str, arguments: list[str]) -> Any:
+    """The agent decides which flags there are, so it is found first: by its flag, a config file or the run to resume."""
+    command, defaults = (_TRAINING | _REPLAYING | _OTHERS)[name], {}
+    if name in _REPLAYING:
+        command = with_setting_flags(command, agent_named(peek(arguments, "--agent") or "ppo"), only_code=True)
+    if name in _TRAINING:
+        entries = config_file.read(Path(path).expanduser()) if (path := peek(arguments, "--config")) else {}
+        agent = (
+            peek(arguments, "--agent")
+            or entries.get("agent")
+            or _stored_agent(peek(arguments, "--out") or entries.get("out"))
+        )
+        command = with_setting_flags(command, agent_named(str(agent)), only_code=False)
+        defaults = {"default": config_file.defaults_from(path, entries, command)}
+    return tyro.cli(command, prog=f"fenv {name}", description=COMMANDS[name], args=arguments, **defaults)
 
 
-def _is_ours(error: BaseException) -> bool:
-    """Whether fenv raised it on purpose. An error from other code needs its traceback."""
-    frame = error.__traceback__
-    while frame and frame.tb_next:
-        frame = frame.tb_next
-    return frame is not None and frame.tb_frame.f_globals.get("__name__", "").startswith(("fenv.", "fenv_agents."))
+def _stored_agent(out: Any) -> str:
+    paths = [Path(str(out), name).expanduser() for name in ("config.json", "sweep.json") if out]
+    names = [read_json(path, lambda data: str(data.get("run", data).get("agent"))) for path in paths if path.is_file()]
+    return next((name for name in names if name in BUILT_IN), "ppo")
+
+
+def _is_input_error(error: BaseException) -> bool:
+    """Whether a `raise` in fenv made it, with none of the user's code on the way. A bug needs its traceback."""
+    steps = [*traceback.walk_tb(error.__traceback__)]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in steps]
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    is_raise = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    is_deliberate = isinstance(error, OSError) or (is_raise and packages[-1] in ("fenv", "fenv_agents"))
+    return is_deliberate and set(packages) <= {"fenv", "fenv_agents", "jax", "flax", *sys.stdlib_module_names}
 
 
 def _note_failure(error: BaseException) -> None:
@@ -49,7 +66,7 @@ def _status(command: str, arguments: list[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            tyro.cli(_function(command, arguments), prog=f"fenv {command}", args=arguments)
+            _parse(command, arguments).run()
     except SystemExit as request:
         if request.code:
             _note_failure(request)
@@ -60,7 +77,7 @@ def _status(command: str, arguments: list[str]) -> int:
         return 130
     except Exception as error:
         _note_failure(error)
-        if not os.environ.get("FENV_TRACEBACK") and (_is_ours(error) or isinstance(error, OSError)):
+        if not os.environ.get("FENV_TRACEBACK") and _is_input_error(error):
             print(f"error: {error}", file=sys.stderr)
         elif jax.distributed.is_initialized():
             traceback.print_exc()

@@ -1,21 +1,22 @@
-"""The flags that commands share, those derived from PPO's settings, and the reading of their values."""
+"""The types of flags, those derived from an agent's settings, and the reading of their values."""
 
 import dataclasses
 import importlib
 import importlib.util
+import itertools
 import json
 import os
 import re
 import sys
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import tyro
 
+from ..agent import Agent
 from ..checks import suggest
-from ..ppo import PPO
-from ..ppo.settings import ENCODERS, KEY_LISTS, WHOLE_NUMBERS, Settings
-from ..presets import preset_for
+from ..registry import built_in
+from ..settings import Setting, settings_of
 
 
 def _whole_number(words: list[str]) -> int:
@@ -25,45 +26,60 @@ def _whole_number(words: list[str]) -> int:
     return int(float(words[0]))
 
 
+def _flag(kind: Any, metavar: str, *markers: Any, **options: Any) -> Any:
+    return Annotated[kind, *markers, tyro.conf.arg(metavar=metavar, help_behavior_hint="", **options)]
+
+
 _COUNT = tyro.constructors.PrimitiveConstructorSpec[Any](
     1, "INT", _whole_number, lambda value: value is None or isinstance(value, int), lambda value: [str(value)]
 )
-_NO_HINT = tyro.conf.arg(help_behavior_hint="")
 Count = Annotated[int, _COUNT]
-OptionalCount = Annotated[int | None, _COUNT, _NO_HINT]
+OptionalCount = Annotated[int | None, _COUNT, tyro.conf.arg(help_behavior_hint="")]
 Seconds = Annotated[float | None, tyro.conf.arg(metavar="FLOAT", help_behavior_hint="")]
-EncoderName = Annotated[str | None, tyro.conf.arg(metavar="MODULE:CLASS", help_behavior_hint="")]
-Pairs = Annotated[tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(metavar="KEY=VALUE", help_behavior_hint="")]
+Name = Annotated[str | None, tyro.conf.arg(metavar="NAME", help_behavior_hint="")]
+Pairs = Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="KEY=VALUE", help_behavior_hint="")]
 Imports = Annotated[
-    tyro.conf.UseAppendAction[list[str]], tyro.conf.arg(name="import", metavar="MODULE", help_behavior_hint="")
+    tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(name="import", metavar="MODULE", help_behavior_hint="")
 ]
-# What only a --config file can give.
-Table = tyro.conf.Suppress[dict[str, Any] | None]
+Table = tyro.conf.Suppress[dict[str, Any] | None]  # what only a --config file can give
 
 
-def _override(field: dataclasses.Field) -> tuple[str, Any, None]:
-    if field.name in (*WHOLE_NUMBERS, *ENCODERS):
-        return field.name, EncoderName if field.name in ENCODERS else OptionalCount, None
-    kind: Any = tuple[str, ...] if field.name in KEY_LISTS else field.type
-    metavars = {bool: "True|False", float: "FLOAT", str: "NAME", tuple[str, ...]: "[KEY ...]"}
-    flag = tyro.conf.arg(metavar=metavars.get(kind, "INT [INT ...]"), help_behavior_hint="")
-    return field.name, Annotated[kind | None, flag], None
+def with_setting_flags(command: type, agent_class: type[Agent], only_code: bool) -> type:
+    """`command` with a group of optional flags, `settings`, so that only those given override the preset."""
+
+    def flag(one: Setting) -> Any:
+        if one.is_code:
+            return _flag(str | None, "MODULE:NAME", help=one.help)
+        word = "|".join(map(str, one.choices)) or {bool: "True|False", str: "NAME"}.get(
+            one.kind, one.kind.__name__.upper()
+        )
+        if one.is_tuple:
+            return _flag(tuple[one.kind, ...] | None, f"[{word} ...]", help=one.help)  # type: ignore[name-defined]
+        return _flag(one.kind | None, word, *[_COUNT] * (one.kind is int), help=one.help)
+
+    fields = [(name, flag(one), None) for name, one in settings_of(agent_class).items() if one.is_code or not only_code]
+    if clash := {name for name, *_ in fields} & {field.name for field in dataclasses.fields(command)}:
+        raise ValueError(f"{agent_class.__name__}'s settings {sorted(clash)} are flags of the command. Rename them.")
+    about = "Your own code, if the run was trained with some." if only_code else "Each defaults to the env's preset."
+    group = dataclasses.make_dataclass("Settings", fields, namespace={"__doc__": about}, frozen=True)
+    field = "settings", Annotated[group, tyro.conf.arg(name="")], group()
+    return dataclasses.make_dataclass(command.__name__, [field], bases=(command,), frozen=True, kw_only=True)
 
 
-# One optional flag per setting, so that only those given override the preset.
-Overrides = dataclasses.make_dataclass(
-    "Overrides",
-    [_override(field) for field in dataclasses.fields(Settings)],  # type: ignore[arg-type]
-    namespace={"__doc__": "Each defaults to the env's preset.\n\n" + (Settings.__doc__ or "").partition("\n\n")[2]},
-    frozen=True,
-)
-NO_OVERRIDES = Overrides()
-OverrideFlags = Annotated[Overrides, tyro.conf.arg(name="")]  # type: ignore[valid-type]
+def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
+    """A module is named by its class, and built with no arguments."""
+    given = {name: value for name, value in vars(group).items() if value is not None}
+    for name, one in settings_of(agent_class).items():
+        if one.is_code and name in given:
+            found = import_object(given[name], f"--{name.replace('_', '-')}")
+            given[name] = found() if isinstance(found, type) and isinstance(one.kind, type) else found
+    return given
 
 
-def given_settings(overrides: Any) -> dict[str, Any]:
-    given = {name: value for name, value in vars(overrides).items() if value is not None}
-    return given | {name: build_encoder(given[name]) for name in ENCODERS if name in given}
+def peek(arguments: Sequence[str], flag: str) -> str | None:
+    """The last value of a flag that decides what the other flags are."""
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
+    return [None, *(value for word, value in itertools.pairwise(words) if word == flag)][-1]
 
 
 def parse_value(text: str) -> Any:
@@ -82,7 +98,7 @@ def split_pair(flag: str, pair: str, example: str) -> tuple[str, str]:
     return key.strip().replace("-", "_"), text
 
 
-def parse_env_options(pairs: list[str], from_file: dict[str, Any] | None = None) -> dict[str, Any]:
+def parse_env_options(pairs: Sequence[str], from_file: dict[str, Any] | None = None) -> dict[str, Any]:
     texts = dict(split_pair("--env-option", pair, "gravity=3.7") for pair in pairs)
     options = (from_file or {}) | {key: parse_value(text) for key, text in texts.items()}
     if clash := sorted({"num_envs", "num_workers"} & set(options)):
@@ -93,12 +109,7 @@ def parse_env_options(pairs: list[str], from_file: dict[str, Any] | None = None)
     return options
 
 
-def check_range(flag: str, value: int, low: int, high: int) -> None:
-    if not low <= value <= high:
-        raise ValueError(f"{flag} is {value}, but must be from {low} to {high:,}.")
-
-
-def _import(name: str, flag: str) -> ModuleType:
+def import_module(name: str, flag: str = "--import") -> Any:
     """The user's module, which may lie in the current folder."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -108,25 +119,17 @@ def _import(name: str, flag: str) -> ModuleType:
     return importlib.import_module(module)
 
 
-def import_modules(names: list[str]) -> None:
-    for name in names:
-        _import(name, "--import")
-
-
-def build_encoder(name: str | None) -> Any:
-    if name is None:
-        return None
-    module_name, colon, attribute = name.partition(":")
+def import_object(name: str, flag: str) -> Any:
+    module, colon, attribute = name.partition(":")
     if not colon:
-        raise ValueError(f"An encoder is named as MODULE:CLASS, such as my_networks:Encoder, but got {name!r}.")
-    members = vars(_import(module_name, "The encoder's module"))
-    if attribute not in members:
-        raise ValueError(f"{module_name} has no {attribute!r}.{suggest(attribute, members)}")
-    return members[attribute]() if isinstance(members[attribute], type) else members[attribute]
+        raise ValueError(f"{flag} takes MODULE:CLASS, such as my_networks:Encoder, but got {name!r}.")
+    if attribute not in (members := vars(import_module(module, flag))):
+        raise ValueError(f"{module} has no {attribute!r}.{suggest(attribute, members)}")
+    return members[attribute]
 
 
-def from_preset(env: str, settings: dict[str, Any], options: dict[str, Any]) -> tuple[PPO, dict[str, Any]]:
-    if not env:
-        raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
-    preset = preset_for(env)
-    return PPO(**preset.ppo | settings), preset.env_options | options
+def agent_named(name: str) -> type[Agent]:
+    found = import_object(name, "--agent") if ":" in name else built_in(name.lower())
+    if not (isinstance(found, type) and issubclass(found, Agent)):
+        raise TypeError(f"--agent {name} is {found!r}, but must be a subclass of fenv_agents.Agent.")
+    return found

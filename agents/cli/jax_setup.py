@@ -3,17 +3,14 @@
 import contextlib
 import os
 from pathlib import Path
-from typing import Annotated
 
 import jax
-import tyro
 
-from .flags import check_range
+from ..checks import check_count
 
 _HEARTBEAT_SECONDS = 60
 _CACHE_BYTES = 2**30
 _MOST_CORES = 64
-Address = Annotated[str | None, tyro.conf.arg(metavar="HOST:PORT", help_behavior_hint="")]
 
 
 def use_disk_cache() -> None:
@@ -44,8 +41,7 @@ def use_every_core() -> None:
 
 def use_cpu_devices(count: int | None) -> None:
     if count is not None:
-        check_range("--cpu-devices", count, 1, 1024)
-        jax.config.update("jax_num_cpu_devices", count)
+        jax.config.update("jax_num_cpu_devices", check_count("--cpu-devices", count, most=1024))
 
 
 def join_processes(coordinator: str | None, num_processes: int | None, process_id: int | None) -> None:
@@ -54,8 +50,8 @@ def join_processes(coordinator: str | None, num_processes: int | None, process_i
     if coordinator is not None and not (host and colon and port.isdecimal()):
         raise ValueError(f"--coordinator is {coordinator!r}, but must be HOST:PORT, such as node1:7000.")
     if num_processes is not None:
-        check_range("--num-processes", num_processes, 1, 2**16)
-        check_range("--process-id", process_id or 0, 0, num_processes - 1)
+        check_count("--num-processes", num_processes, most=2**16)
+        check_count("--process-id", process_id or 0, least=0, most=num_processes - 1)
     try:
         jax.distributed.initialize(
             coordinator,

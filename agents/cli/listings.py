@@ -1,29 +1,30 @@
 """`fenv list` and `fenv doctor`: what there is, and whether it works."""
 
+import dataclasses
+
 import tyro
 
 import fenv
 
-from .flags import Imports, import_modules
+from .flags import Imports, import_module
 
 
-def list_envs(suite: tyro.conf.Positional[str] = "", *, modules: Imports = []) -> None:  # noqa: B006
-    """List the env ids, and the prefixes of simulators and suites.
+@dataclasses.dataclass(frozen=True)
+class ListEnvs:
+    suite: tyro.conf.Positional[str] = ""  # List this suite's ids instead: brax/, gymnax/, jumanji/ or playground/.
+    modules: Imports = ()  # A module that registers your env. May be repeated.
 
-    Args:
-        suite: List this suite's ids instead: brax/, gymnax/, jumanji/ or playground/.
-        modules: A module that registers your env. May be repeated.
-    """
-    import_modules(modules)
-    for env_id in fenv.registered(suite or None):
-        print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
+    def run(self) -> None:
+        for name in self.modules:
+            import_module(name)
+        for env_id in fenv.registered(self.suite or None):
+            print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
 
 
-def doctor(*, python: str | None = None) -> None:
-    """Check versions, devices and memory settings, and play each installed simulator.
+@dataclasses.dataclass(frozen=True)
+class Doctor:
+    python: str | None = None  # Another interpreter, whose simulators to try too.
 
-    Args:
-        python: Another interpreter, whose simulators to try too.
-    """
-    if not fenv.doctor(python=python):
-        raise SystemExit(1)
+    def run(self) -> None:
+        if not fenv.doctor(python=self.python):
+            raise SystemExit(1)

@@ -1,109 +1,116 @@
-"""`fenv train`."""
+"""`fenv train`, and the flags that `fenv sweep` shares with it."""
 
+import dataclasses
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 import tyro
 
-from ..ppo.settings import ENCODERS
+from ..agent import Agent
+from ..registry import preset_of
+from ..settings import from_json
 from ..storage import runs
-from ..training import fitting
-from ..training.scoring import MAX_EPISODES, MAX_SEED
+from ..storage.policies import stored_agent
+from ..training.fitting import fit
 from . import stored
 from .flags import (
-    NO_OVERRIDES,
     Imports,
+    Name,
     OptionalCount,
-    OverrideFlags,
     Pairs,
     Seconds,
     Table,
-    check_range,
-    from_preset,
+    agent_named,
     given_settings,
-    import_modules,
+    import_module,
     parse_env_options,
 )
-from .jax_setup import Address, join_processes, use_cpu_devices
+from .jax_setup import join_processes, use_cpu_devices
 
 
-def train(
-    env: tyro.conf.Positional[str] = "",
-    *,
-    config: Path | None = None,
-    seed: OptionalCount = None,
-    out: Path | None = None,
-    resume: bool = False,
-    num_workers: int = 0,
-    eval_every: OptionalCount = None,
-    eval_episodes: OptionalCount = None,
-    checkpoint_seconds: Seconds = None,
-    tensorboard: bool = False,
-    env_option: Pairs = [],  # noqa: B006
-    env_options: Table = None,
-    modules: Imports = [],  # noqa: B006
-    data_parallel: bool = False,
-    cpu_devices: OptionalCount = None,
-    distributed: bool = False,
-    coordinator: Address = None,
-    num_processes: OptionalCount = None,
-    process_id: OptionalCount = None,
-    overrides: OverrideFlags = NO_OVERRIDES,
-) -> None:
-    """Train PPO, evaluate it, and write a run folder.
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training:
+    env: tyro.conf.Positional[str] = ""  # An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`.
+    agent: Name = None  # ppo, which is the default, or your own as MODULE:CLASS. Its settings are flags too.
+    preset: Name = None  # Start from the settings of this other task.
+    config: Path | None = None  # A TOML file with any of these flags as keys. Flags win over it.
+    out: Path | None = None  # A new or empty folder. By default, a new one under runs/.
+    resume: bool = False  # Resume --out from its own settings, or else what this same command began.
+    num_workers: int = 0  # Processes that host a simulator's envs; 0 is this one.
+    env_option: Pairs = ()  # A keyword for fenv.make, such as gravity=3.7 or frame_skip=4. May be repeated.
+    env_options: Table = None
+    modules: Imports = ()  # A module that registers your env. May be repeated.
+    cpu_devices: OptionalCount = None  # Make JAX treat the CPU as this many devices.
+    settings: tyro.conf.Suppress[Any] = None
 
-    Args:
-        env: An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`.
-        config: A TOML file with any of these flags as keys. Flags win over it.
-        seed: Decides the networks, the episodes and the actions. By default 0.
-        out: A new or empty folder. By default, a new one under runs/.
-        resume: Go on with the run in --out, from its own settings, if there is one.
-        num_workers: Processes that host a simulator's envs; 0 is this one.
-        eval_every: Env steps between evaluations, of which the best policy is kept.
-        eval_episodes: Episodes of each evaluation, the final one included. By default 100.
-        checkpoint_seconds: The time between checkpoints. By default 60.
-        tensorboard: Also log for TensorBoard.
-        env_option: A keyword for fenv.make, such as gravity=3.7 or frame_skip=4. May be repeated.
-        modules: A module that registers your env. May be repeated.
-        data_parallel: Split the envs over all devices.
-        cpu_devices: Make JAX treat the CPU as this many devices.
-        distributed: Train data-parallel with the other processes of this SLURM or MPI job.
-        coordinator: Without such a job: where process 0 listens.
-        num_processes: Without such a job: how many take part.
-        process_id: Without such a job: which one this is, from 0.
-    """
-    check_range("--seed", seed or 0, 0, MAX_SEED)
-    check_range("--eval-episodes", 1 if eval_episodes is None else eval_episodes, 1, MAX_EPISODES)
-    use_cpu_devices(cpu_devices)
-    if distributed := distributed or (coordinator, num_processes, process_id) != (None, None, None):
-        join_processes(coordinator, num_processes, process_id)
-    import_modules(modules)
-    options, settings = parse_env_options(env_option, env_options), given_settings(overrides)
+    def starting_point(self, run: runs.Run | None) -> tuple[Agent, str, dict[str, Any]]:
+        """The agent, the env's id and more keywords of `fit`: from the flags, over a stored run or else the preset."""
+        for name in self.modules:
+            import_module(name)
+        agent_class = stored_agent(run) if run and not self.agent else agent_named(self.agent or "ppo")
+        given, options = (
+            given_settings(self.settings, agent_class),
+            parse_env_options(self.env_option, self.env_options),
+        )
+        workers, imports = {"num_workers": self.num_workers}, {"imports": list(self.modules)} if self.modules else {}
+        if run:
+            env = stored.env_id_of(run, self.env or None, "as the first argument")
+            known = {name: value for name, value in run.settings.items() if name in vars(self.settings)}
+            options = stored.env_options_of(run, env, options) | workers
+            return agent_class(**from_json(known, given)), env, {"env_options": options, "metadata": imports}
+        if not self.env:
+            raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
+        preset = preset_of(
+            agent_class, self.preset or self.env, None, options | workers | {"num_envs": given.get("num_envs")}
+        )
+        if self.preset and preset.source.startswith("a guess"):
+            warnings.warn(f"--preset {self.preset} is {preset.source}.", stacklevel=1)
+        masks = {"action_mask": "auto"} if self.env.startswith(("gymnasium/", "gym/")) else {}
+        metadata = {"preset": preset.source, "not_carried_over": preset.not_carried_over, **imports}
+        keywords = {"env_options": masks | preset.env_options | options | workers, "metadata": metadata}
+        return agent_class(**preset.settings | given), self.env, keywords
 
-    flags = zip(runs.REPORTING, (eval_every, eval_episodes, checkpoint_seconds, tensorboard or None), strict=True)
-    reporting: dict[str, Any] = {name: value for name, value in flags if value is not None}
 
-    out = runs.choose_folder(out, runs.default_stem(env, seed or 0), resume)
-    if resume and out and runs.exists(out):
-        run = runs.read(out)
-        if missing := [name for name in ENCODERS if name in run.encoders and name not in settings]:
-            raise ValueError(f"A run folder holds no code. Repeat --{missing[0].replace('_', '-')} MODULE:CLASS.")
-        env, seed = stored.env_id_of(run, env or None, "as the first argument"), run.seed if seed is None else seed
-        ppo, options = run.ppo.replace(**settings), stored.env_options_of(run, env, options)
-        reporting = run.reporting | reporting
-    else:
-        ppo, options = from_preset(env, settings, options)
-    result = fitting.fit(
-        ppo,
-        env,
-        out,
-        seed=seed or 0,
-        resume=resume,
-        env_options=options | {"num_workers": num_workers},
-        data_parallel=data_parallel or distributed,
-        **reporting,
-    )
-    if jax.process_index() == 0:
-        print(json.dumps(result.summary, indent=2))
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(Training):
+    seed: OptionalCount = None  # Decides the networks, the episodes and the actions. By default 0.
+    eval_every: OptionalCount = None  # Env steps between evaluations, of which the best policy is kept.
+    eval_episodes: OptionalCount = None  # Episodes of each evaluation, the final one included. By default 100.
+    eval_env: Name = None  # Another id to evaluate in, such as the task without its noise and penalties.
+    eval_env_option: Pairs = ()  # A keyword for making the env to evaluate in. May be repeated.
+    eval_env_options: Table = None
+    checkpoint_seconds: Seconds = None  # The time between checkpoints. By default 60.
+    tensorboard: bool = False  # Also log for TensorBoard.
+    data_parallel: bool = False  # Split the envs over all devices.
+    distributed: bool = False  # Train data-parallel with the other processes of this SLURM or MPI job.
+    coordinator: Name = None  # Without such a job: the HOST:PORT where process 0 listens.
+    num_processes: OptionalCount = None  # Without such a job: how many take part.
+    process_id: OptionalCount = None  # Without such a job: which one this is, from 0.
+
+    def run(self) -> None:
+        use_cpu_devices(self.cpu_devices)
+        job = self.coordinator, self.num_processes, self.process_id
+        if distributed := self.distributed or job != (None, None, None):
+            join_processes(*job)
+        out = self.out and self.out.expanduser()
+        run = runs.read(out) if self.resume and out and runs.exists(out) else None
+        agent, env, keywords = self.starting_point(run)
+        flags = vars(self) | {"tensorboard": self.tensorboard or None}
+        given = {name: flags[name] for name in (*runs.REPORTING, "seed") if flags[name] is not None}
+        given["eval_env_options"] = parse_env_options(self.eval_env_option, self.eval_env_options)
+        if run:
+            given = (
+                {"seed": run.seed}
+                | run.reporting
+                | given
+                | stored.evaluation_of(run, self.eval_env, given["eval_env_options"])
+            )
+        with stored.hinting_imports(run, self.modules):
+            result = fit(
+                agent, env, out, resume=self.resume, data_parallel=self.data_parallel or distributed, **keywords | given
+            )
+        if jax.process_index() == 0:
+            print(json.dumps(result.summary, indent=2))

@@ -62,7 +62,9 @@ class Actor(fenv.Policy):
 
     def config(self) -> dict[str, Any]:
         """The keywords of `create` that give an actor of this shape."""
-        layers = {name: getattr(self.network, name) for name in ("hidden_sizes", "activation", "layer_norm", "memory_size")}
+        layers = {
+            name: getattr(self.network, name) for name in ("hidden_sizes", "activation", "layer_norm", "memory_size")
+        }
         code = {"actor_encoder": self.network.encoder, "actor_network": self.network.module}
         code["distribution"] = None if self.head.continuous is Normal else self.head.continuous  # type: ignore[assignment]
         return layers | self.roles.keys() | {"raw_keys": self.roles.raw} | code
@@ -88,7 +90,9 @@ class Actor(fenv.Policy):
     def observe_parts(self, parts: Parts, valid: jax.Array, axis_name: AxisName) -> tuple[Self, jax.Array]:
         normalizers, outliers = {}, jnp.int32(0)
         for part in self.roles.parts:
-            normalizers[part.name], found = part.observe(self.normalizers[part.name], parts[part.name], valid, axis_name)
+            normalizers[part.name], found = part.observe(
+                self.normalizers[part.name], parts[part.name], valid, axis_name
+            )
             outliers += found
         return self.replace(normalizers=normalizers), outliers
 

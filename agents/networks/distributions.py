@@ -70,7 +70,9 @@ class Distribution(NamedTuple):
 
     def log_prob(self, action: RawAction) -> jax.Array:
         chosen = action.choices[:, None] == jnp.arange(self.log_probs.shape[1], dtype=jnp.int32)[None]
-        return self.continuous.log_prob(action.continuous) + _across(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
+        return (
+            self.continuous.log_prob(action.continuous) + _across(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
+        )
 
     def entropy(self) -> jax.Array:
         return self.continuous.entropy() - _across(jnp.add, jnp.exp(self.log_probs) * self.log_probs).sum()

@@ -87,7 +87,9 @@ class Part:
         if not self.is_image:
             return merge(normalizer, jax.vmap(encode)(values), where)
         # One step at a time, so that a rollout's images are never held as floats.
-        normalizer, outliers = jax.lax.scan(lambda n, step: merge(n, encode(step[0]), step[1]), normalizer, (values, where))
+        normalizer, outliers = jax.lax.scan(
+            lambda n, step: merge(n, encode(step[0]), step[1]), normalizer, (values, where)
+        )
         return normalizer, outliers.sum(dtype=jnp.int32)
 
 

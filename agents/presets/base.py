@@ -1,19 +1,17 @@
 """The `Preset` record, and how to fit one to another number of envs."""
 
-import dataclasses
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _MIN_MINIBATCH_SIZE = 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Preset:
+class Preset(NamedTuple):
     """Where training on a task starts from.
 
     Attributes:
-        settings: PPO's fields and their values.
+        settings: The agent's fields and their values.
         env_options: Keywords for `fenv.make`.
         source: Where the settings came from, as a phrase to print.
         not_carried_over: What the source does and these settings do not.
@@ -23,12 +21,6 @@ class Preset:
     env_options: dict[str, Any]
     source: str
     not_carried_over: tuple[str, ...] = ()
-
-    @property
-    def ppo(self) -> dict[str, Any]:
-        """`settings`, less what PPO has no field for yet."""
-        new = ("critic_hidden_sizes", "clip_range_vf", "share_encoder", "stagger_episodes", "reward_scale")
-        return {name: "elu" if value == "swish" else value for name, value in self.settings.items() if name not in new}
 
 
 def read_table(name: str) -> dict[str, Any]:
@@ -48,8 +40,7 @@ def scaled_for_cpu(preset: Preset, num_envs: int) -> Preset:
     if published <= num_envs:
         return preset
     preset = with_num_envs(preset, num_envs)
-    return dataclasses.replace(
-        preset,
+    return preset._replace(
         settings=preset.settings | {"total_steps": total_steps * num_envs // published},
         source=f"{preset.source}, scaled down for a CPU from {published:,} envs to {num_envs:,}",
     )
@@ -64,4 +55,4 @@ def with_num_envs(preset: Preset, num_envs: Any) -> Preset:
     sequences = samples // settings.get("sequence_length", settings["num_steps"] if "memory_size" in settings else 1)
     most = max(1, min(settings["num_minibatches"], samples // _MIN_MINIBATCH_SIZE))
     minibatches = next(count for count in range(most, 0, -1) if sequences % count == 0)
-    return dataclasses.replace(preset, settings=settings | {"num_envs": num_envs, "num_minibatches": minibatches})
+    return preset._replace(settings=settings | {"num_envs": num_envs, "num_minibatches": minibatches})

@@ -1,4 +1,4 @@
-"""Pytrees on disk, as Orbax checkpoints of named arrays. A shelf is a folder of them, named by env steps."""
+"""Pytrees on disk, as Orbax checkpoints of named arrays. Each is a folder, named by its env steps."""
 
 import shutil
 import urllib.parse
@@ -25,19 +25,10 @@ class Checkpoint(NamedTuple):
         return int(self.path.name)
 
 
-def quoted(name: str) -> str:
-    """Keys of observations and states may hold slashes, which a store would take for folders."""
-    return urllib.parse.quote(name, safe="")
-
-
-def unquoted(name: str) -> str:
-    return urllib.parse.unquote(name)
-
-
 def _by_name(tree: Any) -> dict[str, Any]:
-    """A flat dict of a pytree's leaves, under names such as `actor.params.log_std`."""
+    """A flat dict of a pytree's leaves, under names such as `policy.params.log_std`."""
     named = jax.tree.leaves_with_path(tree)
-    return {quoted(jax.tree_util.keystr(path, simple=True, separator=".")): leaf for path, leaf in named}
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in named}
 
 
 def to_arrays(tree: Any) -> Arrays:
@@ -54,7 +45,7 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
         if array is None or np.shape(array) != held_as.shape:
             found = "is missing" if array is None else f"has shape {np.shape(array)}"
             raise ValueError(
-                f"In {checkpoint.path}, {unquoted(name)} {found}, but config.json implies "
+                f"In {checkpoint.path}, {name} {found}, but config.json implies "
                 f"{held_as.shape}. Use the env and the networks that the run was trained with."
             )
         value = jax.device_put(np.asarray(array, held_as.dtype))
@@ -68,7 +59,7 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
 def _checksum(arrays: Arrays) -> int:
     total = 0
     for name in sorted(arrays):
-        total = zlib.crc32(np.asarray(arrays[name]).tobytes(), zlib.crc32(name.encode(), total))
+        total = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8), zlib.crc32(name.encode(), total))
     return total
 
 
@@ -81,25 +72,27 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
-def on_shelf(shelf: Path) -> list[Path]:
+def finished(folder: Path) -> list[Path]:
     """The finished checkpoints, oldest first. One that is still being written has a longer name."""
-    return sorted((path for path in shelf.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
+    return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
-def save(shelf: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
+def save(folder: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
     """Write under another name, rename, and only then drop all but this and the `keep - 1` before it."""
-    path = shelf / str(env_steps)
+    path = folder / str(env_steps)
+    # Keys of observations and states may hold slashes, which Orbax would take for folders.
+    arrays = {urllib.parse.quote(name, safe=""): array for name, array in arrays.items()}
     try:
         with _checkpointer() as checkpointer:
             checkpointer.save(path.absolute(), arrays | {_CHECKSUM: np.array(_checksum(arrays), np.uint32)})
     except Exception as error:
-        reason = str(error).partition(" [")[0]
-        raise OSError(f"Cannot write {path}; earlier checkpoints are whole. Is the disk full? {reason}") from error
+        reason = f"{type(error).__name__}: {str(error).partition(' [')[0]}"
+        raise OSError(f"Cannot write {path} ({reason}). Earlier checkpoints are whole.") from error
     finally:
-        for unfinished in shelf.glob("*.orbax-checkpoint-tmp*"):
+        for unfinished in folder.glob("*.orbax-checkpoint-tmp*"):
             shutil.rmtree(unfinished, ignore_errors=True)
-    kept = [other for other in on_shelf(shelf) if int(other.name) <= env_steps][-keep:]
-    for other in set(on_shelf(shelf)) - set(kept):
+    kept = [other for other in finished(folder) if int(other.name) <= env_steps][-keep:]
+    for other in set(finished(folder)) - set(kept):
         shutil.rmtree(other)
 
 
@@ -108,13 +101,13 @@ def _read(path: Path) -> Checkpoint:
         arrays = dict(checkpointer.restore(path.absolute()))
     if _CHECKSUM in arrays and int(arrays.pop(_CHECKSUM)) != _checksum(arrays):
         raise ValueError("its checksum differs")
-    return Checkpoint(path, arrays)
+    return Checkpoint(path, {urllib.parse.unquote(name): array for name, array in arrays.items()})
 
 
-def newest(shelf: Path) -> Checkpoint | None:
+def newest(folder: Path) -> Checkpoint | None:
     """The newest checkpoint that can be read, or None if none was ever finished."""
     problems: list[str] = []
-    for path in reversed(on_shelf(shelf)):
+    for path in reversed(finished(folder)):
         try:
             checkpoint = _read(path)
         except Exception as error:
@@ -128,9 +121,9 @@ def newest(shelf: Path) -> Checkpoint | None:
     return None
 
 
-def set_aside_after(shelf: Path, env_steps: int) -> None:
-    """Rename the damaged checkpoints that `newest` passed over, so that they displace no sound one."""
-    for path in on_shelf(shelf):
+def set_aside_after(folder: Path, env_steps: int) -> None:
+    """Rename the damaged checkpoints that `newest` passed over, so that they displace no whole one."""
+    for path in finished(folder):
         if int(path.name) > env_steps:
             shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
             path.rename(aside)

@@ -1,8 +1,9 @@
-"""The actor as an ONNX model, checked against onnxruntime before it is written."""
+"""A policy as an ONNX model, checked against onnxruntime before it is written."""
 
 import json
 import logging
 import os
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +11,61 @@ import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
+from flax.traverse_util import unflatten_dict
 
 import fenv
-from fenv.spaces import Box
+from fenv.spaces import Box, Space
 
 from ..checks import import_extra
-from ..policy.actor import Actor
-from ..policy.observations import Part, parts_of
+from ..networks.actor import Actor, actor_in
+from ..networks.observations import Part, parts_of
 from .files import replace_file
 
 _OPSET = 18
-_MEMORY = "memory"
 # Of an action's or a memory's size, or of 1 if that is smaller.
 _TOLERANCE = 1e-4
 # Two choices can tie within rounding, and the runtimes may then pick differently.
 _TIES = 0.002
 
 
-def export_onnx(policy: fenv.Policy, path: str | os.PathLike) -> dict[str, Any]:
-    """Write the deterministic actor, from raw observations to env-ready actions.
+def export_onnx(policy: fenv.Policy, path: str | os.PathLike, observation_space: Space | None = None) -> dict[str, Any]:
+    """Write a deterministic policy, from raw observations to env-ready actions.
 
-    Returns the model's inputs and outputs in order, and the largest difference that the check saw.
+    A policy that is no `Actor` needs its `observation_space`. Returns the model's inputs and outputs in order, and the
+    largest difference that the check saw.
     """
-    if not isinstance(policy, Actor):
-        raise TypeError(f"Expected a policy from PPO.policy, fit or load_policy, got a {type(policy).__name__}.")
+    if isinstance(policy, Actor):
+        policy, parts = policy.replace(deterministic=True), policy.roles.named(policy.roles.actor + policy.roles.mask)
+    elif isinstance(policy, fenv.Policy) and observation_space is not None:
+        parts = parts_of(observation_space)
+    else:
+        raise TypeError(
+            f"Expected an Actor, or a fenv.Policy and its observation_space, got a {type(policy).__name__}."
+        )
     path = Path(path).expanduser()
     if path.suffix != ".onnx" or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: give a name that ends in .onnx, in a folder that exists.")
     runtime, converter = import_extra("onnxruntime", "onnx"), import_extra("jax2onnx", "onnx")
+    key, (memories, carry) = jax.random.key(0), jax.tree.flatten(policy.init())
 
-    parts = policy.roles.named(policy.roles.actor + policy.roles.mask)
-    actions = ["action" if not part.path else f"action/{part.name}" for part in parts_of(policy.head.layout)]
-    memory = [_MEMORY] if policy.network.memory_size else []
-    inputs, outputs = [part.name for part in parts] + memory, actions + [f"next_{name}" for name in memory]
-    if len({*inputs, *outputs}) < len(inputs + outputs):
-        raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
+    def step(*arrays: jax.Array) -> dict[str, jax.Array]:
+        if isinstance(policy, Actor) and parts[0].path:  # it indexes only the parts that it reads
+            obs = unflatten_dict({part.path: array for part, array in zip(parts, arrays, strict=False)})
+        else:
+            obs = jax.tree.structure(observation_space.tree() if observation_space else 0).unflatten(
+                arrays[: len(parts)]
+            )
+        memory, action, *_ = policy(carry.unflatten(arrays[len(parts) :]), key, obs)
+        return OrderedDict(_named("action", action) | _named("next_memory", memory))
 
     def act(*arrays: jax.Array) -> list[jax.Array]:
-        named = dict(zip(inputs, arrays, strict=True))
-        carry, distribution = policy.consider(arrays[-1] if memory else (), named)
-        return jax.tree.leaves((policy.head.to_env(distribution.mode()), carry))
+        return list(step(*arrays).values())
 
-    examples = _examples(policy, parts)
+    examples = _examples(policy, parts, memories)
+    inputs = [*(part.name for part in parts), *_named("memory", policy.init())]
+    outputs = list(jax.eval_shape(jax.vmap(step), *examples))
+    if len({*inputs, *outputs}) < len(inputs + outputs):
+        raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(jax.vmap(act))(*examples))
     model = _convert(converter, act, examples, inputs, outputs)
@@ -82,24 +96,36 @@ def _convert(converter: Any, function: Any, examples: list[np.ndarray], inputs: 
     return model
 
 
-def _examples(policy: Actor, parts: list[Part]) -> list[np.ndarray]:
+def _named(root: str, tree: Any) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path({root: tree})
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
+
+
+def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any]) -> list[np.ndarray]:
     """Observations spread as the normalisers have seen them, and memories."""
-    rng, count = np.random.default_rng(0), 32 if any(part.is_image for part in parts) else 1000
+    rng, count = np.random.default_rng(0), 32 if any(np.prod(part.space.shape) > 1000 for part in parts) else 1000
+    actor = actor_in(policy)
 
     def draw(part: Part) -> np.ndarray:
         shape, dtype, space = (count, *part.space.shape), part.example().dtype, part.space
         if not isinstance(space, Box):
             return rng.integers(space.low, space.high, shape, dtype, endpoint=True)
-        if part.name in policy.roles.mask or dtype == np.bool_:
+        if (actor and part.name in actor.roles.mask) or dtype == np.bool_:
             return (rng.random(shape) < 0.5).astype(dtype)
-        if part.is_image and dtype == np.uint8:
+        if dtype == np.uint8:
             return rng.integers(0, 256, shape, dtype)
-        normalizer = jax.device_get(policy.normalizers[part.name])
-        mean, variance = (x.mean() if part.is_image else x.reshape(shape[1:]) for x in jax.tree.leaves(normalizer)[:2])
-        return np.clip(rng.normal(mean, np.sqrt(variance), shape), space.low, space.high).astype(dtype)
+        seen = actor and actor.normalizers.get(part.name)
+        moments = (
+            (x.mean() if part.is_image else x.reshape(shape[1:]) for x in (seen.mean, seen.variance**0.5))
+            if seen
+            else (0, 1)
+        )
+        return rng.normal(*moments, shape).astype(dtype)
 
-    memory = rng.uniform(-1, 1, (count, policy.network.memory_size)).astype(np.float32)
-    return [draw(part) for part in parts] + ([memory] if memory.size else [])
+    return [
+        *map(draw, parts),
+        *(rng.uniform(-1, 1, (count, *np.shape(x))).astype(jnp.result_type(x)) for x in memories),
+    ]
 
 
 def _describe(names: list[str], arrays: list[np.ndarray]) -> list[dict[str, Any]]:

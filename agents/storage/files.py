@@ -1,20 +1,22 @@
 """Writing files so that a kill or a full disk leaves the old content, and users' text stays text."""
 
-import contextlib
 import csv
 import io
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+Parsed = TypeVar("Parsed")
 
 
 def replace_file(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("wb") as file:
+        draft.unlink(missing_ok=True)  # in a folder from elsewhere, it may be a link
+        with draft.open("xb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
@@ -25,6 +27,14 @@ def replace_file(path: Path, content: str | bytes) -> None:
 
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
     replace_file(path, json.dumps(data, indent=2) + "\n")
+
+
+def read_json(path: Path, parse: Callable[[Any], Parsed]) -> Parsed:
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise ValueError(f"Cannot read {path}: {reason}.") from error
 
 
 def without_nan(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -47,24 +57,3 @@ def _cell(value: Any) -> Any:
         return "" if math.isnan(value) else f"{value:.7g}"
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{value}" if is_formula else value
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Refuse a second writer. The lock ends with the process, however that ends."""
-    if os.name != "posix":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise FileExistsError(f"Another process is writing to {folder}. Wait for it, or stop it.") from None
-        except OSError:
-            pass  # some network drives have no locks
-        yield
-    finally:
-        os.close(descriptor)

@@ -1,33 +1,75 @@
-"""Reading what earlier formats stored."""
+"""Reading what run formats 1 and 2 and sweep format 1 stored. All of them held PPO."""
 
+import re
 from typing import Any
 
 import numpy as np
 
+import fenv
 from fenv.spaces import Space
 
-from ..policy.observations import parts_of
-from .checkpoints import Checkpoint, quoted
+from ..networks.observations import layout_of, parts_of
+from .checkpoints import Arrays, Checkpoint
+
+_ACTOR = ("hidden_sizes", "activation", "memory_size", "actor_encoder")
+_ROLES = ("actor_keys", "critic_keys", "image_keys", "image_layout", "mask_keys", "raw_keys")
+_RENAMED = {"episodes.spoilt": "episodes.diverged", "carry.0": "carry.actor", "carry.1": "carry.critic"}
 
 
-def current_settings(settings: dict[str, Any], version: int, observation_space: Space) -> dict[str, Any]:
-    if version > 1:
-        return settings
-    # Format 1 fed the whole observation to both MLPs, whatever its parts were called.
-    everything = [part.name for part in parts_of(observation_space)]
-    return settings | {"actor_keys": everything, "critic_keys": everything, "image_keys": [], "mask_keys": []}
+def current_config(config: dict[str, Any]) -> dict[str, Any]:
+    if config["format_version"] > 2:
+        return config
+    settings, parts = dict(config["ppo"]), parts_of(fenv.spaces.from_json(config["observation_space"]))
+    if config["format_version"] == 1:  # both MLPs saw the whole observation, whatever its parts were called
+        everything = [part.name for part in parts]
+        settings |= {"actor_keys": everything, "critic_keys": everything, "image_keys": [], "mask_keys": []}
+    settings |= {name: {"code": settings[name]} for name in ("actor_encoder", "critic_encoder") if settings.get(name)}
+    images = {part.name: part.space.shape for part in parts if part.name in settings["image_keys"]}
+    settings["image_layout"] = [f"{name}={layout_of(len(shape), _row_axis(shape))}" for name, shape in images.items()]
+    policy = {name: settings[name] for name in _ACTOR + _ROLES if name in settings}
+    return config | {"agent": "ppo", "settings": settings, "policy": policy, "metadata": {"may_be_a_subclass": True}}
+
+
+def _row_axis(shape: tuple[int, ...]) -> int:
+    return max(range(len(shape) - 1), key=lambda axis: min(shape[axis : axis + 2]))
 
 
 def current_checkpoint(checkpoint: Checkpoint, observation_space: Space) -> Checkpoint:
-    """Format 1 had one normaliser for the flattened observation, and no adaptive learning rate."""
+    """The content tells a checkpoint's format, since a resumed folder has a new config beside old checkpoints."""
     old = checkpoint.arrays
-    if "actor.normalizer.mean" not in old:
+    if "population.ppo.gamma" in old:
+        arrays = {name.replace("population.ppo.", "population.agent."): value for name, value in old.items()}
+        added = {"log.outliers": 0 * old["log.episodes"], "population.stalled": 0 * old["population.episodes"]}
+        return checkpoint._replace(arrays=_current_state(arrays) | added)
+    if not any(name.startswith("actor.") for name in old):
         return checkpoint
-    arrays, start = old | {"rate_scale": np.ones((), np.float32)}, 0
+    arrays = _current_state(_split_normalizer(old, observation_space) if "actor.normalizer.mean" in old else old)
+    policy = {re.sub("^actor", "policy", name): value for name, value in arrays.items() if name.startswith("actor.")}
+    return checkpoint._replace(arrays=policy | {f"state.{name}": value for name, value in arrays.items()})
+
+
+def _split_normalizer(old: Arrays, observation_space: Space) -> Arrays:
+    """Format 1 had one normaliser for the flattened observation, and no adaptive learning rate."""
+    arrays, end = old | {"rate_scale": np.ones((), np.float32)}, 0
     for part in parts_of(observation_space):
-        end = start + part.num_statistics
+        start, end = end, end + part.num_statistics
         for field in ("mean", "variance", "count", "enabled"):
             value = old[f"actor.normalizer.{field}"]
-            arrays[quoted(f"actor.normalizers.{part.name}.{field}")] = value[start:end] if np.ndim(value) else value
-        start = end
-    return checkpoint._replace(arrays=arrays)
+            arrays[f"actor.normalizers.{part.name}.{field}"] = value[start:end] if np.ndim(value) else value
+    return arrays
+
+
+def _current_state(old: Arrays) -> Arrays:
+    arrays = dict(old)
+    for name, value in old.items():
+        stem = name.rpartition(".")[0]
+        arrays |= {name.replace(*pair): value for pair in _RENAMED.items() if name.endswith(pair[0])}
+        if name.endswith("episodes.spoilt"):
+            arrays[f"{stem}.partial"] = np.zeros_like(value)
+        if name.endswith(".enabled"):  # constant inputs were amplified
+            arrays[f"{stem}.min_std"] = np.zeros_like(value, np.float32)
+        if name.endswith("head.low"):  # any two finite bounds set the scale
+            is_bounded = np.isfinite(value) & np.isfinite(old[f"{stem}.high"])
+            low, high = np.where(is_bounded, value, -1), np.where(is_bounded, old[f"{stem}.high"], 1)
+            arrays |= {f"{stem}.center": high / 2 + low / 2, f"{stem}.scale": high / 2 - low / 2}
+    return arrays

@@ -1,11 +1,15 @@
 """The learning curve, and what all plots share."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from .files import replace_file
+
+_MAX_POINTS = 2000
 _EVALUATED = {"episode return": "eval_return_mean", "success rate": "eval_success_once"}
 
 
@@ -46,9 +50,9 @@ def plot_learning_curve(rows: Sequence[Mapping[str, Any]], title: str, path: Pat
             axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
             continue
         for index, name in enumerate(names):
-            values = np.array([row[name] for row in ended])
-            axes.plot(steps, values, ".", color=f"C{index}", alpha=0.3, markersize=4, clip_on=False)
-            axes.plot(steps, smooth(values, weights), color=f"C{index}", label=name.replace("_", " "))
+            x, values, smoothed = curve(steps, np.array([row[name] for row in ended]), weights)
+            axes.plot(x, values, ".", color=f"C{index}", alpha=0.3, markersize=4, clip_on=False)
+            axes.plot(x, smoothed, color=f"C{index}", label=name.replace("_", " "))
         if evaluated := [row for row in rows if np.isfinite(row.get(_EVALUATED[label], np.nan))]:
             points = [row["env_steps"] for row in evaluated], [row[_EVALUATED[label]] for row in evaluated]
             axes.plot(*points, "o", color="black", markersize=4, label="evaluation", clip_on=False)
@@ -56,10 +60,18 @@ def plot_learning_curve(rows: Sequence[Mapping[str, Any]], title: str, path: Pat
             axes.set_ylim(-0.02, 1.02)
         if len(names) > 1 or evaluated:
             axes.legend(frameon=False)
-    figure.savefig(path)
+    save_figure(figure, path)
 
 
-def smooth(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A centred mean over about a twentieth of the run, in which every episode counts equally."""
-    window = np.ones(2 * (len(values) // 40) + 1)
-    return np.convolve(values * weights, window, "same") / np.convolve(weights, window, "same")
+def save_figure(figure: Any, path: Path) -> None:
+    figure.savefig(picture := io.BytesIO(), format="png")
+    replace_file(path, picture.getvalue())
+
+
+def curve(steps: np.ndarray, values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At most 2,000 steps, the weighted means there, and centred means over about a twentieth of the run."""
+    starts = np.arange(0, len(steps), -(-len(steps) // _MAX_POINTS))
+    totals, weights = np.add.reduceat(values * weights, starts), np.add.reduceat(weights, starts)
+    window = np.ones(2 * (len(starts) // 40) + 1)
+    smoothed = np.convolve(totals, window, "same") / np.convolve(weights, window, "same")
+    return np.maximum.reduceat(steps, starts), totals / weights, smoothed

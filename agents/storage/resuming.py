@@ -1,51 +1,76 @@
 """Going on with a stored run: what may change, and what is restored."""
 
 import contextlib
-import dataclasses
 import warnings
 from pathlib import Path
+from typing import Any
 
-from ..ppo import TrainState
-from . import checkpoints, runs
+from ..agent import Agent
+from ..settings import from_json, settings_of, to_json
+from . import checkpoints, metrics, runs
 from .checkpoints import Checkpoint
 from .runs import Run
 
-# The rest set a shape, or the meaning of something in the checkpoint.
-_MAY_CHANGE = {
-    *("total_steps", "num_epochs", "num_minibatches", "sequence_length", "learning_rate", "anneal_learning_rate"),
-    *("adaptive_kl", "gamma", "gae_lambda", "clip_range", "entropy_coef", "value_coef", "max_grad_norm", "target_kl"),
-    "bootstrap_terminations",
-}
+
+def inheriting(agent: Agent, stored: Run) -> Agent:
+    """An automatic setting keeps the value that the run gave it, whatever today's rule would."""
+    fixed = [name for name, one in settings_of(type(agent)).items() if not (one.may_change or one.is_code)]
+    automatic = {name: stored.settings.get(name) for name in fixed if getattr(agent, name) is None}
+    return agent.replace(**from_json(automatic, {}))
 
 
-def continued(folder: Path, stored: Run, given: Run, env_steps: int) -> Run:
-    """`given`, with a record of how it differs from `stored`. A difference that cannot be resumed is refused."""
+def differences(stored: Run, given: Run, agent_class: type[Agent]) -> dict[str, tuple[Any, Any]]:
+    """The former and the present value of all that differs. A class is known by its name, in whichever module."""
 
-    def facts(run: Run) -> dict:
+    def facts(run: Run) -> dict[str, Any]:
+        options = {name: value for name, value in run.env_options.items() if (name, value) != ("action_mask", "auto")}
+        env = {"env": run.env_id, "env_options": options} if given.env_id and stored.env_id else {}
         spaces = {"observation_space": run.observation_space, "action_space": run.action_space}
-        return {"env": run.env_id, "seed": run.seed, **spaces, **run.settings(), "env_options": run.env_options}
+        return {"agent": run.agent.rpartition(":")[2], **env, "seed": run.seed, **spaces, **defaults, **run.settings}
 
-    if not (given.env_id and stored.env_id):  # an env built by hand is known only by its spaces
-        given = dataclasses.replace(given, env_id=stored.env_id, env_options=stored.env_options)
-    before, after = facts(stored), facts(given)
-    changed = {name: value for name, value in before.items() if value != after[name]}
-    if refused := [name for name in changed if name not in {*_MAY_CHANGE, "env_options"}]:
-        differences = "; ".join(f"{name} was {before[name]!r}, and is now {after[name]!r}" for name in refused)
-        raise ValueError(f"Cannot resume {folder}: {differences}. Keep the former, or train into a new folder.")
-    record = [{"env_steps": env_steps, "former": changed}] if changed else []
-    return dataclasses.replace(given, changes=(*stored.changes, *record))
+    defaults = {name: to_json(one.default) for name, one in settings_of(agent_class).items()}
+    before, after = facts(stored), facts(Run.from_config(given.config()))
+    if stored.metadata.get("may_be_a_subclass") and agent_class.presets == stored.agent:
+        before["agent"] = after["agent"]
+    return {name: (before[name], value) for name, value in after.items() if value != before[name]}
 
 
-def restored(checkpoint: Checkpoint, fresh: TrainState, env_is_pure: bool) -> tuple[TrainState, bool]:
-    """The stored state, and whether its envs are the stored ones too. If not, they are those of `fresh`."""
-    state = checkpoints.from_arrays(checkpoint, runs.learnt(fresh))
+def refuse(folder: Path, changed: dict[str, tuple[Any, Any]]) -> None:
+    if changed:
+        told = "; ".join(f"{name} was {old!r:.200}, and is now {new!r:.200}" for name, (old, new) in changed.items())
+        raise ValueError(f"Cannot resume {folder}: {told}. Keep the former, or train into a new folder.")
+
+
+def continued(folder: Path, stored: Run, given: Run, agent_class: type[Agent]) -> tuple[Run, Checkpoint | None]:
+    """`given` with a record of how it differs from `stored`, and the checkpoint to go on from."""
+    changed, settings = differences(stored, given, agent_class), settings_of(agent_class)
+    allowed = {
+        "env_options",
+        *(name for name, one in settings.items() if one.may_change or name not in stored.settings),
+    }
+    refuse(folder, {name: pair for name, pair in changed.items() if name not in allowed})
+    checkpoint = runs.newest_checkpoint(folder / runs.CHECKPOINTS, stored.observation_space)
+    # A run's first update is saved at once.
+    if checkpoint is None and (len(metrics.read_rows(folder)) > 1 or (folder / "summary.json").exists()):
+        raise FileNotFoundError(f"Cannot resume {folder}: it has results, but no checkpoint. Train into a new folder.")
+    if not given.env_id:  # an env built by hand is known only by its spaces
+        given = given._replace(env_id=stored.env_id, env_options=stored.env_options)
+    record = {"env_steps": checkpoint.env_steps if checkpoint else 0, "former": {k: v[0] for k, v in changed.items()}}
+    metadata = {name: value for name, value in stored.metadata.items() if name != "may_be_a_subclass"} | given.metadata
+    return given._replace(changes=[*stored.changes, *[record] * bool(changed)], metadata=metadata), checkpoint
+
+
+def storable(state: Any, env_is_pure: bool) -> Any:
+    return state if env_is_pure else state.replace(rollout=None, episodes=None)
+
+
+def restored(checkpoint: Checkpoint, name: str, fresh: Any, env_is_pure: bool) -> Any:
+    """The state stored under `name`. Its `rollout` and `episodes` are None if the envs must restart."""
     if env_is_pure:
         with contextlib.suppress(ValueError):  # it holds none, or new options have changed their state's layout
-            return checkpoints.from_arrays(checkpoint, fresh), True
-    reason = (
-        "The checkpoint holds no envs like these, so they"
-        if env_is_pure
-        else "A simulator cannot be stored, so the simulator"
-    )
+            return checkpoints.from_arrays(checkpoint, {name: fresh})[name]
+    state = checkpoints.from_arrays(checkpoint, {name: storable(fresh, False)})[name]
+    reason = "A simulator cannot be stored, so the simulator"
+    reason = "The checkpoint holds no envs like these, so they" if env_is_pure else reason
     warnings.warn(f"{reason} restarted with new episodes: the result will differ from an unbroken run's.", stacklevel=2)
-    return state.replace(rollout=fresh.rollout, episodes=fresh.episodes), False
+    return state

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.plots import count_steps, panels, smooth
+from ..storage.plots import count_steps, curve, panels, save_figure
 from .results import SweepResult, label
 
 _NAMED_CURVES = 6
@@ -17,21 +17,21 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     num_seeds = result.scores.shape[-1]
     for row in result.ranking:
         curves = result.curves[row["point"] * num_seeds :][:num_seeds]
-        episodes = np.sum([curve["episodes"] for curve in curves], axis=0)
-        totals = np.nansum([curve["episode_return"] * curve["episodes"] for curve in curves], axis=0)
+        episodes = np.sum([one["episodes"] for one in curves], axis=0)
+        totals = np.nansum([one["episode_return"] * one["episodes"] for one in curves], axis=0)
         if not (ended := episodes > 0).any():
             continue
-        line = curves[0]["env_steps"][ended], smooth(totals[ended] / episodes[ended], episodes[ended])
+        line = curve(curves[0]["env_steps"][ended], totals[ended] / episodes[ended], episodes[ended])[::2]
         if row["rank"] > _NAMED_CURVES:
             axes.plot(*line, color="0.8", linewidth=0.8, zorder=1)
         else:
             settings = "\n    ".join(f"{name} {label(value)}" for name, value in result.points[row["point"]].items())
             axes.plot(*line, label=f"{row['rank']}. {settings}".replace("$", r"\$"), zorder=2 + 1 / row["rank"])
-    count_steps(axes, max(curve["env_steps"][-1] for curve in result.curves))
+    count_steps(axes, max(one["env_steps"][-1] for one in result.curves))
     axes.set_ylabel("episode return")
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside right center", frameon=False, fontsize=8)
-    figure.savefig(path)
+    save_figure(figure, path)
 
 
 def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> None:
@@ -53,7 +53,7 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
         axes.set_xlabel(name, parse_math=False)
         axes.set_ylabel(metric)
     figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
-    figure.savefig(path)
+    save_figure(figure, path)
 
 
 def _is_logarithmic(values: Any) -> bool:
@@ -81,10 +81,10 @@ def plot_lineage(result: SweepResult, title: str, path: Path) -> None:
         ancestors[update], member = member, result.curves[member]["parent"][update]
     figure, all_axes = panels(title, len(names))
     for axes, name in zip(all_axes, names, strict=True):
-        values = np.stack([curve[f"setting/{name}"] for curve in result.curves], axis=1)
+        values = np.stack([one[f"setting/{name}"] for one in result.curves], axis=1)
         axes.step(steps, values, where="post", color="0.8", linewidth=0.8)
         axes.step(steps, values[np.arange(len(steps)), ancestors], where="post", label="the best member's ancestry")
         axes.set(ylabel=name, yscale="log" if _is_logarithmic(values) else "linear")
         count_steps(axes, steps[-1])
     all_axes[0].legend(frameon=False)
-    figure.savefig(path)
+    save_figure(figure, path)

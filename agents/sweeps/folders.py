@@ -1,74 +1,54 @@
 """A sweep's folder. docs/sweeps.md describes the format; reading one never runs code from it."""
 
-import json
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-from ..storage import runs
-from ..storage.files import csv_text, replace_file, write_json
-from ..storage.logbook import Logbook, rows_of
+from ..agent import Agent
+from ..settings import to_json
+from ..storage import checkpoints, resuming, runs
+from ..storage.files import csv_text, read_json, replace_file, write_json
+from ..storage.metrics import MetricsLogger, rows_of
 from .figures import plot_curves, plot_lineage, plot_scores
 from .results import Outcome, SweepResult, label
-from .space import Point
 
-PLAN = "sweep.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
-def shelf(folder: Path | None, wave: int) -> Path | None:
-    return folder and folder / "waves" / str(wave)
+class Plan(NamedTuple):
+    """What sweep.json holds. The seed of `run` is the search's. Waves keep their sizes on any machine."""
 
+    run: runs.Run
+    points: list[dict[str, Any]]
+    seeds: list[int]
+    pbt_every: int | None
+    metric: str
+    eval_episodes: int
+    wave_sizes: list[int]
 
-def plan_of(run: runs.Run, points: list[Point], search: dict[str, Any], sizes: list[int]) -> dict[str, Any]:
-    plan = {
-        "sweep_format_version": FORMAT_VERSION,
-        "run": runs.config_of(run),
-        "points": [{name: runs.plain(value) for name, value in point.items()} for point in points],
-        **{name: runs.plain(value) for name, value in search.items()},
-        "wave_sizes": sizes,
-    }
-    return json.loads(json.dumps(plan))
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        def parse(plan: dict[str, Any]) -> Self:
+            if (version := plan["sweep_format_version"]) not in range(1, FORMAT_VERSION + 1):
+                raise ValueError(f"its format is {version!r}, and this fenv reads to {FORMAT_VERSION}. Upgrade fenv")
+            plan |= {"run": runs.Run.from_config(plan["run"]), "wave_sizes": [int(size) for size in plan["wave_sizes"]]}
+            return cls(*(plan[name] for name in cls._fields))
 
+        return read_json(path, parse) if (path := folder / "sweep.json").is_file() else None
 
-def write_plan(folder: Path, plan: dict[str, Any]) -> None:
-    runs.check_free(folder, PLAN)
-    write_json(folder / PLAN, plan)
-
-
-def read_plan(folder: Path) -> dict[str, Any] | None:
-    if not (path := folder / PLAN).is_file():
-        return None
-    try:
-        plan = json.loads(path.read_bytes())
-        if (version := plan["sweep_format_version"]) != FORMAT_VERSION:
-            raise ValueError(
-                f"its sweep_format_version is {version!r}, and this fenv reads {FORMAT_VERSION}. Upgrade fenv"
-            )
-        _facts(plan)
-        return plan | {"wave_sizes": [int(size) for size in plan["wave_sizes"]]}
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ValueError(
-            f"Cannot read {path}: {f'it lacks {error}' if isinstance(error, KeyError) else error}."
-        ) from error
-
-
-def _facts(plan: dict[str, Any]) -> dict[str, Any]:
-    run = runs.run_from(plan["run"])
-    env = {name: getattr(run, name) for name in ("env_id", "env_options", "observation_space", "action_space")}
-    own = {name: plan[name] for name in ("points", "seeds", "pbt_every", "metric", "eval_episodes")}
-    return env | run.settings() | own | {"search_seed": run.seed}
-
-
-def check_same(folder: Path, stored: dict[str, Any], plan: dict[str, Any]) -> list[int]:
-    """The stored sizes of the waves, which hold even on a machine with another memory."""
-    before, after = _facts(stored), _facts(plan)
-    if changed := [name for name in before if before[name] != after[name]]:
-        differences = "; ".join(
-            f"{name} was {before[name]!r:.200}, and is now {after[name]!r:.200}" for name in changed
+    def write(self, folder: Path) -> None:
+        write_json(
+            folder / "sweep.json", {"sweep_format_version": FORMAT_VERSION, **self._asdict(), "run": self.run.config()}
         )
-        raise ValueError(f"Cannot resume {folder}: {differences}. Repeat the first command, or use a new folder.")
-    return stored["wave_sizes"]
+
+    def differences(self, stored: "Plan", agent_class: type[Agent]) -> dict[str, tuple[Any, Any]]:
+        own = {name: (getattr(stored, name), getattr(self, name)) for name in self._fields[1:-1]}
+        own = {name: (old, new) for name, (old, new) in own.items() if old != new}
+        return resuming.differences(stored.run, self.run, agent_class) | own
+
+
+def stored_points(points: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{name: to_json(value) for name, value in point.items()} for point in points]
 
 
 def _write_table(path: Path, rows: list[dict[str, Any]], columns: list[str] | None = None) -> None:
@@ -98,12 +78,17 @@ def write_best(folder: Path, run: runs.Run, winner: Outcome) -> None:
         return
     shutil.rmtree(draft := folder / "best.draft", ignore_errors=True)
     draft.mkdir()
-    env_steps = int(winner.env_steps[-1])
     runs.write_config(draft, run)
-    runs.save_checkpoint(draft, winner.state, env_steps)
-    log = Logbook(draft)
-    log.add(rows_of(winner.metrics, winner.env_steps.tolist(), winner.seconds))
-    log.close(run.env_id)
-    seconds = round(float(winner.seconds[-1]), 1)
-    runs.write_summary(draft, {"env_id": run.env_id, "env_steps": env_steps, **winner.scores, "seconds": seconds})
+    last = (rows := rows_of(winner.metrics))[-1]
+    checkpoints.save(draft / runs.CHECKPOINTS, last["env_steps"], runs.checkpoint_arrays(winner.agent, winner.state))
+    logger = MetricsLogger(draft)
+    logger.add(rows)
+    logger.close(run.env_id)
+    summary = {
+        "env_id": run.env_id,
+        "env_steps": last["env_steps"],
+        **winner.scores,
+        "seconds": round(last["seconds"], 1),
+    }
+    runs.write_summary(draft, summary)
     draft.rename(best)

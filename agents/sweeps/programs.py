@@ -1,6 +1,7 @@
-"""The compiled programs of a wave: PPO's own functions, under vmap and spread over the local devices."""
+"""The compiled programs of a wave: an agent's own functions, under vmap and spread over the local devices."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 
 import fenv
 
-from ..ppo import PPO, Metrics, TrainState, restarted
-from ..training.chunks import repeat
-from ..training.scoring import evaluation_key
+from ..agent import Agent, Metrics
+from ..training import scoring
+from ..training.loop import repeat
 from ..training.trainer import AXIS, SHARED, SPLIT
-from .evolution import Evolution, Population
+from .population import Population, PopulationBasedTraining
 from .waves import Wave
 
 
@@ -54,54 +55,55 @@ class Members(fenv.Struct):
             some = jax.shard_map(some, mesh=self.mesh, in_specs=(SHARED, SPLIT), out_specs=SPLIT, check_vma=False)
         return some(self.env, (self.env_leaves, self.seeds, *rows))
 
-    def spread(self, population: Population) -> Population:
+    def spread(self, population: Any) -> Any:
         """Under jit. Without it, a program's results could come back in another layout, which recompiles."""
         if self.mesh is None:
             return population
         return jax.lax.with_sharding_constraint(population, NamedSharding(self.mesh, SPLIT))
 
 
-def stacked_settings(wave: Wave) -> PPO:
-    return jax.tree.map(lambda *values: _stacked(values), *(slot.ppo for slot in wave.slots))
+def stacked_agents(wave: Wave) -> Agent:
+    return jax.tree.map(lambda *values: _stacked(values), *(slot.agent for slot in wave.slots))
 
 
 @jax.jit
-def init(members: Members, ppo: PPO) -> Population:
-    state = members.each(lambda env, seed, ppo: ppo.init(env, jax.random.key(seed)), ppo)
-    zeros = (jnp.zeros(len(members.seeds), dtype) for dtype in (bool, jnp.float32, jnp.int32))
-    return members.spread(Population(ppo, state, *zeros))
+def init(members: Members, agent: Agent) -> Population:
+    state = members.each(lambda env, seed, agent: agent.init(env, jax.random.key(seed)), agent)
+    zeros = (jnp.zeros(len(members.seeds), dtype) for dtype in (bool, jnp.int32, jnp.float32, jnp.int32))
+    return members.spread(Population(agent, state, *zeros))
 
 
-@jax.jit
+@functools.partial(jax.jit, donate_argnames="buffer")
 def advance(
-    members: Members, evolution: Evolution | None, population: Population, count: int
+    members: Members, pbt: PopulationBasedTraining | None, population: Population, buffer: Any, count: int
 ) -> tuple[Population, Metrics]:
+    sizes = math.prod(population.agent.batch_shape(members.env)), population.agent.num_updates(members.env)
+
     def update(population: Population) -> tuple[Population, Metrics]:
-        state, metrics = members.each(
-            lambda env, _, ppo, state: ppo.update(env, state), population.ppo, population.state
-        )
-        population = population.after(state, metrics)
-        if evolution is None:
+        state, metrics = members.each(lambda env, _, agent, s: agent.update(env, s), population.agent, population.state)
+        population = population.after(state, metrics, *sizes)
+        if pbt is None:
             return population, metrics
-        population, parents = evolution.step(population)
-        settings = {f"setting/{name}": getattr(population.ppo, name) for name in evolution.bounds}
+        population, parents = pbt.step(population)
+        settings = {f"setting/{name}": getattr(population.agent, name) for name in pbt.bounds}
         return population, metrics | settings | {"parent": parents}
 
-    population, metrics = repeat(update, population, count)
-    return members.spread(population), metrics
+    population, metrics = repeat(update, population.replace(state=population.state.replace(buffer=buffer)), count)
+    return members.spread(population.with_nan_diverged()), metrics
 
 
 @jax.jit
-def restart(members: Members, population: Population) -> Population:
-    state = members.each(lambda env, _, state: restarted(env, state), population.state)
-    return members.spread(population.replace(state=state))
+def new_episodes(members: Members, population: Population) -> dict[str, Any]:
+    fresh = members.each(
+        lambda env, _, agent, key: agent.init(env, jax.random.fold_in(key, 0)), population.agent, population.state.key
+    )
+    return members.spread({"rollout": fresh.rollout, "episodes": fresh.episodes})
 
 
-@functools.partial(jax.jit, static_argnames=("episodes", "num_envs"))
-def evaluate(members: Members, population: Population, episodes: int, num_envs: int) -> fenv.Evaluation:
-    def play(env: fenv.Env, seed: jax.Array, state: TrainState, diverged: jax.Array) -> fenv.Evaluation:
-        # A diverged member has no score. Its actions might be NaN, which a shared simulator must not get.
-        params = jax.tree.map(lambda leaf: jnp.where(diverged, 0, leaf), state.actor.params)
-        return fenv.evaluate(env, state.actor.replace(params=params), evaluation_key(seed), episodes, num_envs=num_envs)
+def play(members: Members, population: Population, *batch: int) -> fenv.Evaluation:
+    """It drives its own compiled steps, which `shard_map` cannot hold, so it uses one device."""
 
-    return members.each(play, population.state, population.diverged)
+    def one(env: fenv.Env, seed: jax.Array, agent: Agent, state: Any) -> fenv.Evaluation:
+        return scoring.play(env, agent.policy(state), seed, *batch)
+
+    return members.replace(mesh=None).each(one, population.agent, population.state)

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 import fenv
 
-from ..ppo import PPO, TrainState
+from ..agent import Agent
 from .space import Point
 
 _RESAMPLES = 2000
@@ -18,14 +19,12 @@ _ROWS_SHOWN = 20
 
 
 class Outcome(NamedTuple):
-    """One member's run. `point` and `ppo` are as they ended, which evolution may have changed."""
+    """One member's run. `point` and `agent` are as they ended, which PBT may have changed."""
 
     point: Point
     seed: int
-    ppo: PPO
-    state: TrainState
-    env_steps: np.ndarray
-    seconds: np.ndarray
+    agent: Agent
+    state: Any
     metrics: dict[str, np.ndarray]
     scores: dict[str, Any]
     score: float
@@ -88,9 +87,9 @@ def rank(points: Sequence[Point], scores: np.ndarray) -> list[dict[str, Any]]:
     """`scores` is `[points, seeds]`. A point with fewer diverged seeds goes first, whatever the others scored."""
     rows = []
     for number, (point, row) in enumerate(zip(points, scores, strict=True)):
-        sound = row[np.isfinite(row)]
+        finite = row[np.isfinite(row)]
         rows.append(
-            {"point": number, **point, **_estimate(sound), "seeds": len(row), "diverged": len(row) - len(sound)}
+            {"point": number, **point, **_estimate(finite), "seeds": len(row), "diverged": len(row) - len(finite)}
         )
     rows.sort(key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
     return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
@@ -99,10 +98,24 @@ def rank(points: Sequence[Point], scores: np.ndarray) -> list[dict[str, Any]]:
 def lineage_of(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:
     """A row for each time that a member took over another's weights, with the settings that it went on with."""
     rows = [
-        {"env_steps": int(outcome.env_steps[update]), "member": number, "parent": int(parents[update])}
+        {"env_steps": int(outcome.metrics["env_steps"][update]), "member": number, "parent": int(parents[update])}
         | {name: float(f"{outcome.metrics[f'setting/{name}'][update]:.6g}") for name in outcome.point}
         for number, outcome in enumerate(outcomes)
         if (parents := outcome.metrics.get("parent")) is not None
         for update in np.flatnonzero(parents != number)
     ]
     return sorted(rows, key=lambda row: row["env_steps"])
+
+
+def result_of(
+    outcomes: list[Outcome], shape: tuple[int, ...], folder: Path | None
+) -> tuple[SweepResult, Outcome | None]:
+    """With the best member, if any has a score."""
+    scores, num_seeds = np.array([outcome.score for outcome in outcomes]).reshape(-1, shape[-1]), shape[-1]
+    points = [outcome.point for outcome in outcomes[::num_seeds]]
+    first = (ranking := rank(points, scores))[0]["point"]
+    winner = outcomes[first * num_seeds + int(np.nanargmax(scores[first]))] if np.isfinite(scores).any() else None
+    policy = winner and jax.device_put(winner.agent.policy(winner.state))
+    curves = [{name: values for name, values in one.metrics.items() if name != "seconds"} for one in outcomes]
+    best, lineage = winner and winner.point, lineage_of(outcomes)
+    return SweepResult(scores.reshape(shape), points, ranking, best, policy, curves, lineage, folder), winner

@@ -1,8 +1,8 @@
-"""Training one wave in chunks, with checkpoints between them, and evaluating it."""
+"""Training one wave, with its checkpoints, and evaluating it."""
 
-import contextlib
 import dataclasses
-import time
+import functools
+import math
 import warnings
 from pathlib import Path
 from typing import Any
@@ -13,123 +13,109 @@ from tqdm import tqdm
 
 import fenv
 
-from ..storage import checkpoints
+from ..agent import Metrics, without_envs
+from ..storage import checkpoints, resuming, runs
 from ..storage.checkpoints import Checkpoint
-from ..storage.runs import learnt
-from ..training.chunks import deferred_signals, next_count, raise_signal
-from ..training.scoring import evaluation_batch
+from ..training.loop import Log, Loop
+from ..training.scoring import play_all, summarize
 from . import programs
-from .evolution import Evolution, Population
+from .population import Population, PopulationBasedTraining
 from .programs import Members
+from .results import Outcome
+from .space import Point, agent_at
 from .waves import Wave
 
-_LOG = "log."
 
+class WaveLoop(Loop):
+    def __init__(self, wave: Wave, pbt: PopulationBasedTraining | None, episodes: int, checkpoint_seconds: float):
+        _, agent, env, _ = wave.members[0]
+        super().__init__(agent, env, checkpoint_seconds)
+        self.wave, self._pbt, self._episodes, self._chunks = wave, pbt, episodes, list[Log]()
+        self._members, self._agents = Members.of(wave), programs.stacked_agents(wave)
+        self._eval_size = agent.batch_shape(env)[1] if env.unwrapped.num_envs else None
 
-@dataclasses.dataclass(frozen=True)
-class Finished:
-    """On the host, and without envs. The arrays of `log` are `[updates, members]`, but for `seconds`."""
+    def check(self) -> Population:
+        """The shapes. This raises what training would on being traced, without compiling or running anything."""
+        shapes = programs.init.eval_shape(self._members, self._agents)
+        programs.advance.trace(self._members, self._pbt, _with(shapes, buffer=None), shapes.state.buffer, 1)
+        return shapes
 
-    population: Population
-    log: dict[str, np.ndarray]
-    evaluation: fenv.Evaluation
-
-
-class WaveRun:
-    def __init__(self, wave: Wave, evolution: Evolution | None, shelf: Path | None, episodes: int):
-        self.wave, self._evolution, self._shelf, self._episodes = wave, evolution, shelf, episodes
-        self._members, self._settings = Members.of(wave), programs.stacked_settings(wave)
-        env, ppo = wave.members[0].env, wave.members[0].ppo
-        self._batch = ppo.batch_shape(env)[1] if env.unwrapped.num_envs else evaluation_batch(env, episodes)
-        self._chunks: list[dict[str, np.ndarray]] = []
-
-    def check(self) -> None:
-        """Raise what tracing would, without compiling or running anything."""
-        programs.advance.trace(
-            self._members, self._evolution, programs.init.eval_shape(self._members, self._settings), 1
-        )
-
-    def finish(self, bar: tqdm, checkpoint_seconds: float) -> Finished:
-        stored = checkpoints.newest(self._shelf) if self._shelf else None
-        if self._shelf:
-            checkpoints.set_aside_after(self._shelf, stored.env_steps if stored else 0)
-        if stored:
-            log = {name.removeprefix(_LOG): values for name, values in stored.arrays.items() if name.startswith(_LOG)}
-            self._chunks = [{checkpoints.unquoted(name): values for name, values in log.items()}]
-            bar.update(self._done * self.wave.batch * len(self.wave.members))
+    def finish(self, folder: Path | None, bar: tqdm) -> None:
+        """Train and evaluate, or read what of that `folder` holds. Only the host keeps the result."""
+        self._folder, self._bar = folder, bar
+        stored = folder and runs.newest_checkpoint(folder, self._members.env.observation_space)
+        if folder:
+            checkpoints.set_aside_after(folder, stored.env_steps if stored else 0)
+        self.start_at(0, 0)
+        self._population = self._restore(stored) if stored else fenv.run(programs.init, self._members, self._agents)
+        self.train()
+        self._population = jax.device_get(_with(self._population, rollout=None, episodes=None, buffer=None))
         if stored and "evaluation.returns" in stored.arrays:
-            return self._restore_finished(stored)
-        population = fenv.run(programs.init, self._members, self._settings)
-        population = self._restore(stored, population) if stored else population
-        population, evaluation = self._train(population, bar, checkpoint_seconds)
-        self._save(population=_without_envs(population), evaluation=evaluation)
-        return Finished(jax.device_get(_without_envs(population)), self._log(), jax.device_get(evaluation))
+            names = (f"evaluation.{field.name}" for field in dataclasses.fields(fenv.Evaluation))
+            self._evaluation = fenv.Evaluation(*map(stored.arrays.get, names))  # type: ignore[arg-type]
+            return
+        play = functools.partial(programs.play, self._members, self._population)
+        self._evaluation = play_all(play, [member.env for member in self.wave.members], self._episodes, self._eval_size)
+        self.save(evaluation=self._evaluation)
+
+    def outcome(self, row: int, point: Point, metric: str) -> Outcome:
+        member, own = self.wave.members[row], lambda leaf: leaf[row]
+        metrics = {name: values[:, row] if values.ndim > 1 else values for name, values in self._log.items()}
+        if self._pbt:
+            point = {name: float(f"{metrics[f'setting/{name}'][-1]:.6g}") for name in point}
+        scores = {} if self._population.diverged[row] else summarize(jax.tree.map(own, self._evaluation))
+        agent, state = agent_at(member.agent, point), jax.tree.map(own, self._population.state)
+        return Outcome(point, member.seed, agent, state, metrics, scores, scores.get(metric, math.nan))
+
+    def advance(self, count: int) -> Metrics:
+        inputs = _with(self._population, buffer=None), self._population.state.buffer, count
+        self._population, metrics = fenv.run(programs.advance, self._members, self._pbt, *inputs)
+        return metrics
+
+    def report(self, log: Log) -> None:
+        self._chunks.append(log)
+        self._bar.update((count := len(log["seconds"])) * self.batch * len(self.wave.members))
+        for update in range(self.done - count + 1, min(self.done + 1, self.total)) if self._pbt else ():
+            every = self._pbt.every  # type: ignore[union-attr]
+            if update % every == 0 and np.count_nonzero(self._log["episodes"][update - every : update].sum(0)) < 2:
+                warnings.warn(
+                    "A selection copied nothing, since too few episodes had ended. Raise pbt_every.", stacklevel=1
+                )
+
+    def save(self, **results: Any) -> None:
+        if self._folder:
+            state = resuming.storable(self._population.state, self._members.env.is_pure)
+            arrays = checkpoints.to_arrays(
+                {"population": self._population.replace(state=state), "log": self._log, **results}
+            )
+            # The evaluated wave is filed one step on, so that it never overwrites the last checkpoint.
+            checkpoints.save(self._folder, self.done * self.batch + bool(results), arrays, keep=1 if results else 2)
 
     @property
-    def _done(self) -> int:
-        return sum(len(chunk["seconds"]) for chunk in self._chunks)
-
-    def _log(self) -> dict[str, np.ndarray]:
-        self._chunks = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._chunks)]
+    def _log(self) -> Log:
+        if len(self._chunks) > 1:
+            self._chunks = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._chunks)]
         return self._chunks[0]
 
-    def _train(
-        self, population: Population, bar: tqdm, checkpoint_seconds: float
-    ) -> tuple[Population, fenv.Evaluation]:
-        """Train to the end, and evaluate. However that ends, the last whole chunk is saved."""
-        count, saved_at, saved = 1, time.monotonic(), self._done
-        origin = saved_at - (self._chunks[-1]["seconds"][-1] if self._chunks else 0)
-        try:
-            with deferred_signals() as signals:
-                while (left := self.wave.num_updates - self._done) > 0:
-                    count, before = min(count, left), time.monotonic() - origin
-                    population, metrics = fenv.run(programs.advance, self._members, self._evolution, population, count)
-                    seconds = np.linspace(before, time.monotonic() - origin, count + 1)[1:]
-                    chunk = {name: np.asarray(values)[:count].copy() for name, values in metrics.items()}
-                    self._chunks.append(chunk | {"seconds": seconds})
-                    bar.update(count * self.wave.batch * len(self.wave.members))
-                    count = next_count((seconds[-1] - before) / count)
-                    if time.monotonic() - saved_at > checkpoint_seconds:
-                        saved = self._done
-                        self._save(population=self._storable(population))
-                        saved_at = time.monotonic()
-                    raise_signal(max(signals, default=0))
-            return population, fenv.run(programs.evaluate, self._members, population, self._episodes, self._batch)
-        except BaseException:
-            if self._done > saved:
-                with contextlib.suppress(OSError):  # the error that stopped the wave says more
-                    self._save(population=self._storable(population))
-            raise
-
-    def _storable(self, population: Population) -> Population:
-        return population if self._members.env.is_pure else _without_envs(population)
-
-    def _save(self, **trees: Any) -> None:
-        if self._shelf:
-            arrays = checkpoints.to_arrays(trees | {_LOG.rstrip("."): self._log()})
-            # The finished wave is filed one step on, so that it never overwrites the last checkpoint.
-            is_finished = "evaluation" in trees
-            checkpoints.save(self._shelf, self._done * self.wave.batch + is_finished, arrays, 1 if is_finished else 2)
-
-    def _restore(self, stored: Checkpoint, fresh: Population) -> Population:
-        if self._members.env.is_pure:
-            population = checkpoints.from_arrays(stored, {"population": fresh})["population"]
-            return (
-                jax.device_put(population, jax.tree.map(lambda leaf: leaf.sharding, fresh))
-                if self._members.mesh
-                else population
-            )
-        warnings.warn("A simulator cannot be stored, so the simulator restarted with new episodes.", stacklevel=1)
-        population = checkpoints.from_arrays(stored, {"population": _without_envs(fresh)})["population"]
-        state = population.state.replace(rollout=fresh.state.rollout, episodes=fresh.state.episodes)
-        return fenv.run(programs.restart, self._members, population.replace(state=state))
-
-    def _restore_finished(self, stored: Checkpoint) -> Finished:
-        population = programs.init.eval_shape(self._members, self._settings)
-        evaluation = programs.evaluate.eval_shape(self._members, population, self._episodes, self._batch)
-        trees = checkpoints.from_arrays(stored, {"population": _without_envs(population), "evaluation": evaluation})
-        return Finished(jax.device_get(trees["population"]), self._log(), jax.device_get(trees["evaluation"]))
+    def _restore(self, stored: Checkpoint) -> Population:
+        log = {name.removeprefix("log."): values for name, values in stored.arrays.items() if name.startswith("log.")}
+        self.start_at(len(log["seconds"]), float(log["seconds"][-1]))
+        self._chunks = [log | {"env_steps": self.batch * np.arange(1, self.done + 1, dtype=np.int64)}]
+        self._bar.update(self.done * self.batch * len(self.wave.members))
+        # A setting that is newer than the checkpoint has the sweep's value.
+        stored = stored._replace(arrays=checkpoints.to_arrays({"population.agent": self._agents}) | stored.arrays)
+        shapes = programs.init.eval_shape(self._members, self._agents)
+        learnt = shapes.replace(state=without_envs(shapes.state))
+        population = checkpoints.from_arrays(stored, {"population": learnt})["population"]
+        if self.done == self.total:
+            return population
+        population = population.replace(
+            state=resuming.restored(stored, "population.state", shapes.state, self._members.env.is_pure)
+        )
+        if population.state.rollout is None:
+            population = _with(population, **fenv.run(programs.new_episodes, self._members, population))
+        return jax.jit(Members.spread)(self._members, population) if self._members.mesh else population
 
 
-def _without_envs(population: Population) -> Population:
-    return population.replace(state=learnt(population.state))
+def _with(population: Population, **fields: Any) -> Population:
+    return population.replace(state=population.state.replace(**fields))

@@ -1,4 +1,4 @@
-"""From a search space to its points, and from a point to a PPO and an env."""
+"""From a search space to its points, and from a point to an agent and an env."""
 
 import dataclasses
 import itertools
@@ -12,9 +12,9 @@ import numpy as np
 
 import fenv
 
+from ..agent import Agent
 from ..checks import check_count, suggest
-from ..ppo import PPO
-from ..ppo.settings import ENCODERS, WHOLE_NUMBERS
+from ..settings import Setting
 
 MAX_MEMBERS = 2**16
 ENV_PREFIX = "env."
@@ -44,14 +44,15 @@ class Range:
 
 
 def points_of(
-    space: Space, samples: int | None, sampler: str, seed: int, num_seeds: int = 1
+    space: Space, settings: dict[str, Setting], samples: int | None, sampler: str, seed: int, num_seeds: int = 1
 ) -> tuple[list[Point], tuple[int, ...]]:
     """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges."""
     if not isinstance(space, Mapping):
         points = _listed(space)
+        _check_names(points[0], settings)
         _check_size(len(points) * num_seeds)
         return points, (len(points),)
-    _check_names(space)
+    _check_names(space, settings)
     ranges = {name: values for name, values in space.items() if isinstance(values, Range)}
     grid = {name: _as_list(name, values) for name, values in space.items() if name not in ranges}
     if bool(ranges) != (samples is not None):
@@ -60,7 +61,8 @@ def points_of(
     counts = [check_count("samples", samples, most=MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
     _check_size(math.prod(shape) * num_seeds)
-    draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]
+    whole = {name for name, one in settings.items() if one.kind is int} | {f"{ENV_PREFIX}max_episode_steps"}
+    draws = _draws(ranges, whole, counts[0], sampler, seed) if ranges else [{}]
     points = [
         dict(zip(grid, values, strict=True)) | draw for values in itertools.product(*grid.values()) for draw in draws
     ]
@@ -77,17 +79,16 @@ def _listed(points: Any) -> list[Point]:
         raise TypeError(f"A search space is a dict of lists and ranges, or a list of dicts, but got {points!r}.")
     if any(point.keys() != points[0].keys() for point in points):
         raise ValueError(f"Every point must give the same settings, as the first does: {list(points[0])}.")
-    _check_names(points[0])
     return [{name: _plain(value) for name, value in point.items()} for point in points]
 
 
-def _check_names(names: Any) -> None:
-    known = [name for name in vars(PPO()) if name not in ENCODERS]
+def _check_names(names: Any, settings: dict[str, Setting]) -> None:
+    known = [name for name, one in settings.items() if not one.is_code]
     for name in names:
         if name not in known and not str(name).startswith(ENV_PREFIX):
             raise ValueError(
                 f"Cannot sweep {name!r}.{suggest(str(name), known)} "
-                f"Give a setting of PPO, or one of the env as {ENV_PREFIX}{name}."
+                f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
             )
 
 
@@ -104,7 +105,7 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return [_plain(value) for value in values]
 
 
-def _draws(ranges: dict[str, Range], count: int, sampler: str, seed: int) -> list[Point]:
+def _draws(ranges: dict[str, Range], whole: set[str], count: int, sampler: str, seed: int) -> list[Point]:
     if sampler not in SAMPLERS:
         raise ValueError(f"sampler is {sampler!r}, but must be one of {SAMPLERS}.")
     if sampler == "random":
@@ -115,19 +116,16 @@ def _draws(ranges: dict[str, Range], count: int, sampler: str, seed: int) -> lis
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # it prefers powers of 2
             shares = qmc.Sobol(len(ranges), seed=seed).random(count)
 
-    def value(name: str, share: float) -> float:
-        drawn = ranges[name].at(share)
-        return round(drawn) if name in (*WHOLE_NUMBERS, f"{ENV_PREFIX}max_episode_steps") else drawn
-
-    return [{name: value(name, share) for name, share in zip(ranges, row, strict=True)} for row in shares]
+    drawn = [{name: ranges[name].at(share) for name, share in zip(ranges, row, strict=True)} for row in shares]
+    return [{name: round(value) if name in whole else value for name, value in point.items()} for point in drawn]
 
 
 def env_settings(point: Point) -> dict[str, Any]:
     return {name.removeprefix(ENV_PREFIX): value for name, value in point.items() if name.startswith(ENV_PREFIX)}
 
 
-def ppo_at(ppo: PPO, point: Point) -> PPO:
-    return ppo.replace(**{name: value for name, value in point.items() if not name.startswith(ENV_PREFIX)})
+def agent_at(agent: Agent, point: Point) -> Agent:
+    return agent.replace(**{name: value for name, value in point.items() if not name.startswith(ENV_PREFIX)})
 
 
 def env_at(env: fenv.Env, point: Point) -> fenv.Env:

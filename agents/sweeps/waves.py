@@ -10,7 +10,8 @@ import numpy as np
 
 import fenv
 
-from ..ppo import PPO, footprint
+from .. import memory
+from ..agent import Agent
 
 # The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
 _SHARE_OF_MEMORY = 0.4
@@ -18,7 +19,7 @@ _SHARE_OF_MEMORY = 0.4
 
 class Member(NamedTuple):
     number: int
-    ppo: PPO
+    agent: Agent
     env: fenv.Env
     seed: int
 
@@ -36,21 +37,12 @@ class Wave:
     def slots(self) -> list[Member]:
         return self.members + self.members[:1] * (self.size - len(self.members))
 
-    @property
-    def batch(self) -> int:
-        """Env steps of one member's update."""
-        return math.prod(self.members[0].ppo.batch_shape(self.members[0].env))
-
-    @property
-    def num_updates(self) -> int:
-        return self.members[0].ppo.num_updates(self.members[0].env)
-
 
 def grouped(members: Sequence[Member]) -> list[list[Member]]:
     """Members whose settings and envs differ only in the values of leaves."""
     groups: dict[Any, list[Member]] = {}
     for member in members:
-        leaves, structure = jax.tree.flatten((member.ppo, member.env))
+        leaves, structure = jax.tree.flatten((member.agent, member.env))
         groups.setdefault((structure, tuple(map(np.shape, leaves))), []).append(member)
     return list(groups.values())
 
@@ -73,22 +65,22 @@ def _nearest_multiples(value: int, of: int) -> str:
 
 def wave_size(group: list[Member], max_members: int | None, may_pad: bool) -> int:
     """As many members as fit, spread evenly over the fewest waves. With `may_pad`, a multiple of the devices."""
-    _, ppo, env, _ = group[0]
-    _, num_envs = ppo.batch_shape(env)
-    needs = footprint.estimate(ppo, env, num_envs)
+    _, agent, env, _ = group[0]
+    _, num_envs = agent.batch_shape(env)
+    needs = agent.memory_needed(env, jax.eval_shape(jax.random.key, 0))
     if simulated := env.unwrapped.num_envs:
         if simulated % num_envs:
             raise ValueError(
                 f"Members of {num_envs} envs cannot split a simulator of {simulated}. Make it with num_envs="
-                f"{_nearest_multiples(simulated, num_envs)}, or leave the PPO's num_envs out."
+                f"{_nearest_multiples(simulated, num_envs)}, or leave the agent's num_envs out."
             )
         together = {purpose: size * (simulated // num_envs) for purpose, size in needs.items()}
-        footprint.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
+        memory.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
         return simulated // num_envs
-    footprint.check_fits(needs)
+    memory.check_fits(needs)
     # CPU devices share one memory.
     memories = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
-    fitting = memories * max(1, int(min(2**31, _SHARE_OF_MEMORY * footprint.capacity() / sum(needs.values()))))
+    fitting = memories * max(1, int(min(2**31, _SHARE_OF_MEMORY * memory.capacity() / sum(needs.values()))))
     most = min(fitting, max_members or fitting)
     if not may_pad:
         return evenly(len(group), most)

@@ -1,1 +1,1 @@
-"""`fit`: PPO's updates driven from Python, in chunks, on one device or several."""
+"""`fit`: an agent's updates driven from Python, in chunks, on one device or several."""

@@ -15,13 +15,16 @@ import jax
 
 import fenv
 
+from ..agent import DEFAULT_NUM_ENVS, Agent
 from ..checks import check_count, import_extra
-from ..ppo import PPO, TrainState
-from ..ppo.settings import DEFAULT_NUM_ENVS
-from ..storage import checkpoints, resuming, runs
-from ..storage.files import locked, without_nan
-from .loop import Plan, Training
-from .scoring import MAX_EPISODES, MAX_SEED
+from ..networks.actor import actor_in
+from ..networks.observations import parts_of
+from ..storage import checkpoints, folders, resuming, runs
+from ..storage.checkpoints import Checkpoint
+from ..storage.files import without_nan
+from .arguments import also_taking_ppo, check_seconds, identify
+from .running import RunLoop
+from .scoring import MAX_EPISODES, MAX_SEED, check_spaces
 from .trainer import Trainer, training_mesh
 
 
@@ -30,16 +33,14 @@ class Fit:
     """A finished run. `summary` is what summary.json holds."""
 
     folder: Path
-    policy: fenv.Policy
-    state: TrainState = dataclasses.field(repr=False)
+    policy: fenv.Policy = dataclasses.field(repr=False)
+    state: Any = dataclasses.field(repr=False)
     summary: dict[str, Any]
 
-    def __repr__(self) -> str:
-        return f"Fit(folder={str(self.folder)!r}, summary={self.summary})"
 
-
+@also_taking_ppo
 def fit(
-    ppo: PPO,
+    agent: Agent,
     env: fenv.Env | str,
     out: str | os.PathLike | None = None,
     *,
@@ -48,146 +49,149 @@ def fit(
     env_options: Mapping[str, Any] | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 100,
-    eval_env: fenv.Env | None = None,
+    eval_env: fenv.Env | str | None = None,
+    eval_env_options: Mapping[str, Any] | None = None,
     checkpoint_seconds: float = 60.0,
     tensorboard: bool = False,
     callback: Callable[[dict[str, Any]], object] | None = None,
     progress: bool = True,
     data_parallel: bool = False,
+    metadata: Mapping[str, Any] | None = None,
 ) -> Fit:
     """Train with progress, logs and checkpoints, evaluate, and leave a run folder.
 
     Args:
-        ppo: The settings.
+        agent: The algorithm and its settings.
         env: An env, or an id for `fenv.make`. The folder records an id, so that `fenv eval` can rebuild the env.
         out: A new or empty folder. By default, a new one under runs/.
         seed: Decides the networks, the episodes and the actions.
-        resume: Go on with the run in `out`, if there is one.
+        resume: Resume the run in `out`, or without `out` the newest with these same settings. If there is none, start.
         env_options: With an id, keywords for `fenv.make`.
         eval_every: Env steps between evaluations. The policy with the best mean return is kept.
         eval_episodes: Episodes of each evaluation, the final one included.
-        eval_env: Where to evaluate. By default in `env`, whose episodes then restart if it is a simulator.
+        eval_env: An env or an id to evaluate in. By default `env`, whose episodes then restart if it is a simulator.
+        eval_env_options: Keywords for making that env. If it has `env`'s id, they are added to `env_options`.
         checkpoint_seconds: The time between checkpoints.
         tensorboard: Also log to the folder's tensorboard/.
-        callback: Called with each row of metrics.csv, as a dict without the missing values.
-        progress: Show a progress bar.
+        callback: Called with each row of metrics.csv, as a dict without missing values. It may raise `StopTraining`.
+        progress: Say what is trained and where, and show a progress bar.
         data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included.
+        metadata: Anything to keep in config.json.
     """
-    started = time.monotonic()
-    if not isinstance(ppo, PPO):
-        raise TypeError(f"fit takes a PPO and then an env, but got {ppo!r} first.")
-    plan = Plan(
-        seed=check_count("seed", seed, most=MAX_SEED, least=0),
-        eval_every=check_count("eval_every", eval_every, most=2**53, least=0) if eval_every else None,
-        eval_episodes=check_count("eval_episodes", eval_episodes, most=MAX_EPISODES),
-        eval_env=eval_env,
-        checkpoint_seconds=check_seconds(checkpoint_seconds),
-        tensorboard=bool(tensorboard and import_extra("tensorboardX", "tensorboard")),
-        callback=callback,
-        progress=progress,
-    )
-    env_id, options = identify(env, env_options)
-    stem = runs.default_stem(env_id or type(env.unwrapped).__name__, plan.seed)  # type: ignore[union-attr]
-    folder = runs.choose_folder(out, stem, resume)
+    started, (env_id, options) = time.monotonic(), identify(agent, env, env_options)
+    seed = check_count("seed", seed, most=MAX_SEED, least=0)
+    eval_id, eval_options = identify(agent, eval_env or env, eval_env_options)
+    reporting = {
+        "eval_every": check_count("eval_every", eval_every, most=2**53, least=0) if eval_every else None,
+        "eval_episodes": check_count("eval_episodes", eval_episodes, most=MAX_EPISODES),
+        "eval_env": eval_env if isinstance(eval_env, str) else None,
+        "eval_env_options": eval_options,
+        "checkpoint_seconds": check_seconds(checkpoint_seconds),
+        "tensorboard": bool(tensorboard and import_extra("tensorboardX", "tensorboard")),
+    }
+    stem = f"{env_id or type(env.unwrapped).__name__}-seed{seed}"  # type: ignore[union-attr]
+    folder = None if out is None else Path(out).expanduser()
     stored = runs.read(folder) if resume and folder and runs.exists(folder) else None
     if folder and not stored:
-        runs.check_free(folder)
+        folders.check_free(folder)
 
     with contextlib.ExitStack() as stack:
-        trainer = _trainer(stack, ppo, env, options, data_parallel)
-        spaces = trainer.env.observation_space, trainer.env.action_space
-        reporting = {name: getattr(plan, name) for name in runs.REPORTING}
-        run = runs.Run(env_id, recorded(options), plan.seed, trainer.ppo, *spaces, reporting=reporting)
-        if stored and folder and trainer.leads:
-            stack.enter_context(locked(folder))
         # Whatever can be wrong with the settings shows here, before anything is written.
-        run, state, env_steps = _starting_point(trainer, run, folder, stored)
-        if trainer.leads:
-            folder = folder or runs.claim_default_folder(stem)
-            if not stored:
-                folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locked(folder))
-                runs.check_free(folder)
-            _prepare(folder, run, env_steps, is_finished=int(state.update_count) >= run.ppo.num_updates(trainer.env))
-        folder = folder or runs.latest_default_folder(stem)
-        if progress and trainer.leads:
-            print(f"Resuming {folder} at step {env_steps:,}" if stored else f"Training into {folder}", file=sys.stderr)
+        trainer = _trainer(stack, resuming.inheriting(agent, stored) if stored else agent, env, options, data_parallel)
+        agent, env, shapes = trainer.agent, trainer.env, trainer.shapes()
+        policy = jax.eval_shape(agent.policy, shapes)
+        run = runs.Run.of(agent, env, policy, env_id, options, seed)._replace(
+            reporting=reporting, metadata=dict(metadata or {})
+        )
+        if eval_id and (eval_env or eval_options):
+            size = min(reporting["eval_episodes"], agent.num_envs)
+            eval_env = stack.enter_context(fenv.make(eval_id, num_envs=size, **run.evaluation_options(options)))
+        assert not isinstance(eval_env, str)
+        _check_evaluation(env, eval_env, eval_every)
 
-        setting_up = time.monotonic() - started
-        training = Training(trainer, plan, folder, state, env_steps)
-        scores = training.finish(title=run.env_id or stem)
-        seconds = round(setting_up + training.seconds, 1)
-        summary = {"env_id": run.env_id, "env_steps": training.env_steps, **scores, "seconds": seconds}
-        if trainer.leads:
+        if resume and out is None:
+            folder = folders.latest_default(
+                stem, lambda one: not resuming.differences(runs.read(one), run, type(agent))
+            )
+            stored = folder and runs.read(folder)
+        checkpoint = None
+        if folder and stored:
+            stack.enter_context(
+                folders.writing(folder, is_new=False) if trainer.is_primary else contextlib.nullcontext()
+            )
+            run, checkpoint = resuming.continued(folder, stored, run, type(agent))
+        state, env_steps = _first_state(trainer, run, shapes, checkpoint), checkpoint.env_steps if checkpoint else 0
+        if trainer.is_primary:
+            folder = folder or folders.claim_default(stem)
+            stack.enter_context(contextlib.nullcontext() if stored else folders.writing(folder, is_new=True))
+            runs.write_config(folder, run)
+            checkpoints.set_aside_after(folder / runs.CHECKPOINTS, env_steps)
+            if int(state.update_count) < agent.num_updates(env):
+                (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
+        folder = folder or folders.latest_default(stem) or Path("runs")
+        start = f"Resuming {folder} at step {env_steps:,}" if stored else f"Training into {folder}"
+        lines, progress = [start, *describe(run, env, policy)], progress and trainer.is_primary
+        print(*lines, sep="\n", file=sys.stderr) if progress else None
+
+        setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env)
+        scores = loop.finish(callback, progress)
+        summary = {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores}
+        summary |= {
+            "eval_env_id": eval_id,
+            "eval_env_options": run.evaluation_options(run.env_options) if eval_id else {},
+        }
+        summary |= {"stopped_early": loop.done < loop.total, "seconds": round(setting_up + loop.seconds, 1)}
+        if trainer.is_primary:
             runs.write_summary(folder, summary)
-        return Fit(folder, training.policy, trainer.gathered(training.state), without_nan(summary))
+        return Fit(folder, loop.policy, trainer.gathered(loop.state), without_nan(summary))
 
 
-def check_seconds(value: Any) -> float:
-    if not (isinstance(value, int | float) and value >= 0):
-        raise ValueError(f"checkpoint_seconds is {value!r}, but must be a number of at least 0.")
-    return value
+def describe(run: runs.Run, env: fenv.Env, policy: Any) -> list[str]:
+    """What a user should know before training starts."""
+    lines = [fenv.describe_devices(env)]
+    lines += [f"Settings: {source}"] if (source := run.metadata.get("preset")) else []
+    lines += [f"Not carried over: {'; '.join(missing)}"] if (missing := run.metadata.get("not_carried_over")) else []
+    if (actor := actor_in(policy)) and (
+        unread := {one.name for one in parts_of(env.observation_space)} - {*actor.normalizers}
+    ):
+        lines.append(f"No network reads {sorted(unread)}. See actor_keys and critic_keys.")
+    return lines
 
 
-def identify(env: fenv.Env | str, env_options: Mapping[str, Any] | None) -> tuple[str, dict[str, Any]]:
-    """The id, which is empty for an env built by hand, and the keywords for `fenv.make`."""
-    if not isinstance(env, fenv.Env | str):
-        raise TypeError(f"Expected a fenv.Env or an id such as 'CartPole-v1', got {env!r}.")
-    if env_options and not isinstance(env, str):
-        raise TypeError("env_options go to fenv.make, but this env is already made. Give its id, or leave them out.")
-    if "num_envs" in (env_options or {}):
-        raise ValueError("num_envs is not among env_options. Set it on the PPO.")
-    return env if isinstance(env, str) else "", dict(env_options or {})
-
-
-def recorded(env_options: Mapping[str, Any]) -> dict[str, Any]:
-    """The number of workers belongs to the machine, not to the run."""
-    return {name: value for name, value in env_options.items() if name != "num_workers"}
-
-
-def _trainer(
-    stack: contextlib.ExitStack, ppo: PPO, env: fenv.Env | str, options: dict[str, Any], data_parallel: bool
-) -> Trainer:
+def _trainer(stack: contextlib.ExitStack, agent: Agent, env: Any, options: dict, data_parallel: bool) -> Trainer:
     mesh = training_mesh(data_parallel)
     devices = mesh.size if mesh else 1
     if isinstance(env, str):
-        ppo = ppo.replace(num_envs=ppo.num_envs or DEFAULT_NUM_ENVS)
-        env = stack.enter_context(fenv.make(env, num_envs=max(1, (ppo.num_envs or 0) // devices), **options))
+        agent = agent.replace(num_envs=agent.num_envs or DEFAULT_NUM_ENVS)
+        env = stack.enter_context(fenv.make(env, num_envs=max(1, (agent.num_envs or 0) // devices), **options))
     per_simulator = env.unwrapped.num_envs
     if mesh and per_simulator and jax.local_device_count() > 1:
         raise ValueError(
             f"This process has {jax.local_device_count()} devices, but a simulator serves one. "
             "Start one process for each device: see docs/scaling.md."
         )
-    num_envs = ppo.num_envs or (per_simulator * devices if per_simulator else env.num_envs or DEFAULT_NUM_ENVS)
-    return Trainer(ppo.replace(num_envs=num_envs), env, mesh)
+    num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or DEFAULT_NUM_ENVS)
+    return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh)
 
 
-def _starting_point(
-    trainer: Trainer, run: runs.Run, folder: Path | None, stored: runs.Run | None
-) -> tuple[runs.Run, TrainState, int]:
-    checkpoint = runs.newest_checkpoint(folder, stored) if folder and stored else None
-    env_steps = checkpoint.env_steps if checkpoint else 0
-    if folder and stored:
-        run = resuming.continued(folder, stored, run, env_steps)
-    config = runs.config_of(run)
-    digest = zlib.crc32(json.dumps([config["ppo"], run.seed, env_steps]).encode()) >> 1
-    if trainer.largest(digest, -digest) != [digest, -digest]:
+def _check_evaluation(env: fenv.Env, eval_env: fenv.Env | None, eval_every: int | None) -> None:
+    if eval_env is not None:
+        check_spaces(eval_env, env, "The evaluation env's")
+    if eval_every and env.has_curriculum and (eval_env or env).unwrapped is env.unwrapped:
+        raise ValueError(
+            "This task has a curriculum, which evaluating in the training simulator would change. "
+            "Leave eval_every out, or give a second simulator as eval_env."
+        )
+
+
+def _first_state(trainer: Trainer, run: runs.Run, shapes: Any, checkpoint: Checkpoint | None) -> Any:
+    digest = zlib.crc32(json.dumps([run.config()["settings"], run.seed, checkpoint and checkpoint.env_steps]).encode())
+    if trainer.largest(digest >> 1, -(digest >> 1)) != [digest >> 1, -(digest >> 1)]:
         raise ValueError(
             "The processes differ in their settings, their seed or the checkpoint that they see. "
             "Give all the same arguments, and resume from a folder that they share."
         )
-
-    state = trainer.init(run.seed)
-    if checkpoint:
-        state, is_exact = resuming.restored(checkpoint, trainer.gathered(state), trainer.env.is_pure)
-        state = trainer.spread(state) if is_exact else trainer.restart(trainer.spread(state))
-    trainer.check(state)
-    return run, state, env_steps
-
-
-def _prepare(folder: Path, run: runs.Run, env_steps: int, is_finished: bool) -> None:
-    runs.write_config(folder, run)
-    checkpoints.set_aside_after(folder / runs.CHECKPOINTS, env_steps)
-    if not is_finished:
-        (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
+    if checkpoint is None:
+        return trainer.init(run.seed)
+    state = trainer.spread(resuming.restored(checkpoint, "state", shapes, trainer.env.is_pure))
+    return trainer.restart(state) if state.rollout is None else state

@@ -6,16 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fenv
 
+from ..agent import Agent, Metrics, with_envs_of, without_envs
 from ..keys import map_arrays
-from ..ppo import PPO, Metrics, TrainState, restarted
-from ..reductions import AxisName
-from .chunks import repeat
+from .loop import has_nan, repeat
 
 AXIS = "devices"
 SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
@@ -26,51 +26,53 @@ def training_mesh(data_parallel: bool) -> Mesh | None:
     return Mesh(np.array(jax.devices()), (AXIS,)) if data_parallel and jax.device_count() > 1 else None
 
 
-def _layout(state: TrainState) -> TrainState:
+def _layout(state: Any) -> Any:
     """Each device has its own envs, and a copy of all that is learnt."""
-    envs = jax.tree.map(lambda _: SPLIT, (state.rollout, state.episodes))
-    return jax.tree.map(lambda _: SHARED, state).replace(rollout=envs[0], episodes=envs[1])
+    return with_envs_of(jax.tree.map(lambda _: SPLIT, state), jax.tree.map(lambda _: SHARED, state))
 
 
-def _on_each_device(mesh: Mesh | None, function: Callable, arguments: tuple, inputs: Any, outputs: Any) -> Any:
-    if mesh is None:
-        return function(None, *arguments)
-    each = functools.partial(function, AXIS)
-    return jax.shard_map(each, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False)(*arguments)
+def _on_each_device(mesh: Mesh | None, function: Callable, inputs: Any, outputs: Any) -> Callable:
+    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False) if mesh else function
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _init(mesh: Mesh | None, ppo: PPO, env: fenv.Env, key: jax.Array) -> TrainState:
-    def init(axis_name: AxisName, ppo: PPO, env: fenv.Env, key: jax.Array) -> tuple[TrainState, tuple]:
-        state = ppo.init(env, key, axis_name)
-        return state.replace(rollout=None, episodes=None), (state.rollout, state.episodes)
-
-    state, envs = _on_each_device(mesh, init, (ppo, env, key), SHARED, (SHARED, SPLIT))
-    return state.replace(rollout=envs[0], episodes=envs[1])
+def _averaged(tree: Any) -> Any:
+    """Whatever an agent did not share between the devices, so that their copies cannot drift apart."""
+    return jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _advance(mesh: Mesh | None, ppo: PPO, env: fenv.Env, state: TrainState, count: int) -> tuple[TrainState, Metrics]:
-    def advance(axis_name: AxisName, ppo: PPO, env: fenv.Env, state: TrainState, count: int) -> Any:
-        return repeat(lambda state: ppo.update(env, state, axis_name), state, count)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(mesh: Mesh | None, only_envs: bool, agent: Agent, env: fenv.Env, key: jax.Array) -> Any:
+    def init(agent: Agent, env: fenv.Env, key: jax.Array) -> tuple[Any, dict[str, Any]]:
+        state = agent.init(env, key)
+        return without_envs(state), {name: getattr(state, name) for name in ("rollout", "episodes", "buffer")}
 
-    layout = _layout(state)
-    return _on_each_device(mesh, advance, (ppo, env, state, count), (SHARED, SHARED, layout, SHARED), (layout, SHARED))
+    state, envs = _on_each_device(mesh, init, SHARED, (SHARED, SPLIT))(agent, env, key)
+    return {name: envs[name] for name in ("rollout", "episodes")} if only_envs else state.replace(**envs)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _restart(mesh: Mesh | None, env: fenv.Env, state: TrainState) -> TrainState:
-    def restart(axis_name: AxisName, env: fenv.Env, state: TrainState) -> TrainState:
-        return restarted(env, state, axis_name)
+# A replay buffer is too large to copy at each chunk.
+@functools.partial(jax.jit, static_argnums=0, donate_argnames="buffer")
+def _advance(mesh: Mesh | None, agent: Agent, env: fenv.Env, state: Any, buffer: Any, count: int) -> tuple[Any, ...]:
+    def advance(agent: Agent, env: fenv.Env, state: Any, count: int) -> Any:
+        def update(state: Any) -> tuple[Any, Metrics]:
+            state, metrics = agent.update(env, state)
+            return (
+                (with_envs_of(state, _averaged(without_envs(state))), _averaged(metrics)) if mesh else (state, metrics)
+            )
 
-    return _on_each_device(mesh, restart, (env, state), (SHARED, _layout(state)), _layout(state))
+        return repeat(update, state, count)
+
+    layout = _layout(state := state.replace(buffer=buffer))
+    each = _on_each_device(mesh, advance, (SHARED, SHARED, layout, SHARED), (layout, SHARED))
+    state, metrics = each(agent, env, state, count)
+    return state, metrics, has_nan(agent.policy(state))
 
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """PPO's steps, compiled for `mesh`. On a mesh, every process must make the same calls in the same order."""
+    """An agent's steps, compiled for `mesh`. On a mesh, every process must make the same calls in the same order."""
 
-    ppo: PPO
+    agent: Agent
     env: fenv.Env
     mesh: Mesh | None
 
@@ -79,25 +81,32 @@ class Trainer:
         return self.mesh is not None and jax.process_count() > 1
 
     @property
-    def leads(self) -> bool:
+    def is_primary(self) -> bool:
         """Whether this is the process that writes and reports."""
         return not self.is_distributed or jax.process_index() == 0
 
-    def init(self, seed: int) -> TrainState:
-        return fenv.run(_init, self.mesh, *self._shared_inputs, self._share(jax.random.key(seed)))
+    def init(self, seed: int) -> Any:
+        return fenv.run(_init, self.mesh, False, *self._shared_inputs, self._share(jax.random.key(seed)))
 
-    def advance(self, state: TrainState, count: int) -> tuple[TrainState, Metrics]:
-        state, metrics = fenv.run(_advance, self.mesh, *self._shared_inputs, state, count)
-        return state, jax.device_get(metrics)
+    def shapes(self) -> Any:
+        """Of the state. This raises what training would on being traced, without compiling or running anything."""
+        state = _init.eval_shape(self.mesh, False, *self._shared_inputs, self._share(jax.random.key(0)))
+        _advance.trace(self.mesh, *self._shared_inputs, state.replace(buffer=None), state.buffer, 1)
+        return state
 
-    def check(self, state: TrainState) -> None:
-        """Raise what `advance` would on being traced, without compiling or running it."""
-        _advance.trace(self.mesh, *self._shared_inputs, state, 1)
+    def advance(self, state: Any, count: int) -> tuple[Any, Metrics, bool]:
+        """The next state, the metrics, and whether the policy now holds a NaN."""
+        state, *rest = fenv.run(
+            _advance, self.mesh, *self._shared_inputs, state.replace(buffer=None), state.buffer, count
+        )
+        return state, *jax.device_get(rest)
 
-    def restart(self, state: TrainState) -> TrainState:
-        return fenv.run(_restart, self.mesh, self._shared_inputs[1], state)
+    def restart(self, state: Any) -> Any:
+        """New episodes in every env. Those that are cut short go unreported."""
+        key = self._share(jax.random.fold_in(self.gathered(state.key), 0))
+        return state.replace(**fenv.run(_init, self.mesh, True, *self._shared_inputs, key))
 
-    def spread(self, state: TrainState) -> TrainState:
+    def spread(self, state: Any) -> Any:
         """Lay a whole state out over the mesh."""
         return state if self.mesh is None else map_arrays(self._place, state, _layout(state))
 
@@ -106,7 +115,7 @@ class Trainer:
 
         def whole(leaf: jax.Array) -> jax.Array:
             is_here = leaf.is_fully_addressable or leaf.is_fully_replicated
-            return jax.numpy.asarray(np.asarray(leaf) if is_here else multihost_utils.process_allgather(leaf, True))
+            return jnp.asarray(np.asarray(leaf) if is_here else multihost_utils.process_allgather(leaf, True))
 
         return tree if self.mesh is None else map_arrays(whole, tree)
 
@@ -117,14 +126,14 @@ class Trainer:
         return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
 
     @functools.cached_property
-    def _shared_inputs(self) -> tuple[PPO, fenv.Env]:
+    def _shared_inputs(self) -> tuple[Agent, fenv.Env]:
         # Each process puts its own env on its own devices, which is how it keeps its own simulator.
-        return self._share((self.ppo, self.env))
+        return self._share((self.agent.replace(axis_name=AXIS) if self.mesh else self.agent, self.env))
 
     def _share(self, tree: Any) -> Any:
         return tree if self.mesh is None else map_arrays(lambda leaf: self._place(leaf, SHARED), tree)
 
     def _place(self, leaf: Any, spec: PartitionSpec) -> jax.Array:
         assert self.mesh is not None
-        whole = np.asarray(jax.numpy.asarray(leaf))
+        whole = np.asarray(jnp.asarray(leaf))
         return jax.make_array_from_callback(whole.shape, NamedSharding(self.mesh, spec), lambda index: whole[index])

@@ -78,7 +78,9 @@ class PPO(PPOSettings):
         key, model, running_return = self.update_key(state), state.model, state.episodes.discounted_reward
         state, steps, metrics = self.collect(env, state, model, keep=model.transition)
         state, learning_metrics = self._learn(state, model.with_values(steps), running_return, key)
-        return state, metrics | {name: jnp.float32(getattr(self, name)) for name in self.schedules or ()} | learning_metrics
+        return state, metrics | {
+            name: jnp.float32(getattr(self, name)) for name in self.schedules or ()
+        } | learning_metrics
 
     def _scheduled(self, env: fenv.Env, state: PPOState) -> Self:
         """The settings of this update. A schedule of the learning rate takes the place of annealing."""
@@ -110,11 +112,15 @@ class PPO(PPOSettings):
         actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
         return state.replace(actor=actor), metrics | {"outliers": outliers + reward_outliers}
 
-    def _scale_rewards(self, state: PPOState, steps: Transition, running_return: jax.Array) -> tuple[PPOState, Any, Any]:
+    def _scale_rewards(
+        self, state: PPOState, steps: Transition, running_return: jax.Array
+    ) -> tuple[PPOState, Any, Any]:
         normalizer = state.reward_normalizer
         limited, outliers = normalizer.limit_outliers(steps.reward, steps.valid, 0, self.axis_name)
         # In a sparse task nothing else has been paid yet, and the first reward is no outlier however large.
-        is_first = (count(steps.reward != 0, self.axis_name) == outliers) & (normalizer.variance * normalizer.count == 0)
+        is_first = (count(steps.reward != 0, self.axis_name) == outliers) & (
+            normalizer.variance * normalizer.count == 0
+        )
         limited, outliers = jnp.where(is_first, steps.reward, limited), jnp.where(is_first, 0, outliers)
         ends = steps.terminated | steps.truncated | ~steps.valid
         running_return, returns = discounted_returns(running_return, limited, ends, self.gamma)
@@ -139,7 +145,9 @@ class PPO(PPOSettings):
             "approx_kl": jnp.expm1(log_ratio) - log_ratio,
             "clip_fraction": clipped != ratio,
         }
-        return terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms["entropy"], terms
+        return terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms[
+            "entropy"
+        ], terms
 
     def _sgd_epochs(self, state: PPOState, samples: Transition, rows: jax.Array) -> tuple[PPOState, Metrics]:
         """One gradient step on each minibatch of `rows`. A step that gives a NaN or an infinity is dropped."""
@@ -151,14 +159,20 @@ class PPO(PPOSettings):
             """This device's share of the means over all devices' valid steps."""
             loss, terms = self.loss(state.model.with_params(params), batch)
             names[:] = sorted(terms)
-            loss, *values = (jnp.broadcast_to(jnp.float32(x), batch.valid.shape) for x in (loss, *map(terms.get, names)))
+            loss, *values = (
+                jnp.broadcast_to(jnp.float32(x), batch.valid.shape) for x in (loss, *map(terms.get, names))
+            )
             share = lambda values: jnp.sum(values, where=batch.valid) / size  # noqa: E731
             return share(loss), jax.vmap(share)(jax.lax.stop_gradient(jnp.stack(values)))
 
         def step(carry: tuple[_Learner, jax.Array], minibatch: tuple) -> tuple[tuple[_Learner, jax.Array], jax.Array]:
             (learner, is_going), (rows, size, mean, std, is_first) = carry, minibatch
-            batch = jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples)
-            batch = batch._replace(advantage=(batch.advantage - mean) / (std + 1e-8), returns=batch.value + batch.advantage)
+            batch = jax.tree.map(
+                lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples
+            )
+            batch = batch._replace(
+                advantage=(batch.advantage - mean) / (std + 1e-8), returns=batch.value + batch.advantage
+            )
             gradients, terms = jax.grad(mean_loss, has_aux=True)(as_params(learner.weights), batch, size)
             gradient, terms = total((ravel_pytree(gradients)[0], terms), self.axis_name)
 

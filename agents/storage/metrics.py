@@ -11,26 +11,31 @@ from .files import csv_text, replace_file
 from .plots import plot_learning_curve
 
 Row = dict[str, Any]
-_FIRST_COLUMNS = ("episodes", "episode_return", "episode_length", "success_once", "success_at_end")
+_FIRST_COLUMNS = (
+    "env_steps",
+    "seconds",
+    "episodes",
+    "episode_return",
+    "episode_length",
+    "success_once",
+    "success_at_end",
+)
 
 
-def rows_of(metrics: Mapping[str, Any], env_steps: Any, seconds: Any) -> list[Row]:
-    """One row for each of `env_steps`, from the metrics' first values."""
-    names = [name for name in _FIRST_COLUMNS if name in metrics] + sorted(set(metrics) - set(_FIRST_COLUMNS))
-    return [
-        {"env_steps": steps, "seconds": round(float(seconds[i]), 3)} | {name: metrics[name][i].item() for name in names}
-        for i, steps in enumerate(env_steps)
-    ]
+def rows_of(log: Mapping[str, Any]) -> list[Row]:
+    """From a column for each metric to a row for each update."""
+    names = [name for name in _FIRST_COLUMNS if name in log] + sorted(set(log) - set(_FIRST_COLUMNS))
+    return [dict(zip(names, row, strict=True)) for row in zip(*(log[name].tolist() for name in names), strict=True)]
 
 
-class Logbook:
+class MetricsLogger:
     """Opening one drops the rows after `env_steps`, which a resumed run will write again."""
 
     def __init__(
         self, folder: Path, env_steps: int = 0, tensorboard: bool = False, callback: Callable[[Row], Any] | None = None
     ):
         self._folder, self._path, self._callback = folder, folder / "metrics.csv", callback
-        self.rows = [row for row in _read_rows(self._path) if row["env_steps"] <= env_steps]
+        self.rows = [row for row in read_rows(folder) if row["env_steps"] <= env_steps]
         self._columns = list(self.rows[0]) if self.rows else []
         if self._path.exists():
             self._rewrite()
@@ -64,8 +69,8 @@ class Logbook:
         replace_file(self._path, csv_text(self._columns, self.rows) if self.rows else "")
 
 
-def _read_rows(path: Path) -> list[Row]:
-    if not path.exists():
+def read_rows(folder: Path) -> list[Row]:
+    if not (path := folder / "metrics.csv").exists():
         return []
     # A kill may have left half a line.
     whole_lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]

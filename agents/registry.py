@@ -1,0 +1,48 @@
+"""Agents by name, and the settings that each starts from on a task."""
+
+import pkgutil
+from typing import Any
+
+from .agent import Agent
+from .presets import Preset, preset_for
+from .settings import settings_of
+
+BUILT_IN = {"ppo": "fenv_agents:PPO"}
+
+
+def name_of(agent_class: type) -> str:
+    """What `--agent` takes, and a run folder stores."""
+    is_built_in = agent_class.__module__.startswith("fenv_agents.")
+    return agent_class.__name__.lower() if is_built_in else f"{agent_class.__module__}:{agent_class.__qualname__}"
+
+
+def built_in(name: str) -> type[Agent]:
+    if name not in BUILT_IN:
+        raise ValueError(f"There is no agent {name!r}. Give one of {list(BUILT_IN)}, or your own as MODULE:CLASS.")
+    return pkgutil.resolve_name(BUILT_IN[name])
+
+
+def preset_of(agent_class: type[Agent], env_id: str, device: str | None, env_options: dict[str, Any]) -> Preset:
+    if agent_class.presets is None:
+        return Preset({}, {}, f"the defaults of {agent_class.__name__}")
+    found = preset_for(env_id, device, env_options)
+    # A default that a subclass has changed is its author's choice.
+    own, base = settings_of(agent_class), settings_of(built_in(agent_class.presets))
+    return found._replace(settings={k: v for k, v in found.settings.items() if own[k].default == base[k].default})
+
+
+def preset(
+    env_id: str, device: str | None = None, *, agent: str | type[Agent] = "ppo", **env_options: Any
+) -> tuple[Any, dict[str, Any]]:
+    """The agent and the keywords for `fenv.make` that `fenv train` would use.
+
+    Args:
+        env_id: The task.
+        device: "cpu" or "cuda". By default, wherever `fenv.make` would run the task.
+        agent: A name such as "ppo", or a subclass of `Agent`.
+        **env_options: Your own keywords for `fenv.make`. Some, such as ManiSkill's `obs_mode`, change the settings.
+    """
+    agent_class = built_in(agent) if isinstance(agent, str) else agent
+    found = preset_of(agent_class, env_id, device, env_options)
+    sized = {"num_envs": env_options.pop("num_envs")} if "num_envs" in env_options else {}
+    return agent_class(**found.settings | sized), found.env_options | env_options

@@ -1,0 +1,91 @@
+"""A population, and the step of population-based training that replaces its worst members."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+
+import fenv
+
+from ..agent import Agent, Metrics, with_envs_of, without_envs
+from ..settings import settings_of
+from ..training.loop import MAX_STALLED_UPDATES, has_nan, is_stalled
+
+_FACTORS = (0.8, 1.25)
+_FIRST_STEP = 0.05  # from 0, as a share of the way to the farther bound
+
+
+class Population(fenv.Struct):
+    """Every leaf has a row for each member. `returns` and `episodes` are sums since the last selection."""
+
+    agent: Agent
+    state: Any
+    diverged: jax.Array
+    stalled: jax.Array  # updates in a row
+    returns: jax.Array
+    episodes: jax.Array
+
+    def after(self, state: Any, metrics: Metrics, batch: int, num_updates: int) -> Self:
+        stalled = jnp.where(is_stalled(metrics, batch), self.stalled + 1, 0)
+        return self.replace(
+            state=state,
+            diverged=self.diverged | (stalled >= min(MAX_STALLED_UPDATES, num_updates)),
+            stalled=stalled,
+            returns=self.returns + jnp.nan_to_num(metrics["episode_return"]) * metrics["episodes"],
+            episodes=self.episodes + metrics["episodes"],
+        )
+
+    def with_nan_diverged(self) -> Self:
+        is_nan = jax.vmap(lambda agent, state: has_nan(agent.policy(state)))(self.agent, self.state)
+        return self.replace(diverged=self.diverged | is_nan)
+
+
+class PopulationBasedTraining(fenv.Struct):
+    """Select after `every` updates, up to `last_update`. `bounds` has the lowest and highest of each setting."""
+
+    every: int
+    last_update: int
+    bounds: dict[str, tuple[float, float]]
+    key: jax.Array
+
+    def step(self, population: Population) -> tuple[Population, jax.Array]:
+        """The population to go on with, and whose weights each member now has."""
+        update, own = population.state.update_count[0], population.state
+        is_due = (update % self.every == 0) & (update < self.last_update)
+        learnt, key = population.replace(state=without_envs(own)), jax.random.fold_in(self.key, update)
+        unchanged = learnt, jnp.arange(len(population.diverged), dtype=jnp.int32)
+        population, parents = jax.lax.cond(is_due, lambda: self._select(learnt, key), lambda: unchanged)
+        # A child keeps its own envs and its own randomness.
+        return population.replace(state=with_envs_of(own, population.state).replace(key=own.key)), parents
+
+    def _select(self, population: Population, key: jax.Array) -> tuple[Population, jax.Array]:
+        parent_key, *keys = jax.random.split(key, 1 + len(self.bounds))
+        is_lost = population.with_nan_diverged().diverged | (population.stalled >= self.every)
+        parents = choose_parents(jnp.where(is_lost, -jnp.inf, population.returns / population.episodes), parent_key)
+        population, is_child = jax.tree.map(lambda leaf: leaf[parents], population), parents != jnp.arange(len(parents))
+        perturbed = {
+            name: jnp.where(is_child, self._perturbed(population.agent, name, key), getattr(population.agent, name))
+            for name, key in zip(self.bounds, keys, strict=True)
+        }
+        sums = {name: jnp.zeros_like(getattr(population, name)) for name in ("returns", "episodes")}
+        return population.replace(agent=population.agent.replace(**perturbed), **sums), parents
+
+    def _perturbed(self, agent: Agent, name: str, key: jax.Array) -> jax.Array:
+        origin, values = float(settings_of(type(agent))[name].perturb == "complement"), getattr(agent, name)
+        below, above = (bound - origin for bound in self.bounds[name])
+        distance = jnp.where(values == origin, _FIRST_STEP * jnp.where(above > -below, above, below), values - origin)
+        factors = jax.random.choice(key, jnp.array(_FACTORS, values.dtype), values.shape)
+        return jnp.clip(origin + distance * factors, *self.bounds[name]).astype(values.dtype)
+
+
+def choose_parents(fitness: jax.Array, key: jax.Array) -> jax.Array:
+    """The worst quarter each take one of the best quarter; the others are their own parents.
+
+    A member with no finished episode has NaN, and is left out on both sides.
+    """
+    members = jnp.arange(len(fitness), dtype=jnp.int32)
+    order, known = jnp.argsort(fitness).astype(jnp.int32), jnp.sum(~jnp.isnan(fitness))  # NaN sorts last
+    quarter = jnp.maximum(known // 4, 1)
+    donors = order[known - 1 - jax.random.randint(key, members.shape, 0, quarter)]
+    is_worst = (jnp.argsort(order) < quarter) | jnp.isneginf(fitness)
+    return jnp.where(is_worst & (fitness[donors] > fitness), donors, members)

@@ -1,0 +1,161 @@
+"""A run in progress: what happens between its chunks."""
+
+import contextlib
+import math
+import sys
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import fenv
+
+from ..agent import Metrics, without_envs
+from ..storage import checkpoints, resuming, runs
+from ..storage.metrics import MetricsLogger, Row, rows_of
+from .loop import MAX_STALLED_UPDATES, Log, Loop, is_stalled, progress_bar
+from .scoring import score
+from .trainer import Trainer
+
+_WARNINGS = {
+    "nonfinite_steps": "NaN or infinite values are being left out",
+    "nonfinite_gradients": "Gradient steps with NaN or infinite values are being left out",
+    "outliers": "Some rewards or observations are over 1,000 times the usual size, and count less in the normalisers",
+}
+
+
+class StopTraining(Exception):
+    """Raise this in `fit`'s callback to end the run after the current chunk. It is saved and evaluated as usual."""
+
+
+class RunLoop(Loop):
+    def __init__(self, trainer: Trainer, run: runs.Run, folder: Path, state: Any, eval_env: fenv.Env | None):
+        super().__init__(trainer.agent, trainer.env, run.reporting["checkpoint_seconds"])
+        self.trainer, self.run, self.folder, self.state, self._eval_env = trainer, run, folder, state, eval_env
+        self._every, self._stalled, self._warned = run.reporting["eval_every"], 0, set[str]()
+        self._best: float | None = None
+        self._scores: dict[int, Row] = {}
+
+    @property
+    def policy(self) -> fenv.Policy:
+        return self.trainer.agent.policy(self.trainer.gathered(without_envs(self.state)))
+
+    def finish(self, callback: Callable[[Row], object] | None, progress: bool) -> Row:
+        """Train to the end, and return the final evaluation."""
+        env_steps, self._logger = int(self.state.update_count) * self.batch, None
+        with contextlib.ExitStack() as stack:
+            if self.trainer.is_primary:
+                self._logger = MetricsLogger(self.folder, env_steps, self.run.reporting["tensorboard"], callback)
+                stack.callback(self._logger.close, self.run.env_id or self.folder.name)
+            rows = self._logger.rows if self._logger else []
+            self.start_at(env_steps // self.batch, rows[-1]["seconds"] if rows else 0)
+            if not self.done:  # so that a folder with results and no checkpoint can only be one that lost it
+                self.saved_at = -math.inf
+            self._bar = stack.enter_context(progress_bar(self.total * self.batch, env_steps, progress))
+            self.train()
+        return self._scores.get(self.done) or self._evaluate()
+
+    def next_pause(self) -> int:
+        """The first update to reach the next multiple of `eval_every`."""
+        due = (self.done * self.batch // self._every + 1) * self._every if self._every else self.total * self.batch
+        return min(self.total, -(-due // self.batch))
+
+    def agree(self, *values: int) -> list[int]:
+        return self.trainer.largest(*values)
+
+    def advance(self, count: int) -> Metrics:
+        state, metrics, has_nan = self.trainer.advance(self.state, count)
+        for index, stalled in enumerate(is_stalled(metrics, self.batch)[:count]):
+            self._stalled = self._stalled + 1 if stalled else 0
+            if has_nan or self._stalled >= min(MAX_STALLED_UPDATES, self.total):
+                cause = "gradients. Try a lower --learning-rate"
+                cause = (
+                    "steps of the env. Try fenv.check_env on it"
+                    if metrics["nonfinite_steps"][index] == self.batch
+                    else cause
+                )
+                steps = (self.done + (count if has_nan else index + 1)) * self.batch
+                raise FloatingPointError(f"By step {steps:,}, training met only NaN or infinite {cause}.")
+        self.state, self._is_evaluation_due = state, self._every and self.done + count == self.next_pause()
+        return metrics
+
+    def report(self, log: Log) -> None:
+        rows, env = rows_of(log), self.trainer.env
+        self._show(log)
+        try:
+            if self._is_evaluation_due:
+                with contextlib.nullcontext() if self.trainer.is_distributed else self.signals.immediate():
+                    rows[-1] |= {
+                        f"eval_{name.removeprefix('eval_')}": value for name, value in self._evaluate().items()
+                    }
+                if self._eval_env is None and not env.is_pure and self.done < self.total:
+                    self.state = self.trainer.restart(self.state)  # the evaluation has used the simulator
+        finally:
+            try:
+                self._logger and self._logger.add(rows)
+            except StopTraining:
+                self.is_stopped = True
+
+    def save(self) -> None:
+        state = self.trainer.gathered(resuming.storable(self.state, self.trainer.env.is_pure))
+        if self.trainer.is_primary:
+            arrays = runs.checkpoint_arrays(self.trainer.agent, state)
+            checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
+
+    def rescue(self) -> None:
+        # Saving takes every process, and after an error in one the others cannot be counted on.
+        if not self.trainer.is_distributed:
+            super().rescue()
+        if self.saved and self.trainer.is_primary:
+            kept = f"{self.folder} holds {self.saved * self.batch:,} steps"
+            print(f"Stopped. {kept}; go on with --resume, or resume=True.", file=sys.stderr)
+
+    def _score(self, policy: fenv.Policy) -> Row:
+        return score(self._eval_env or self.trainer.env, policy, self.run.seed, self.run.reporting["eval_episodes"])
+
+    def _evaluate(self) -> Row:
+        state = self.trainer.gathered(without_envs(self.state))
+        self._scores = {self.done: (scores := self._score(policy := self.trainer.agent.policy(state)))}
+        if self.trainer.is_primary and self._best is None:
+            self._best = self._rescored_best(policy)
+        if self._every and self._best is not None and scores["eval_return_mean"] > self._best:
+            self._best = scores["eval_return_mean"]
+            self._save_best(self.done * self.batch, runs.checkpoint_arrays(self.trainer.agent, state), self._best)
+        return scores
+
+    def _rescored_best(self, template: fenv.Policy) -> float:
+        """The task or its evaluation may have changed since a stored best was scored."""
+        try:
+            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run.observation_space)
+        except ValueError as error:
+            warnings.warn(f"{error} The next evaluation becomes the best.", stacklevel=1)
+            best = None
+        checkpoints.set_aside_after(self.folder / runs.BEST, best.env_steps if best else 0)
+        if best is None:
+            return -math.inf
+        mean = self._score(checkpoints.from_arrays(best, {"policy": template})["policy"])["eval_return_mean"]
+        if mean != best.arrays.get("score"):
+            self._save_best(best.env_steps, best.arrays, mean)
+        return -math.inf if math.isnan(mean) else mean
+
+    def _save_best(self, env_steps: int, arrays: checkpoints.Arrays, mean: float) -> None:
+        # The old best stays until the new one is whole, even if both are of the very same step.
+        env_steps += (self.folder / runs.BEST / str(env_steps)).exists()
+        checkpoints.save(self.folder / runs.BEST, env_steps, arrays | {"score": np.array(mean)}, keep=1)
+
+    def _show(self, log: Log) -> None:
+        if episodes := log["episodes"].sum():
+            labels = {"return": "episode_return", "success": "success_once"}
+            means = {
+                key: np.nansum(log[name] * log["episodes"]) / episodes for key, name in labels.items() if name in log
+            }
+            self._bar.set_postfix({key: f"{mean:.2f}" for key, mean in means.items()}, refresh=False)
+        self._bar.update(int(log["env_steps"][-1]) - self._bar.n)
+        for name in (_WARNINGS.keys() & log.keys()) - self._warned:
+            if log[name].any() and self.trainer.is_primary:
+                self._warned.add(name)
+                is_stuck = name == "nonfinite_steps" and not self.trainer.env.is_pure
+                cure = " To restart such envs at once, make the env with reset_nonfinite=True." * is_stuck
+                warnings.warn(f"{_WARNINGS[name]}. See {name} in metrics.csv.{cure}", stacklevel=1)
