@@ -18,11 +18,10 @@ import jax
 import jax.numpy as jnp
 
 import fenv
-from fenv_agents import PPO
+from fenv_agents import PPO, preset
 
 ROBOT_FILE = str(Path(fenv.bridge.__file__).with_name("cartpole.usda"))
 NUM_ENVS, LIMIT = 512, 300
-SETTINGS = PPO(total_steps=1_500_000, num_steps=16, num_epochs=5, num_minibatches=8, learning_rate=1e-3)
 
 
 def offline(robot):
@@ -57,14 +56,15 @@ def score(name, env, policy, key):
 def learns(name, seed):
     task, edits = TASKS[name]
     with contextlib.redirect_stdout(sys.stderr):
+        ppo, _ = preset(f"isaaclab/{task}", num_envs=NUM_ENVS)  # converted from the task's own rsl_rl config
         env = fenv.make(f"isaaclab/{task}", num_envs=NUM_ENVS, cfg=edits)
     with env:
         train_key, score_key = jax.random.split(jax.random.key(seed))
         started = time.perf_counter()
-        state, _ = fenv.run(jax.jit(PPO.train), SETTINGS, env, train_key)
-        print(f"{name}, seed {seed}: {SETTINGS.total_steps:,} steps in {time.perf_counter() - started:.0f} s")
+        state, _ = fenv.run(jax.jit(PPO.train), ppo, env, train_key)
+        print(f"{name}, seed {seed}: {ppo.total_steps:,} steps in {time.perf_counter() - started:.0f} s")
         score("idle", env, fenv.as_policy(lambda key, obs: jnp.zeros(1)), score_key)
-        return score("trained", env, SETTINGS.policy(state), score_key)
+        return score("trained", env, ppo.policy(state), score_key)
 
 
 if __name__ == "__main__":

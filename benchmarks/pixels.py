@@ -16,7 +16,6 @@ import jax.numpy as jnp
 
 import fenv
 from fenv_agents import PPO
-from fenv_agents.ppo import footprint
 
 NUM_ENVS, MINIBATCH, SHAPE = 32, 128, (128, 128, 3)
 
@@ -47,7 +46,7 @@ def measure(num_steps):
     Path("/proc/self/clear_refs").write_text("5")  # forget the compiler's peak
     before = mebibytes("VmRSS")
     jax.block_until_ready(update(ppo, env, state))
-    estimate = sum(footprint.estimate(ppo, env, NUM_ENVS).values()) / 2**20
+    estimate = sum(ppo.memory_needed(env, jax.random.key(0)).values()) / 2**20
     print(json.dumps([mebibytes("VmHWM") - before, NUM_ENVS * num_steps * jnp.zeros(SHAPE).size / 2**20, estimate]))
 
 

@@ -8,8 +8,7 @@ import sys
 from pathlib import Path
 
 import fenv
-from fenv_agents import PPO, sweep
-from fenv_agents.presets import preset_for
+from fenv_agents import preset, sweep
 
 ROBOT_FILE = str(Path(fenv.bridge.__file__).with_name("cartpole.usda"))
 OFFLINE = {"cfg": {"scene.ground": None, "scene.cartpole.spawn.usd_path": ROBOT_FILE}}
@@ -24,10 +23,10 @@ if __name__ == "__main__":
     if len(sys.argv) != 2 or sys.argv[1] not in SWEEPS:
         sys.exit(__doc__)
     env_id, num_envs, total_steps, rates, seeds, options = SWEEPS[sys.argv[1]]
-    preset = preset_for(env_id)
-    ppo = PPO(**preset.ppo).replace(num_envs=num_envs, total_steps=total_steps)
+    ppo, options = preset(env_id, num_envs=num_envs, **options)
+    ppo = ppo.replace(total_steps=total_steps)
     result = sweep(
-        ppo, env_id, {"learning_rate": rates}, seeds, eval_episodes=16, env_options=preset.env_options | options
+        ppo, env_id, {"learning_rate": rates}, seeds, eval_episodes=16, env_options=options
     )
     print(result)
     sys.exit(result.ranking[-1]["learning_rate"] != 0)

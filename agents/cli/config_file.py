@@ -55,9 +55,8 @@ def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> A
     }
     for key in entries.keys() - {*settings, *flags}:
         advice = suggest(key, {*settings, *flags} - {"modules", "space", "env_option"})
-        raise ValueError(
-            f"{path} has the unknown key {key!r}.{advice or ' The keys are the flags of --help; the env options go under [env_options].'}"
-        )
+        advice = advice or " The keys are the flags of --help; the env's go under [env_options]."
+        raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
     own = {
         flags[key]: _as(kinds[flags[key]], value, f"In {path}, {key}") for key, value in entries.items() if key in flags
     }

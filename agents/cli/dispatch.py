@@ -23,7 +23,7 @@ _OTHERS = {"list": listings.ListEnvs, "doctor": listings.Doctor}
 
 
 def _parse(name: str, arguments: list[str]) -> Any:
-    """The agent decides which flags there are, so it is found first: by its flag, a config file or the run to resume."""
+    """The agent decides which flags there are, so it is found first: in a flag, a config file or a stored run."""
     command, defaults = (_TRAINING | _REPLAYING | _OTHERS)[name], {}
     if name in _REPLAYING:
         command = with_setting_flags(command, agent_named(peek(arguments, "--agent") or "ppo"), only_code=True)

@@ -69,6 +69,11 @@ class Actor(fenv.Policy):
         code["distribution"] = None if self.head.continuous is Normal else self.head.continuous  # type: ignore[assignment]
         return layers | self.roles.keys() | {"raw_keys": self.roles.raw} | code
 
+    @property
+    def action_space(self) -> Space:
+        """The env's, without its bounds."""
+        return self.head.layout
+
     def init(self) -> Any:
         return self.network.initial_memory()
 

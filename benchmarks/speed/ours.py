@@ -9,8 +9,7 @@ import tempfile
 import jax
 
 import fenv
-from fenv_agents import PPO
-from fenv_agents.presets import preset_for
+from fenv_agents import PPO, preset
 from fenv_agents.training.trainer import Trainer, training_mesh
 
 from . import batches
@@ -41,15 +40,15 @@ def stepping(stack, env_id, num_envs, num_steps):
 
 
 def push_cube(stack, num_workers):
-    preset = preset_for("maniskill/PushCube-v1")
-    agent = PPO(**preset.ppo).replace(target_kl=None)  # every epoch is run, as in the peer
-    options = preset.env_options | {"num_envs": agent.num_envs, "num_workers": num_workers, "sim_backend": "physx_cpu"}
+    agent, options = preset("maniskill/PushCube-v1", "cpu")
+    agent = agent.replace(target_kl=None)  # every epoch is run, as in the peer
+    options |= {"num_envs": agent.num_envs, "num_workers": num_workers, "sim_backend": "physx_cpu"}
     trainer = Trainer(agent, stack.enter_context(fenv.make("maniskill/PushCube-v1", **options)), None)
     state = trainer.init(0)
 
     def run():
         nonlocal state
-        state, _ = trainer.advance(state, 2)
+        state, *_ = trainer.advance(state, 2)
         return 2 * agent.num_envs * agent.num_steps
 
     return run

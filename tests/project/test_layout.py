@@ -20,7 +20,18 @@ LAYERS = {
         "evaluation registry video",
         "adapters diagnostics",
     ],
-    "agents": ["checks keys reductions presets", "policy", "ppo", "storage", "training", "sweeps", "cli", "__main__"],
+    "agents": [
+        "checks keys reductions presets memory",
+        "settings episodes networks",
+        "validity",
+        "agent",
+        "algorithms registry",
+        "storage",
+        "training conformance",
+        "sweeps",
+        "cli",
+        "__main__",
+    ],
 }
 
 
@@ -41,6 +52,13 @@ def test_imports_run_one_way(package):
     } - {("diagnostics", "__version__")}
     assert len(edges) > 15
     assert [edge for edge in edges if depth[edge[1]] >= depth[edge[0]]] == []
+
+
+def test_only_the_packages_front_door_imports_an_algorithm():
+    imports = [(parts, ast.unparse(node)) for parts, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)]
+    assert {parts for parts, line in imports if "algorithms" in line or "PPO" in line} - {("__init__",)} == {
+        ("algorithms", "ppo", "algorithm")
+    }
 
 
 def test_the_agents_know_only_fenvs_public_names():

@@ -1,4 +1,4 @@
-"""What tests/test_scaling.py runs in other processes, since JAX's devices are fixed when it starts."""
+"""What test_scaling.py runs in other processes, since JAX's devices are fixed when it starts."""
 
 import json
 import sys
@@ -18,7 +18,6 @@ from toys import KEY, bridged_counter, count_compilations
 
 import fenv
 from fenv_agents import PPO, fit, sweep
-from fenv_agents.ppo.experience import collect
 from fenv_agents.storage import checkpoints
 from fenv_agents.sweeps import programs
 from fenv_agents.training import trainer
@@ -30,21 +29,25 @@ ENV = fenv.make("Pendulum-v1", max_episode_steps=3)
 
 
 def update():
-    """With one minibatch, the order of the samples does not matter. One device's share has steps that are unsound."""
+    """With one minibatch, the order of the samples does not matter. One device's share has steps that are invalid."""
     ppo = SMALL.replace(num_minibatches=1, learning_rate=1e-2, adaptive_kl=0.01, memory_size=2)
     state = jax.jit(PPO.init)(ppo, ENV, KEY)
-    _, experience = jax.jit(collect, static_argnums=4)(ENV, state.agent, KEY, state.rollout, 4)
-    experience = experience._replace(sound=experience.sound.at[2:, :3].set(False))
+    steps = jax.jit(lambda: ppo.collect(ENV, state, state.model, keep=state.model.transition)[1])()
+    steps = steps._replace(valid=steps.valid.at[2:, :3].set(False))
+
+    def learn(ppo, state, steps):
+        return ppo._learn(state, steps, state.episodes.discounted_reward, KEY)
+
     layout = trainer._layout(state)
     on_two = jax.shard_map(
-        lambda state, experience: ppo._learn(ENV, state, experience, KEY, trainer.AXIS),
+        lambda state, steps: learn(ppo.replace(axis_name=trainer.AXIS), state, steps),
         mesh=trainer.training_mesh(True),
         in_specs=(layout, PartitionSpec(None, trainer.AXIS)),
         out_specs=(layout, trainer.SHARED),
         check_vma=False,
     )
-    on_one = jax.jit(lambda state, experience: ppo._learn(ENV, state, experience, KEY, None))(state, experience)
-    one, two = (checkpoints.to_arrays(result) for result in (on_one, jax.jit(on_two)(state, experience)))
+    on_one = jax.jit(learn)(ppo, state, steps)
+    one, two = (checkpoints.to_arrays(result) for result in (on_one, jax.jit(on_two)(state, steps)))
     chex.assert_trees_all_close(one, two, rtol=1e-5, atol=1e-5)
     assert np.abs(on_one[0].actor.params["log_std"]) > 1e-2
 
@@ -59,13 +62,14 @@ def run():
 
 
 def sweep_():
-    rates, placements, evaluate = {"learning_rate": [0, 1e-3, 1e-2]}, [], programs.evaluate
+    rates, placements, init = {"learning_rate": [0, 1e-3, 1e-2]}, [], programs.init
 
-    def watched(members, population, *rest):
+    def watched(*inputs):
+        population = init(*inputs)
         placements.append(len(population.diverged.sharding.device_set))
-        return evaluate(members, population, *rest)
+        return population
 
-    programs.evaluate = watched
+    programs.init, watched.eval_shape = watched, init.eval_shape
     together = sweep(SMALL, ENV, rates, **QUIET)
     with count_compilations() as compiled:
         sweep(SMALL, ENV, {"learning_rate": [1e-4, 2e-4, 3e-4]}, **QUIET)

@@ -9,11 +9,13 @@ import optax
 from flax.core import FrozenDict
 
 import fenv
+from fenv.spaces import Space
 
 from ...agent import Agent
 from ...networks.actor import Actor
 from ...networks.distributions import Normal
 from ...networks.networks import ACTIVATIONS, Module, Network
+from ...networks.observations import Roles
 from ...settings import setting, settings_of
 from .actor_critic import ActorCritic
 
@@ -104,20 +106,23 @@ class PPOSettings(Agent):
         return num_steps, num_envs
 
     def resolve(self, env: fenv.Env) -> Self:
-        return self.replace(**jax.eval_shape(lambda: self._actor(env, jax.random.key(0))).roles.keys())
+        return self.replace(**self.roles(env.observation_space, env.action_space).keys())
 
     def extra_params(self, env: fenv.Env, key: jax.Array) -> Any:
         """Override this to train more weights. A loss finds them in `model.extra`."""
         return ()
 
-    def _actor(self, env: fenv.Env, key: jax.Array) -> Actor:
+    def roles(self, observation_space: Space, action_space: Space) -> Roles:
+        return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space)).roles
+
+    def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space) -> Actor:
         names = ["hidden_sizes", "activation", "memory_size", "normalize_observations", "initial_log_std"]
         names += ["actor_keys", "critic_keys", "image_keys", "image_layout", "mask_keys", "raw_keys"]
         names += ["actor_encoder", "actor_network", "distribution"]
-        return Actor.create(key, env.observation_space, env.action_space, **{n: getattr(self, n) for n in names})
+        return Actor.create(key, observation_space, action_space, **{n: getattr(self, n) for n in names})
 
     def _model(self, env: fenv.Env, key: jax.Array, critic_key: jax.Array) -> ActorCritic:
-        actor = self._actor(env, key)
+        actor = self.untrained_actor(key, env.observation_space, env.action_space)
         if not actor.roles.critic:
             raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes

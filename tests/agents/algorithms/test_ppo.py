@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_toys import RAW, SMALL, Matching, init, train, update
 from toys import KEY, Counter, bridged_counter, count_compilations, keys, looping
 
 import fenv
@@ -12,34 +13,10 @@ from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete
 from fenv_agents import PPO
 
-train, init, update = jax.jit(PPO.train), jax.jit(PPO.init), jax.jit(PPO.update)
-SMALL = PPO(num_envs=16, num_steps=16, total_steps=30_000, hidden_sizes=(16,), learning_rate=1e-2, gamma=0.9)
-RAW = SMALL.replace(normalize_observations=False, normalize_rewards=False)
-
 
 class Blind(Counter):
     def _report(self, count, reward):
         return count, TimeStep.of(jnp.ones(1), reward, count >= self.ends_at)
-
-
-class Matching(fenv.Env):
-    """One step: pays for a gear equal to the sign shown, and a throttle of 3 + that sign."""
-
-    offset: float = 0.0
-
-    observation_space = Dict(sign=Box(-np.inf, np.inf, ()), constant=Box(1800, 1800, ()))
-    action_space = Dict(gear=Discrete(3, start=-1), throttle=Box(0, 6, (1,)))
-
-    def observe(self, sign):
-        return {"sign": jnp.float32(sign + self.offset), "constant": jnp.float32(1800)}
-
-    def reset(self, key):
-        sign = jax.random.rademacher(key, (), jnp.int32)
-        return sign, TimeStep.of(self.observe(sign))
-
-    def step(self, sign, action):
-        reward = 1.0 * (action["gear"] == sign) - (action["throttle"][0] - 3 - sign) ** 2
-        return sign, TimeStep.of(self.observe(0), reward, True)
 
 
 class Delayed(Counter):

@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_ppo import RAW, SMALL, Matching, init, train, update
+from agent_toys import COMBINED, RAW, SMALL, Matching, SignOnly, init, train, update
 from toys import IDLE, KEY, Counter, CounterSimulator, Everything, bridged_counter, keys, looping, rollout
 
 import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents import PPO
-from fenv_agents.policy import convolution
-from fenv_agents.policy.actions import ActionHead
-from fenv_agents.ppo import footprint
-from fenv_agents.ppo.experience import collect
-from fenv_agents.ppo.minibatches import minibatch_rows
-from fenv_agents.ppo.rates import adapted_scale
+from fenv_agents import PPO, memory
+from fenv_agents.algorithms.ppo.shuffling import minibatch_rows
+from fenv_agents.networks import convolution
+from fenv_agents.networks.actions import ActionHead
 
-COMBINED = SMALL.replace(num_envs=8, num_steps=8, total_steps=640, memory_size=8, sequence_length=4, learning_rate=3e-3)
-gather = jax.jit(collect, static_argnames="num_steps")
+
+@jax.jit
+def gather(ppo, env, state):
+    return ppo.collect(env, state, state.model, keep=state.model.transition)[1]
+
 
 
 @pytest.fixture(scope="module")
@@ -45,12 +45,11 @@ def test_with_every_feature_the_update_sees_what_the_rollout_saw(combined):
 
 def test_the_loss_replays_the_critics_memory_and_the_mask(combined):
     env, state = combined
-    _, experience = gather(env, state.agent, KEY, state.rollout, 8)
-    decision = experience.decision
-    assert experience.terminated.any() and experience.truncated.any()
-    assert decision.parts["sensors/camera"].dtype == np.uint8
-    log_probs, _, values = jax.jit(jax.vmap(state.agent.assess, 1, 1))(decision, experience.done)
-    chex.assert_trees_all_close((log_probs, values), (decision.log_prob, decision.value), atol=1e-5)
+    steps = gather(COMBINED, env, state)
+    assert steps.terminated.any() and steps.truncated.any()
+    assert steps.obs["sensors/camera"].dtype == np.uint8
+    replayed = jax.jit(jax.vmap(state.model.evaluate_actions, 1, 1))(steps)
+    chex.assert_trees_all_close((replayed.log_prob, replayed.value), (steps.log_prob, steps.value), atol=1e-5)
 
 
 def test_the_actor_needs_no_privileged_part_and_obeys_the_mask(combined):
@@ -77,7 +76,8 @@ def test_each_part_has_its_own_statistics(combined):
 @given(st.lists(st.booleans(), min_size=5, max_size=5))
 def test_a_masked_distribution_is_the_one_over_the_allowed_values(flags):
     logits, allowed = np.array([0.3, -1, 2, 0.5, 0], np.float32), np.array(flags)
-    distribution = ActionHead.for_space(MultiDiscrete([3, 2])).distribution(logits, jnp.zeros(0), jnp.asarray(allowed))
+    head = ActionHead.for_space(MultiDiscrete([3, 2]))
+    distribution = head.distribution(head.masked(jnp.asarray(logits), jnp.asarray(allowed)), jnp.zeros(0))
     entropy = 0
     for row, span in enumerate([slice(0, 3), slice(3, 5)]):
         odds = np.exp(logits[span]) * (allowed[span] | ~allowed[span].any())
@@ -137,24 +137,24 @@ class FirstEpisodeDiffers(fenv.Env):
 
 @pytest.mark.parametrize("terminates", [True, False])
 def test_memory_is_cleared_at_both_kinds_of_end_but_values_the_final_observation(terminates):
-    ppo = RECURRENT.replace(num_envs=4, normalize_observations=False)
+    ppo = RECURRENT.replace(num_envs=4, num_steps=6, sequence_length=6, normalize_observations=False)
     envs = [FirstEpisodeDiffers(offset, jnp.asarray(terminates)) for offset in (0, 2)]
     states = [init(ppo, env, KEY) for env in envs]
-    plain, shifted = (gather(env, s.agent, KEY, s.rollout, 6)[1] for env, s in zip(envs, states, strict=True))
+    plain, shifted = (gather(ppo, env, s) for env, s in zip(envs, states, strict=True))
     acted = [rollout(env, ppo.policy(states[0]), KEY, 1, 6).action for env in envs]
-    for one, other in [acted, (plain.decision.value, shifted.decision.value), (plain.final_value, shifted.final_value)]:
+    for one, other in [acted, (plain.value, shifted.value), (plain.final_value, shifted.final_value)]:
         assert (one[:3] != other[:3]).all()
         np.testing.assert_array_equal(one[3:], other[3:])
 
-    memory, agent = jnp.zeros(8), states[0].agent
+    carry = jnp.zeros(8)
     for index in range(4):
-        memory, value = agent.appraise(memory, {"obs": jnp.full(1, index, jnp.float32)})
+        carry, value = states[0].model.value(carry, {"obs": jnp.full(1, index, jnp.float32)})
     assert plain.final_value[2, 0] == pytest.approx(float(value), abs=1e-6)
     assert abs(value - ppo.value(states[0], jnp.full(1, 3.0))) > 1e-3  # what a cleared memory would say
 
 
 def test_minibatches_hold_every_step_once_an_epoch_in_sequences():
-    rows = np.asarray(minibatch_rows(RECURRENT, KEY, 16, 6))
+    rows = np.asarray(minibatch_rows(KEY, 16, 6, num_epochs=4, num_minibatches=4, length=8))
     assert rows.shape == (16, 3, 8)
     assert (np.diff(rows) == 6).all()
     assert (np.sort(rows.reshape(4, -1)) == np.arange(96)).all()
@@ -190,17 +190,11 @@ def test_images_are_stored_once_and_as_bytes():
 
 
 def test_what_cannot_fit_is_refused_with_the_estimate(monkeypatch):
-    monkeypatch.setattr(footprint, "capacity", lambda: 16 * 2**30)
+    monkeypatch.setattr(memory, "capacity", lambda: 16 * 2**30)
     ppo, env = PPO(num_envs=2**16, num_steps=2**8, num_minibatches=2**12), fenv.make("Catch-v0")
     with pytest.raises(MemoryError, match=r"needs about 2\d\.\d GiB \(28\.\d for the rollout.*the device has 16\.0"):
         ppo.init(env, KEY)
     jax.eval_shape(PPO.init, ppo.replace(num_steps=2**6), env, KEY)
-
-
-class SignOnly(nn.Module):
-    @nn.compact
-    def __call__(self, inputs):
-        return nn.Dense(3, name="mine")(inputs["sign"])
 
 
 def test_the_users_own_encoder_is_trained():
@@ -240,7 +234,7 @@ def test_masks_keep_the_order_given():
     ("settings", "message"),
     [
         ({"actor_keys": ["sensor"]}, "actor_keys names 'sensor'.*Did you mean 'sensors'"),
-        ({"actor_keys": []}, "must each see some"),
+        ({"actor_keys": []}, "the actor must see some"),
         ({"image_keys": "critic"}, "an image is a Box of 2"),
         ({"mask_keys": "critic"}, "2 flags, but a mask needs one for each of the action's 7"),
         ({"memory_size": 4, "sequence_length": 5}, "must divide num_steps"),
@@ -258,7 +252,7 @@ def test_bad_settings(settings, message):
 def test_the_learning_rate_follows_the_kl_within_bounds():
     ppo = PPO(learning_rate=1e-3, adaptive_kl=0.01)
     scales = [
-        adapted_scale(ppo, jnp.float32(scale), kl)
+        ppo._adapted(jnp.float32(scale), kl)
         for scale, kl in [(1, 0.03), (1, 0.01), (1, 0.004), (9, 0), (0.011, 1)]
     ]
     np.testing.assert_allclose(scales, [1 / 1.5, 1, 1.5, 10, 0.01], rtol=1e-6)
@@ -309,11 +303,11 @@ class ExplodingSimulator(CounterSimulator):
         return super().step(action)
 
 
-@pytest.mark.parametrize(("reset_nonfinite", "spoilt_steps"), [(False, 4), (True, 1)])
-def test_a_simulators_nan_is_left_out_until_its_episode_ends(reset_nonfinite, spoilt_steps):
+@pytest.mark.parametrize(("reset_nonfinite", "invalid_steps"), [(False, 4), (True, 1)])
+def test_a_simulators_nan_is_left_out_until_its_episode_ends(reset_nonfinite, invalid_steps):
     with bridged_counter(4, kind=ExplodingSimulator, ends_at=6, reset_nonfinite=reset_nonfinite) as (env, _):
         state, metrics = train(SMALL.replace(num_envs=4, total_steps=128), env, KEY)
-    assert metrics["nonfinite_steps"].tolist() == [spoilt_steps, 0]
+    assert metrics["nonfinite_steps"].tolist() == [invalid_steps, 0]
     assert metrics["episode_length"].tolist() == [6, 6]
     chex.assert_tree_all_finite((state.actor, state.critic))
 

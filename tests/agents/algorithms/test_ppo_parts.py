@@ -10,9 +10,10 @@ from scipy import stats
 from toys import IDLE, KEY, Counter, keys, looping, rollout
 
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents.policy.actions import ActionHead, RawAction
-from fenv_agents.policy.normalization import Normalizer
-from fenv_agents.ppo.advantages import generalized_advantages
+from fenv_agents.networks.actions import ActionHead
+from fenv_agents.networks.distributions import RawAction
+from fenv_agents.networks.normalization import Normalizer
+from fenv_agents.algorithms.ppo.advantages import generalized_advantages
 
 advantages_of = jax.jit(generalized_advantages)
 
@@ -50,7 +51,7 @@ def test_advantages_equal_their_definition(seed, gamma, decay):
 @given(st.integers(0, 999), st.sampled_from([0, 1000]), st.sampled_from([1, 8, 32]))
 def test_running_statistics_equal_those_of_all_the_data(seed, offset, batches):
     data = (offset + np.random.default_rng(seed).normal(size=(32, 2)) * [1, 5]).astype(np.float32)
-    normalizer = Normalizer.blank((2,), True).replace(mean=jnp.asarray(data[0]))
+    normalizer = Normalizer.create((2,), True).replace(mean=jnp.asarray(data[0]))
     for batch in np.split(data, batches):
         normalizer = normalizer.updated(jnp.asarray(batch), jnp.ones(len(batch), bool))
     np.testing.assert_allclose(normalizer.mean, data.mean(0, np.float64), atol=1e-3)

@@ -145,7 +145,7 @@ def test_a_run_folder_cannot_name_a_module_in_an_option_or_plant_a_package(tmp_p
         ("train Cartpole", "Did you mean 'CartPole-v1'"),
         ("train CartPole-v1 --num-minibatches 7", "does not split into 7"),
         ("train CartPole-v1 --num-envs 0", "num_envs is 0"),
-        ("train CartPole-v1 --eval-episodes 0", "--eval-episodes is 0"),
+        ("train CartPole-v1 --eval-episodes 0", "eval_episodes is 0"),
         ("train CartPole-v1 --env-option gravity", "takes KEY=VALUE"),
         ("train CartPole-v1 --env-option gravity=9,8", "gravity is '9,8', but must be a number"),
         ("train CartPole-v1 --env-option gravity=None", "gravity is None"),
@@ -236,7 +236,7 @@ def test_a_config_file_lies_between_the_preset_and_the_flags(tmp_path, encoding,
     assert (run.env_id, run.seed) == ("Pendulum-v1", 500_000)
     assert run.env_options == {"gravity": 3, "max_episode_steps": 10, "mass": 2}
     settings = {"total_steps": 1000, "gamma": 0.7, "learning_rate": 1e-4, "entropy_coef": 1, "num_epochs": 8}
-    assert settings.items() <= run.settings().items()
+    assert settings.items() <= run.settings.items()
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["eval_episodes"] == 2
 
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fenv_agents.cli import COMMANDS, dispatch
+from fenv_agents.cli import COMMANDS
 
 
 def in_new_process(program, cwd=None, **variables):
@@ -21,7 +21,6 @@ def test_help_lists_every_command_without_importing_jax():
     program = "import sys; sys.modules.update(jax=None, numpy=None); from fenv_agents.cli import main; main(['--help'])"
     printed = in_new_process(program)
     assert all(f"  {name} " in printed for name in COMMANDS)
-    assert {name: function.__doc__.splitlines()[0] for name, function in dispatch._FUNCTIONS.items()} == COMMANDS
 
 
 SPYING = """

@@ -8,8 +8,7 @@ import jax
 import numpy as np
 import pytest
 from stored import STORED
-from test_ppo import SMALL, Matching, train
-from test_ppo_features import COMBINED
+from agent_toys import COMBINED, SMALL, Matching, train
 from toys import KEY, Everything, keys, looping
 
 from fenv_agents import export_onnx

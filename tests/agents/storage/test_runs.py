@@ -9,12 +9,12 @@ import jax
 import numpy as np
 import pytest
 from stored import STORED, edit_config
-from test_ppo import SMALL, Matching
+from agent_toys import SMALL, Matching
 from toys import KEY, Everything, looping
 
 import fenv
 from fenv_agents import PPO, load_policy
-from fenv_agents.storage import runs
+from fenv_agents.storage import checkpoints, runs
 
 
 def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
@@ -26,8 +26,8 @@ def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
     fenv.evaluate(env, policy, KEY, 8)
     np.testing.assert_array_equal(policy.normalizers["sign"].count, before.count)
 
-    runs.write_config(tmp_path, runs.Run("Matching", {}, 0, ppo, env.observation_space, env.action_space))
-    runs.save_checkpoint(tmp_path, state, 5000)
+    runs.write_config(tmp_path, runs.Run.of(ppo, env, policy, "Matching", {}, 0))
+    checkpoints.save(tmp_path / "checkpoints", 5000, runs.checkpoint_arrays(ppo, state))
     program = """
 import sys, jax, fenv_agents
 policy = fenv_agents.load_policy(sys.argv[1])

@@ -16,17 +16,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from paths import ROOT, TESTS
 from scipy import stats
-from test_ppo import SMALL, Matching, init, update
+from agent_toys import SMALL, Matching, init, update
 from toys import KEY, Counter, CounterSimulator, bridged_counter, count_compilations, looping
 
 import fenv
 from fenv_agents import PPO, Range, load_policy, sweep
 from fenv_agents.cli import main
-from fenv_agents.ppo import footprint
+from fenv_agents import memory
+from fenv_agents.settings import settings_of
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
 from fenv_agents.sweeps import programs, running, waves
-from fenv_agents.sweeps.evolution import choose_parents
+from fenv_agents.sweeps.population import choose_parents
 from fenv_agents.sweeps.results import interquartile_mean, rank
 from fenv_agents.sweeps.space import points_of
 from fenv_agents.training.scoring import score
@@ -88,7 +89,7 @@ def test_the_ranking_and_the_folder(searched):
     assert {"learning_curves.png", "scores.png"} <= {path.name for path in searched.folder.iterdir()}
 
     best = searched.folder / "best"
-    assert (runs.read(best).ppo.learning_rate, runs.read(best).seed) == (1e-2, searched.scores[1].argmax())
+    assert (runs.read(best).settings["learning_rate"], runs.read(best).seed) == (1e-2, searched.scores[1].argmax())
     again = score(looping(Matching()), load_policy(best), runs.read(best).seed, 16)["eval_return_mean"]
     assert again == pytest.approx(searched.scores[1].max(), abs=1e-5)
     assert len(read_csv(best / "metrics.csv")) == 20
@@ -103,7 +104,7 @@ def test_a_member_that_diverges_harms_no_other_and_new_values_compile_nothing(se
 
 def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(searched, monkeypatch, tmp_path):
     env = looping(Matching())
-    monkeypatch.setattr(footprint, "capacity", lambda: 2.5 * 3.5 * sum(footprint.estimate(SHORT, env, 16).values()))
+    monkeypatch.setattr(memory, "capacity", lambda: 2.5 * 3.5 * sum(SHORT.memory_needed(env, KEY).values()))
     before = programs.advance._cache_size()
     result = sweep(SHORT, env, {"learning_rate": [0, 1e-2, 1e9, 1e-3, 1e-4]}, [1], out=tmp_path, **QUIET)
     assert json.loads((tmp_path / "sweep.json").read_text())["wave_sizes"] == [3]
@@ -137,15 +138,15 @@ def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
         patch.setattr(checkpoints, "save", save_and_die)
         run(checkpoint_seconds=0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(running, "next_count", lambda _: os.kill(os.getpid(), signal.SIGTERM) or 1)
+        patch.setattr(running.WaveLoop, "agree", lambda *_: [1, 0, 0, signal.SIGTERM])
         run()
-    assert [path.name for path in checkpoints.on_shelf(tmp_path / "waves" / "0")] == ["256", "512"]
+    assert [path.name for path in checkpoints.finished(tmp_path / "waves" / "0")] == ["256", "512"]
     with pytest.raises(ValueError, match="eval_episodes was 16, and is now 3"):
         run(eval_episodes=3)
     np.testing.assert_equal(run().curves, searched.curves)
 
-    monkeypatch.setattr(programs, "repeat", None)
-    monkeypatch.setattr(running.WaveRun, "_train", None)  # a finished wave is only read
+    monkeypatch.setattr(programs, "play", None)
+    monkeypatch.setattr(running.WaveLoop, "advance", None)  # a finished wave is only read
     np.testing.assert_array_equal(run().scores, searched.scores)
 
 
@@ -210,9 +211,9 @@ def test_a_parent_is_among_the_best_and_better_than_its_child(values, seed):
 @pytest.mark.parametrize("sampler", ["sobol", "random"])
 def test_draws_from_ranges(sampler):
     space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": [0.9, 0.99], "num_epochs": Range(1, 8)}
-    points, shape = points_of(space, 256, sampler, seed=0)
+    points, shape = points_of(space, settings_of(PPO), 256, sampler, seed=0)
     assert shape == (2, 256)
-    assert points == points_of(space, 256, sampler, 0)[0] != points_of(space, 256, sampler, 1)[0]
+    assert points == points_of(space, settings_of(PPO), 256, sampler, 0)[0] != points_of(space, settings_of(PPO), 256, sampler, 1)[0]
     shares = (np.log10([point["learning_rate"] for point in points[:256]]) + 5) / 4
     assert stats.kstest(shares, "uniform").statistic < {"sobol": 0.005, "random": 0.1}[sampler]
     assert {point["num_epochs"] for point in points} == set(range(1, 9))

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from stored import STORED, edit_config
-from test_ppo import SMALL, Matching
-from test_ppo_features import SignOnly
+from agent_toys import QUIET, SMALL, Matching, SignOnly, Stop, assert_same_run, rows_in, stop_at
 from toys import KEY, Counter, bridged_counter, count_compilations, looping
 
 import fenv
@@ -27,37 +26,12 @@ from fenv_agents.training.scoring import evaluation_key
 # With annealing, both normalisers, a memory, and episodes that span updates.
 SETTINGS = {"num_envs": 4, "num_steps": 32, "num_epochs": 2, "num_minibatches": 2, "memory_size": 4}
 PENDULUM = PPO(**SETTINGS, hidden_sizes=(8,), total_steps=1280, learning_rate=1e-3, gamma=0.95)
-QUIET = {"eval_episodes": 2, "progress": False}
-
-
-def rows_in(folder):
-    with (folder / "metrics.csv").open() as file:
-        return [{name: cell for name, cell in row.items() if name != "seconds"} for row in csv.DictReader(file)]
-
-
-def assert_same_run(folder, other):
-    one, two = (checkpoints.newest(path / "checkpoints") for path in (folder, other))
-    assert one.env_steps == two.env_steps
-    assert {name: array.tobytes() for name, array in one.arrays.items()} == {
-        name: array.tobytes() for name, array in two.arrays.items()
-    }
-    assert rows_in(folder) == rows_in(other)
 
 
 def command_line(*arguments):
     return subprocess.Popen([sys.executable, "-m", "fenv_agents", *arguments])
 
 
-class Stop(Exception):
-    pass
-
-
-def stop_at(env_steps):
-    def callback(row):
-        if row["env_steps"] == env_steps:
-            raise Stop
-
-    return callback
 
 
 @pytest.fixture(scope="module")
@@ -108,7 +82,7 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(unbroken, tmp_
         shutil.rmtree(folder / "checkpoints" / "1280")
         with monkeypatch.context() as patch:
             patch.setattr(checkpoints, "_checksum", lambda _: true_sum)
-            checkpoints.save(folder / "checkpoints", 1280, arrays | {"actor.params.log_std": np.ones(1, np.float32)})
+            checkpoints.save(folder / "checkpoints", 1280, arrays | {"state.actor.params.log_std": np.ones(1, np.float32)})
     with pytest.warns(UserWarning, match="1280 is damaged.*Using .*640"):
         resume(folder)
     assert_same_run(folder, unbroken.folder)
@@ -120,7 +94,7 @@ def test_a_full_disk_loses_only_the_last_interval(unbroken, halfway, monkeypatch
     def fail(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="Is the disk full"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left on device"):
         patch.setattr(ocp.PyTreeCheckpointHandler, "finalize", fail)
         resume(halfway, checkpoint_seconds=0)
     assert {path.name for path in (halfway / "checkpoints").iterdir()} == {"128", "640"}
@@ -134,7 +108,7 @@ def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
         fit(ppo, "Pendulum-v1", folder, callback=stop_at(128), **QUIET)
 
     def saved():
-        return int(checkpoints.on_shelf(folder / "checkpoints")[-1].name)
+        return int(checkpoints.finished(folder / "checkpoints")[-1].name)
 
     def run_until_it_has_moved_on(has_moved_on, number, seconds):
         command = ["train", "--out", folder, "--resume", "--checkpoint-seconds", seconds]
@@ -163,7 +137,7 @@ def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
 def test_a_run_can_be_extended_and_records_what_changed(unbroken, tmp_path):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
     assert resume(folder, PENDULUM.replace(total_steps=1536, clip_range=0.1)).summary["env_steps"] == 1536
-    assert runs.read(folder).changes == ({"env_steps": 1280, "former": {"total_steps": 1280, "clip_range": 0.2}},)
+    assert runs.read(folder).changes == [{"env_steps": 1280, "former": {"total_steps": 1280, "clip_range": 0.2}}]
     assert rows_in(folder)[:10] == rows_in(unbroken.folder)
 
 
@@ -175,13 +149,13 @@ def test_a_run_can_be_extended_and_records_what_changed(unbroken, tmp_path):
         ("--seed 1", "seed was 0"),
         ("CartPole-v1", "env was 'Pendulum-v1'"),
         ("--env-option max_torque=1", "action_space was Box(-2.0"),
-        ("newer", "format_version is 3"),
+        ("newer", "format_version is 4"),
     ],
 )
 def test_a_change_that_cannot_be_resumed_is_refused_by_name(unbroken, tmp_path, capsys, flags, message):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
     if flags == "newer":
-        flags = edit_config(folder, format_version=3) or ""
+        flags = edit_config(folder, format_version=4) or ""
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     assert main(["train", "--out", str(folder), "--resume", *flags.split()]) == 1
     assert message in capsys.readouterr().err
@@ -194,7 +168,7 @@ def test_the_step_count_passes_two_to_the_31(tmp_path):
     with pytest.raises(Stop):
         fit(ppo, env, tmp_path, callback=stop_at(4), **QUIET)
     arrays = checkpoints.newest(tmp_path / "checkpoints").arrays
-    late = {"update_count": np.array(start // 4, np.int32), "actor.normalizers.obs.count": np.array(start, np.float32)}
+    late = {"state.update_count": np.array(start // 4, np.int32), "state.actor.normalizers.obs.count": np.array(start, np.float32)}
     checkpoints.save(tmp_path / "checkpoints", start, arrays | late)
 
     result = fit(ppo, env, tmp_path, resume=True, **QUIET)
@@ -258,26 +232,3 @@ def test_a_new_best_replaces_one_from_a_later_step(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["4000"]
 
 
-def test_a_run_of_format_1_can_be_trained_further(tmp_path):
-    folder = shutil.copytree(STORED / "format-1", tmp_path / "run")
-    stored = checkpoints.newest(folder / "checkpoints").arrays
-    with pytest.warns(UserWarning, match="holds no envs"):
-        result = fit(runs.read(folder).ppo.replace(total_steps=50_176), "CartPole-v1", folder, resume=True, **QUIET)
-    assert result.state.optimizer[1].count == stored["optimizer.1.count"] + 20
-    assert result.state.actor.normalizers["obs"].count == 50_176
-    assert len(rows_in(folder)) == 98
-    assert result.summary["eval_return_mean"] > 400
-    assert load_policy(folder)((), KEY, jnp.zeros(4))[1] in (0, 1)
-
-
-def test_every_array_of_format_2_is_restored():
-    folder = STORED / "format-2"
-    run = runs.read(folder)
-    checkpoint, fresh = (
-        runs.newest_checkpoint(folder, run),
-        jax.eval_shape(PPO.init, run.ppo, fenv.make(run.env_id), KEY),
-    )
-    state, is_exact = resuming.restored(checkpoint, fresh, env_is_pure=True)
-    assert is_exact
-    np.testing.assert_equal(checkpoints.to_arrays(state), checkpoint.arrays)
-    assert load_policy(folder, best=True).init().shape == (4,)

@@ -66,7 +66,7 @@ def test_a_lost_process_ends_the_other_and_the_run_resumes(tmp_path):
         return [start(*common.split(), *sizes.split(), "--out", tmp_path, "--process-id", i, *flags) for i in range(2)]
 
     leader, follower = launch("--total-steps", "1e9")
-    while not checkpoints.on_shelf(tmp_path / "checkpoints") and leader.poll() is None and follower.poll() is None:
+    while not checkpoints.finished(tmp_path / "checkpoints") and leader.poll() is None and follower.poll() is None:
         time.sleep(0.1)
     follower.kill()
     (_, errors, status), _ = finish(leader, follower, seconds=120)
