@@ -83,7 +83,9 @@ class PQN(Agent):
 
         # Rows that do not fill the last minibatch wait for another shuffle.
         size = max(1, steps.valid.size // self.num_minibatches)
-        orders = jax.vmap(lambda key: jax.random.permutation(key, steps.valid.size))(jax.random.split(key, self.num_epochs))
+        orders = jax.vmap(lambda key: jax.random.permutation(key, steps.valid.size))(
+            jax.random.split(key, self.num_epochs)
+        )
         minibatches = orders[:, : size * self.num_minibatches].reshape(-1, size)
         (params, optimizer_state), (losses, dropped) = jax.lax.scan(step, (q.params, state.optimizer), minibatches)
         metrics |= {"q_loss": losses.mean(), "nonfinite_gradients": dropped.sum(), "outliers": outliers}

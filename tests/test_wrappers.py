@@ -298,7 +298,7 @@ def test_the_gradient_with_respect_to_an_env():
 
     env = fenv.make("Pendulum-v1")
     sine = env.reset(KEY)[1].obs[1]
-    assert jax.grad(spin, allow_int=True)(env).gravity == pytest.approx(1.5 * sine * env.dt, rel=1e-4)
+    assert jax.grad(spin, allow_int=True)(env).gravity == pytest.approx(1.5 * float(sine) * env.dt, rel=1e-4)
 
 
 def test_rescaled_actions_stay_within_the_bounds():

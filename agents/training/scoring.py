@@ -51,7 +51,8 @@ def play(env: fenv.Env, policy: fenv.Policy, seed: Any, index: int, size: int, m
 def play_all(play: Callable[..., Any], envs: list[fenv.Env], episodes: int, size: int | None) -> fenv.Evaluation:
     """Batches of `size`, which a native env may leave open. It stops after one in which no episode ended."""
     size, batches = size or min(episodes, _MAX_BATCH), list[fenv.Evaluation]()
-    max_steps = max(_MAX_STEPS, *(int(getattr(env, "max_episode_steps", None) or 0) for env in envs))
+    limits = (getattr(one, "max_episode_steps", 0) for env in envs for one in (env, env.unwrapped))
+    max_steps = max(_MAX_STEPS, *(int(limit or 0) for limit in limits))
     while len(batches) * size < episodes and (not batches or batches[-1].finished.any()):
         batches.append(jax.device_get(fenv.run(play, len(batches), size, max_steps)))
     return jax.tree.map(lambda *leaves: np.concatenate(leaves, axis=-1)[..., :episodes], *batches)

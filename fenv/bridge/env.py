@@ -101,6 +101,11 @@ class BridgedEnv(Env):
         return self.spec.action_space
 
     @property
+    def max_episode_steps(self) -> int | None:
+        """The time limit that the bridge applies, in simulator steps. A simulator may have another of its own."""
+        return self.spec.max_episode_steps
+
+    @property
     def render_fps(self) -> float:
         return self.spec.render_fps
 

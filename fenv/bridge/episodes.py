@@ -77,6 +77,7 @@ class Episodes:
             sparse_info=tuple(simulator.sparse_info),
             device="cuda" if devices.is_cuda(simulator.physics_device or self.devices[0]) else "cpu",
             has_time_limit=self._limit is not None or simulator._can_stagger(),
+            max_episode_steps=self._limit,
             has_curriculum=bool(simulator.has_curriculum),
         )
         if options.rewind:

@@ -32,6 +32,7 @@ class Spec:
     sparse_info: tuple[str, ...] = ()
     device: str = "cpu"
     has_time_limit: bool = False
+    max_episode_steps: int | None = dataclasses.field(default=None, compare=False)  # no program depends on it
     has_curriculum: bool = False
     slot: int | None = None
 

@@ -157,7 +157,7 @@ def run_python(program, *arguments):
 
 SHARING = """
 import functools, sys, warnings
-sys.path.append("tests")
+sys.path.append("tests/support")
 import jax, torch, fenv, torch_toys
 device, order = sys.argv[1:]
 assert not fenv.bridge.callback.transports.started_devices()
@@ -212,6 +212,6 @@ sys.modules.update(dict.fromkeys("cloudpickle gymnasium hypothesis matplotlib ps
 import benchmarks.speed.__main__, benchmarks.speed.simulators
 import os, pytest
 os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-sys.exit(pytest.main(["tests/test_devices.py", "-k", "right_values", "-m", "not gpu", "-p", "no:cacheprovider"]))
+sys.exit(pytest.main(["tests/bridge/test_devices.py", "-k", "right_values", "-m", "not gpu", "-p", "no:cacheprovider"]))
 """
     assert " passed" in run_python(program)

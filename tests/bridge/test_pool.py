@@ -127,7 +127,7 @@ def test_closing_lets_each_env_close(tmp_path):
             (tmp_path / f"{os.getpid()}-{id(self)}").touch()
 
     fenv.from_gymnasium(Tidy, 4, 2).close()
-    assert len(list(tmp_path.iterdir())) == 4
+    assert len(list(tmp_path.iterdir())) == 4 + 2  # each worker has a spare env, for its trial
 
 
 # Like a notebook: the class lives in a __main__ that no worker can import, and there is no main guard.
@@ -138,7 +138,7 @@ class Mine(gym_toys.Faulty):
     def __init__(self):
         super().__init__("hang holding the GIL")
         self.helper = subprocess.Popen(["sleep", "600"])
-env = fenv.from_gymnasium(Mine, 2, 2)
+env = fenv.from_gymnasium(Mine, 2, 2, trial_steps=0)
 assert toys.rollout(env, toys.IDLE, toys.KEY, num_steps=2).reward.sum() == 4
 """
 ENDINGS = {

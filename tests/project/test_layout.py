@@ -55,7 +55,9 @@ def test_imports_run_one_way(package):
 
 
 def test_only_the_packages_front_door_imports_an_algorithm():
-    imports = [(parts, ast.unparse(node)) for parts, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)]
+    imports = [
+        (parts, ast.unparse(node)) for parts, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)
+    ]
     assert {parts for parts, line in imports if "algorithms" in line or "PPO" in line} - {("__init__",)} == {
         ("algorithms", "ppo", "algorithm")
     }

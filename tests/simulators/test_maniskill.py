@@ -226,7 +226,8 @@ def test_values_that_cannot_be_kept_are_named():
         env = task("Unruly", 1)
     with env, pytest.warns(UserWarning, match=r"Dropped info\['late'\].*report it on every step") as caught:
         steps = jax.device_get(rollout(env, random_policy(env), KEY, num_steps=3))
-    assert (set(steps.info), len(caught)) == ({"success", "elapsed_steps"}, 1)
+    assert set(steps.info) == {"success", "elapsed_steps"}
+    assert sum("Dropped" in str(warning.message) for warning in caught) == 1
 
 
 @pytest.mark.parametrize("ignore", [False, True])

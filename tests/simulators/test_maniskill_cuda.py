@@ -197,17 +197,15 @@ def test_the_command_line_trains_evaluates_and_resumes(cuda, tmp_path, monkeypat
     monkeypatch.setattr(handle, "serve", counted_serve)
     train = ["train", "maniskill/PushCube-v1", "--out", str(run), "--num-envs", "3", "--num-minibatches", "1"]
     train += ["--env-option", "max_episode_steps=3", "--eval-episodes", "3"]
-    main([*train, "--total-steps", "24"])
-    main([*train, "--total-steps", "48", "--resume"])
-    main(["eval", str(run), "--episodes", "3"])
-    print(
-        json.loads((run / "config.json").read_text()),
-        (run / "summary.json").read_text(),
-        (run / "metrics.csv").read_text(),
-        len(per_step),
-    )
+    assert main([*train, "--total-steps", "24"]) == 0
+    told = capsys.readouterr().err
+    assert "simulator on cuda" in told and "ManiSkill's published PPO settings for PushCube-v1" in told
+    assert main([*train, "--total-steps", "48", "--resume"]) == 0
+    capsys.readouterr()
+    assert main(["eval", str(run), "--episodes", "3"]) == 0
+    assert json.loads(capsys.readouterr().out).items() <= json.loads((run / "summary.json").read_text()).items()
     with (run / "metrics.csv").open() as metrics:
-        assert [int(row["steps"]) for row in csv.DictReader(metrics)] == [12, 24, 36, 48]
+        assert [int(row["env_steps"]) for row in csv.DictReader(metrics)] == [12, 24, 36, 48]
     assert per_step == [{"read": 1}] * (16 + 3 * 3)
 
 

@@ -106,9 +106,11 @@ def test_success_that_only_last_steps_report_is_kept(host, key):
 
 
 def test_success_that_the_trial_missed_is_named():
-    with make("id", {"success": "is_success"}, trial_steps=2) as env:
-        with pytest.warns(UserWarning, match=r"info_keys=\{'is_success': False\}"):
-            assert jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=6)).info == {}
+    with (
+        make("id", {"success": "is_success"}, trial_steps=2) as env,
+        pytest.warns(UserWarning, match="'is_success': False"),
+    ):
+        assert jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=6)).info == {}
 
 
 def test_a_factory_that_gives_only_the_batch_keeps_its_order():

@@ -219,14 +219,15 @@ def install(monkeypatch, has_vulkan=True):
         return made
 
     system = type("PhysxGpuSystem", (GpuSystem,), {"__init__": functools.partialmethod(GpuSystem.__init__, indices)})
+    index = property(lambda body: indices.get(body, -1))  # ManiSkill also asks bodies on the CPU
     for owner, name, value in [
         (sapien, "Device", device),
         (sapien, "Scene", scene),
         (physx, "enable_gpu", lambda: None),
         (physx, "PhysxGpuSystem", system),
-        (physx.PhysxRigidDynamicComponent, "gpu_pose_index", property(indices.__getitem__)),
-        (physx.PhysxArticulationLinkComponent, "gpu_pose_index", property(indices.__getitem__)),
-        (physx.PhysxArticulation, "gpu_index", property(indices.__getitem__)),
+        (physx.PhysxRigidDynamicComponent, "gpu_pose_index", index),
+        (physx.PhysxArticulationLinkComponent, "gpu_pose_index", index),
+        (physx.PhysxArticulation, "gpu_index", index),
         (render, "RenderSystem", render_system),
         (render, "RenderSystemGroup", functools.partial(RenderSystemGroup, scenes)),
     ]:

@@ -10,7 +10,6 @@ from toys import KEY, Counter, bridged_counter, count_compilations, keys, loopin
 
 import fenv
 from fenv import TimeStep
-from fenv.spaces import Box, Dict, Discrete
 from fenv_agents import PPO
 
 

@@ -1,14 +1,13 @@
 """Pixels, memory, masks, a privileged critic and NaN: each on a tiny task, and all at once."""
 
 import chex
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_toys import COMBINED, RAW, SMALL, Matching, SignOnly, init, train, update
 from hypothesis import given
 from hypothesis import strategies as st
-from agent_toys import COMBINED, RAW, SMALL, Matching, SignOnly, init, train, update
 from toys import IDLE, KEY, Counter, CounterSimulator, Everything, bridged_counter, keys, looping, rollout
 
 import fenv
@@ -23,7 +22,6 @@ from fenv_agents.networks.actions import ActionHead
 @jax.jit
 def gather(ppo, env, state):
     return ppo.collect(env, state, state.model, keep=state.model.transition)[1]
-
 
 
 @pytest.fixture(scope="module")
@@ -252,8 +250,7 @@ def test_bad_settings(settings, message):
 def test_the_learning_rate_follows_the_kl_within_bounds():
     ppo = PPO(learning_rate=1e-3, adaptive_kl=0.01)
     scales = [
-        ppo._adapted(jnp.float32(scale), kl)
-        for scale, kl in [(1, 0.03), (1, 0.01), (1, 0.004), (9, 0), (0.011, 1)]
+        ppo._adapted(jnp.float32(scale), kl) for scale, kl in [(1, 0.03), (1, 0.01), (1, 0.004), (9, 0), (0.011, 1)]
     ]
     np.testing.assert_allclose(scales, [1 / 1.5, 1, 1.5, 10, 0.01], rtol=1e-6)
 

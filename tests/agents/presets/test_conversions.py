@@ -25,12 +25,29 @@ def assert_has(preset, **expected):
 def test_isaac_labs_cartpole():
     preset = preset_for("isaaclab/Isaac-Cartpole", "cuda")
     assert preset.settings == {
-        **{"total_steps": 150 * 16 * 4096, "num_envs": 4096, "num_steps": 16, "num_epochs": 5, "num_minibatches": 4},
-        **{"learning_rate": 1e-3, "adaptive_kl": 0.01, "anneal_learning_rate": False, "max_grad_norm": 1.0},
-        **{"gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "clip_range_vf": 0.2},
-        **{"entropy_coef": 0.005, "value_coef": 2.0, "initial_log_std": 0.0, "stagger_episodes": True},
-        **{"hidden_sizes": (32, 32), "critic_hidden_sizes": None, "activation": "elu", "share_encoder": False},
-        **{"normalize_observations": False, "normalize_rewards": False},
+        "total_steps": 150 * 16 * 4096,
+        "num_envs": 4096,
+        "num_steps": 16,
+        "num_epochs": 5,
+        "num_minibatches": 4,
+        "learning_rate": 1e-3,
+        "adaptive_kl": 0.01,
+        "anneal_learning_rate": False,
+        "max_grad_norm": 1.0,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "clip_range": 0.2,
+        "clip_range_vf": 0.2,
+        "entropy_coef": 0.005,
+        "value_coef": 2.0,
+        "initial_log_std": 0.0,
+        "stagger_episodes": True,
+        "hidden_sizes": (32, 32),
+        "critic_hidden_sizes": None,
+        "activation": "elu",
+        "share_encoder": False,
+        "normalize_observations": False,
+        "normalize_rewards": False,
     }
     assert preset.source == "the rsl_rl config of isaaclab/Isaac-Cartpole"
     assert "the exact KL (estimated from samples here)" in preset.not_carried_over

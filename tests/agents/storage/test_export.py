@@ -7,8 +7,8 @@ import sys
 import jax
 import numpy as np
 import pytest
-from stored import STORED
 from agent_toys import COMBINED, SMALL, Matching, train
+from stored import STORED
 from toys import KEY, Everything, keys, looping
 
 from fenv_agents import export_onnx

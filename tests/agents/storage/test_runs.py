@@ -8,8 +8,8 @@ import sys
 import jax
 import numpy as np
 import pytest
-from stored import STORED, edit_config
 from agent_toys import SMALL, Matching
+from stored import STORED, edit_config
 from toys import KEY, Everything, looping
 
 import fenv

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import runpy
 import shutil
 import signal
@@ -12,17 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_toys import SMALL, Matching, init, update
 from hypothesis import given
 from hypothesis import strategies as st
 from paths import ROOT, TESTS
 from scipy import stats
-from agent_toys import SMALL, Matching, init, update
 from toys import KEY, Counter, CounterSimulator, bridged_counter, count_compilations, looping
 
 import fenv
-from fenv_agents import PPO, Range, load_policy, sweep
+from fenv_agents import PPO, Range, load_policy, memory, sweep
 from fenv_agents.cli import main
-from fenv_agents import memory
 from fenv_agents.settings import settings_of
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
@@ -213,7 +211,11 @@ def test_draws_from_ranges(sampler):
     space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": [0.9, 0.99], "num_epochs": Range(1, 8)}
     points, shape = points_of(space, settings_of(PPO), 256, sampler, seed=0)
     assert shape == (2, 256)
-    assert points == points_of(space, settings_of(PPO), 256, sampler, 0)[0] != points_of(space, settings_of(PPO), 256, sampler, 1)[0]
+    assert (
+        points
+        == points_of(space, settings_of(PPO), 256, sampler, 0)[0]
+        != points_of(space, settings_of(PPO), 256, sampler, 1)[0]
+    )
     shares = (np.log10([point["learning_rate"] for point in points[:256]]) + 5) / 4
     assert stats.kstest(shares, "uniform").statistic < {"sobol": 0.005, "random": 0.1}[sampler]
     assert {point["num_epochs"] for point in points} == set(range(1, 9))

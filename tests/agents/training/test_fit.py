@@ -1,6 +1,5 @@
 """Training into a run folder: logs, evaluations, checkpoints, and resuming after every kind of stop."""
 
-import csv
 import errno
 import json
 import shutil
@@ -9,18 +8,16 @@ import subprocess
 import sys
 import time
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from stored import STORED, edit_config
 from agent_toys import QUIET, SMALL, Matching, SignOnly, Stop, assert_same_run, rows_in, stop_at
-from toys import KEY, Counter, bridged_counter, count_compilations, looping
+from stored import edit_config
+from toys import Counter, bridged_counter, count_compilations, looping
 
 import fenv
 from fenv_agents import PPO, fit, load_policy
 from fenv_agents.cli import main
-from fenv_agents.storage import checkpoints, resuming, runs
+from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training.scoring import evaluation_key
 
 # With annealing, both normalisers, a memory, and episodes that span updates.
@@ -30,8 +27,6 @@ PENDULUM = PPO(**SETTINGS, hidden_sizes=(8,), total_steps=1280, learning_rate=1e
 
 def command_line(*arguments):
     return subprocess.Popen([sys.executable, "-m", "fenv_agents", *arguments])
-
-
 
 
 @pytest.fixture(scope="module")
@@ -82,7 +77,9 @@ def test_a_damaged_newest_checkpoint_falls_back_to_the_one_before(unbroken, tmp_
         shutil.rmtree(folder / "checkpoints" / "1280")
         with monkeypatch.context() as patch:
             patch.setattr(checkpoints, "_checksum", lambda _: true_sum)
-            checkpoints.save(folder / "checkpoints", 1280, arrays | {"state.actor.params.log_std": np.ones(1, np.float32)})
+            checkpoints.save(
+                folder / "checkpoints", 1280, arrays | {"state.actor.params.log_std": np.ones(1, np.float32)}
+            )
     with pytest.warns(UserWarning, match="1280 is damaged.*Using .*640"):
         resume(folder)
     assert_same_run(folder, unbroken.folder)
@@ -168,7 +165,10 @@ def test_the_step_count_passes_two_to_the_31(tmp_path):
     with pytest.raises(Stop):
         fit(ppo, env, tmp_path, callback=stop_at(4), **QUIET)
     arrays = checkpoints.newest(tmp_path / "checkpoints").arrays
-    late = {"state.update_count": np.array(start // 4, np.int32), "state.actor.normalizers.obs.count": np.array(start, np.float32)}
+    late = {
+        "state.update_count": np.array(start // 4, np.int32),
+        "state.actor.normalizers.obs.count": np.array(start, np.float32),
+    }
     checkpoints.save(tmp_path / "checkpoints", start, arrays | late)
 
     result = fit(ppo, env, tmp_path, resume=True, **QUIET)
@@ -230,5 +230,3 @@ def test_a_new_best_replaces_one_from_a_later_step(tmp_path):
     for env_steps, score in [(5000, 1.0), (4000, 2.0)]:
         checkpoints.save(tmp_path, env_steps, {"score": np.array(score)}, keep=1)
     assert [path.name for path in tmp_path.iterdir()] == ["4000"]
-
-
