@@ -194,7 +194,8 @@ class Agent(fenv.Struct, abc.ABC):
         updates, next_state = optimizer.update(gradients, optimizer_state, params)
         next_params = optax.apply_updates(params, updates)
         is_finite = jnp.isfinite(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(next_params)))
-        return *_select(is_finite, (next_params, next_state), (params, optimizer_state)), ~is_finite
+        params, optimizer_state = _select(is_finite, (next_params, next_state), (params, optimizer_state))
+        return params, optimizer_state, ~is_finite
 
 
 def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

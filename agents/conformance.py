@@ -10,6 +10,7 @@ import numpy as np
 import fenv
 
 from .agent import Agent, TrainState
+from .settings import settings_of
 from .storage.checkpoints import to_arrays
 
 _MAX_UPDATES = 1000
@@ -22,7 +23,7 @@ def check_agent(agent: Agent, env: fenv.Env | None = None) -> None:
     """
     _require(isinstance(agent, Agent), f"{agent!r} is no instance of a subclass of fenv_agents.Agent")
     with _reporting("Hashing the static settings", "Use tuples for lists. "):
-        hash(tuple(jax.tree.structure(agent).node_data()[1]))  # type: ignore[index]
+        hash(tuple(getattr(agent, name) for name, one in settings_of(type(agent)).items() if one.static))
     refusals = []
     for task in [env] if env else [fenv.make("CartPole-v1"), fenv.make("Pendulum-v1")]:
         try:

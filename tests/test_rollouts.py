@@ -1,9 +1,22 @@
+import typing
+
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import IDLE, KEY, Counter, RandomStart, bridged_counter, count_compilations, first_env, looping, rollout
+from toys import (
+    IDLE,
+    KEY,
+    Counter,
+    RandomStart,
+    bridged_counter,
+    count_compilations,
+    first_env,
+    looping,
+    random_policy,
+    rollout,
+)
 
 import fenv
 from fenv import TimeStep
@@ -112,3 +125,36 @@ def test_an_endless_episode_is_cut_and_marked():
 def test_bad_input(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call(looping(Counter()))
+
+
+def test_an_eager_start_can_be_donated():
+    env, go_on = looping(RandomStart()), jax.jit(fenv.continue_rollout, static_argnums=4, donate_argnames="state")
+    state = fenv.start_rollout(env, IDLE, KEY, 2)
+    start = np.array(state.obs)
+    np.testing.assert_allclose(go_on(env, IDLE, KEY, state, 3)[0].obs, start + 3, rtol=1e-6)
+
+
+def test_a_policys_extras_are_kept_beside_its_action():
+    class Telling(fenv.Policy):
+        def __call__(self, carry, key, obs):
+            return carry, jnp.int32(0), {"twice": 2 * obs[0]}
+
+    assert first_env(rollout(looping(Counter(), 3), Telling(), KEY, 1, 4).extras["twice"]) == [0, 2, 4, 0]
+
+
+def test_an_interruptible_evaluation_gives_the_same_episodes():
+    env = fenv.make("CartPole-v1")
+    plain, chunked = (
+        fenv.evaluate(env, random_policy(env), KEY, 6, num_envs=4, interruptible=flag) for flag in (False, True)
+    )
+    assert len(set(plain.returns.tolist())) > 3
+    np.testing.assert_array_equal(plain.returns, chunked.returns)
+
+
+def test_a_struct_can_be_generic():
+    Item = typing.TypeVar("Item")
+
+    class Holder(fenv.Struct, typing.Generic[Item]):
+        item: Item
+
+    assert jax.jit(lambda holder: holder.replace(item=holder.item + 1))(Holder[int](1)).item == 2

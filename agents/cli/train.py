@@ -2,33 +2,26 @@
 
 import dataclasses
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 import jax
 import tyro
 
+import fenv
+
 from ..agent import Agent
+from ..presets import Preset
 from ..registry import preset_of
 from ..settings import from_json
 from ..storage import runs
 from ..storage.policies import stored_agent
 from ..training.fitting import fit
-from . import stored
-from .flags import (
-    Imports,
-    Name,
-    OptionalCount,
-    Pairs,
-    Seconds,
-    Table,
-    agent_named,
-    given_settings,
-    import_module,
-    parse_env_options,
-)
+from . import flags, stored
+from .flags import Imports, Name, OptionalCount, Pairs, Seconds, Table
 from .jax_setup import join_processes, use_cpu_devices
+
+_NATIVE = fenv.registered()  # before any of the user's
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,29 +42,33 @@ class Training:
     def starting_point(self, run: runs.Run | None) -> tuple[Agent, str, dict[str, Any]]:
         """The agent, the env's id and more keywords of `fit`: from the flags, over a stored run or else the preset."""
         for name in self.modules:
-            import_module(name)
-        agent_class = stored_agent(run) if run and not self.agent else agent_named(self.agent or "ppo")
-        given, options = (
-            given_settings(self.settings, agent_class),
-            parse_env_options(self.env_option, self.env_options),
-        )
-        workers, imports = {"num_workers": self.num_workers}, {"imports": list(self.modules)} if self.modules else {}
+            flags.import_module(name)
+        agent_class = stored_agent(run) if run and not self.agent else flags.agent_named(self.agent or "ppo")
+        given = flags.given_settings(self.settings, agent_class)
+        options = flags.parse_env_options(self.env_option, self.env_options) | {"num_workers": self.num_workers}
+        metadata: dict[str, Any] = {"imports": self.modules} if self.modules else {}
         if run:
             env = stored.env_id_of(run, self.env or None, "as the first argument")
-            known = {name: value for name, value in run.settings.items() if name in vars(self.settings)}
-            options = stored.env_options_of(run, env, options) | workers
-            return agent_class(**from_json(known, given)), env, {"env_options": options, "metadata": imports}
-        if not self.env:
+            settings = from_json(
+                {name: run.settings[name] for name in run.settings.keys() & vars(self.settings)}, given
+            )
+            options = stored.env_options_of(run, env, options)
+        elif env := self.env:
+            preset = preset_of(agent_class, self.preset or env, None, options | {"num_envs": given.get("num_envs")})
+            settings, options = preset.settings | given, _default_options(env, self.preset, preset) | options
+            metadata |= {"preset": preset.source, "not_carried_over": preset.not_carried_over}
+        else:
             raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
-        preset = preset_of(
-            agent_class, self.preset or self.env, None, options | workers | {"num_envs": given.get("num_envs")}
-        )
-        if self.preset and preset.source.startswith("a guess"):
-            warnings.warn(f"--preset {self.preset} is {preset.source}.", stacklevel=1)
-        masks = {"action_mask": "auto"} if self.env.startswith(("gymnasium/", "gym/")) else {}
-        metadata = {"preset": preset.source, "not_carried_over": preset.not_carried_over, **imports}
-        keywords = {"env_options": masks | preset.env_options | options | workers, "metadata": metadata}
-        return agent_class(**preset.settings | given), self.env, keywords
+        return agent_class(**settings), env, {"env_options": options, "metadata": metadata}
+
+
+def _default_options(env: str, borrowed: str | None, preset: Preset) -> dict[str, Any]:
+    """A borrowed preset's options suit the same simulator, or your own wrapper of it, which can take them."""
+    prefix = env.rpartition("/")[0]
+    is_suited = not borrowed or borrowed.startswith(f"{prefix}/") or not (prefix or env in _NATIVE)
+    return ({"action_mask": "auto"} if prefix in ("gymnasium", "gym") else {}) | (
+        preset.env_options if is_suited else {}
+    )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,19 +95,13 @@ class Train(Training):
         out = self.out and self.out.expanduser()
         run = runs.read(out) if self.resume and out and runs.exists(out) else None
         agent, env, keywords = self.starting_point(run)
-        flags = vars(self) | {"tensorboard": self.tensorboard or None}
-        given = {name: flags[name] for name in (*runs.REPORTING, "seed") if flags[name] is not None}
-        given["eval_env_options"] = parse_env_options(self.eval_env_option, self.eval_env_options)
+        own: dict[str, Any] = vars(self) | {"tensorboard": self.tensorboard or None}
+        given = {name: own[name] for name in (*runs.REPORTING, "seed") if own[name] is not None}
+        options = given["eval_env_options"] = flags.parse_env_options(self.eval_env_option, self.eval_env_options)
         if run:
-            given = (
-                {"seed": run.seed}
-                | run.reporting
-                | given
-                | stored.evaluation_of(run, self.eval_env, given["eval_env_options"])
-            )
+            given = {"seed": run.seed, **run.reporting, **given, **stored.evaluation_of(run, self.eval_env, options)}
         with stored.hinting_imports(run, self.modules):
-            result = fit(
-                agent, env, out, resume=self.resume, data_parallel=self.data_parallel or distributed, **keywords | given
-            )
+            keywords |= given | {"resume": self.resume, "data_parallel": self.data_parallel or distributed}
+            result = fit(agent, env, out, **keywords)
         if jax.process_index() == 0:
             print(json.dumps(result.summary, indent=2))

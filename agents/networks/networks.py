@@ -156,7 +156,7 @@ class Network:
     def _mlp(self, params: Any, x: jax.Array) -> jax.Array:
         for name in () if self.module else self._layers:
             x = x @ params[name]["kernel"] + jnp.expand_dims(params[name]["bias"], range(x.ndim - 1))
-            x = nn.LayerNorm().apply({"params": params[name]["norm"]}, x) if "norm" in params[name] else x
+            x = jnp.asarray(nn.LayerNorm().apply({"params": params[name]["norm"]}, x)) if "norm" in params[name] else x
             x = x if name == "output" else ACTIVATIONS[self.activation](x)
         return x
 

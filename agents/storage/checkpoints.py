@@ -59,7 +59,7 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
 def _checksum(arrays: Arrays) -> int:
     total = 0
     for name in sorted(arrays):
-        total = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8), zlib.crc32(name.encode(), total))
+        total = zlib.crc32(np.ascontiguousarray(arrays[name]).view(np.uint8).data, zlib.crc32(name.encode(), total))
     return total
 
 

@@ -52,10 +52,9 @@ def export_onnx(policy: fenv.Policy, path: str | os.PathLike, observation_space:
         if isinstance(policy, Actor) and parts[0].path:  # it indexes only the parts that it reads
             obs = unflatten_dict({part.path: array for part, array in zip(parts, arrays, strict=False)})
         else:
-            obs = jax.tree.structure(observation_space.tree() if observation_space else 0).unflatten(
-                arrays[: len(parts)]
-            )
-        memory, action, *_ = policy(carry.unflatten(arrays[len(parts) :]), key, obs)
+            layout = jax.tree.structure(observation_space.tree() if observation_space else 0)
+            obs = jax.tree.unflatten(layout, arrays[: len(parts)])
+        memory, action, *_ = policy(jax.tree.unflatten(carry, arrays[len(parts) :]), key, obs)
         return OrderedDict(_named("action", action) | _named("next_memory", memory))
 
     def act(*arrays: jax.Array) -> list[jax.Array]:
@@ -114,18 +113,13 @@ def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any]) -> li
             return (rng.random(shape) < 0.5).astype(dtype)
         if dtype == np.uint8:
             return rng.integers(0, 256, shape, dtype)
-        seen = actor and actor.normalizers.get(part.name)
-        moments = (
-            (x.mean() if part.is_image else x.reshape(shape[1:]) for x in (seen.mean, seen.variance**0.5))
-            if seen
-            else (0, 1)
-        )
-        return rng.normal(*moments, shape).astype(dtype)
+        if not (seen := actor and actor.normalizers.get(part.name)):
+            return rng.standard_normal(shape).astype(dtype)
+        mean, variance = (x.mean() if part.is_image else x.reshape(shape[1:]) for x in (seen.mean, seen.variance))
+        return rng.normal(mean, np.sqrt(variance), shape).astype(dtype)
 
-    return [
-        *map(draw, parts),
-        *(rng.uniform(-1, 1, (count, *np.shape(x))).astype(jnp.result_type(x)) for x in memories),
-    ]
+    carries = [rng.uniform(-1, 1, (count, *np.shape(leaf))).astype(jnp.result_type(leaf)) for leaf in memories]
+    return [*map(draw, parts), *carries]
 
 
 def _describe(names: list[str], arrays: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ def _file_name(stem: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "-", stem)
 
 
-def latest_default(stem: str, is_wanted: Callable[[Path], bool] = Path.is_dir) -> Path | None:
+def latest_default(stem: str, is_wanted: Callable[[Path], object] = Path.is_dir) -> Path | None:
     """The newest folder of this stem under runs/ that `is_wanted`. One that cannot be read is not."""
     found = [path for path in Path("runs").glob("*") if re.fullmatch(rf"{_file_name(stem)}(-\d+)?", path.name)]
     for folder in sorted(found, key=lambda path: (len(path.name), path.name), reverse=True):

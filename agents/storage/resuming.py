@@ -29,7 +29,7 @@ def differences(stored: Run, given: Run, agent_class: type[Agent]) -> dict[str, 
         return {"agent": run.agent.rpartition(":")[2], **env, "seed": run.seed, **spaces, **defaults, **run.settings}
 
     defaults = {name: to_json(one.default) for name, one in settings_of(agent_class).items()}
-    before, after = facts(stored), facts(Run.from_config(given.config()))
+    before, after = facts(stored), facts(given)
     if stored.metadata.get("may_be_a_subclass") and agent_class.presets == stored.agent:
         before["agent"] = after["agent"]
     return {name: (before[name], value) for name, value in after.items() if value != before[name]}

@@ -41,13 +41,13 @@ class Run(NamedTuple):
     changes: list[dict[str, Any]]  # for each resume that changed a setting, the env steps by then and the former values
 
     @classmethod
-    def of(cls, agent: Agent, env: fenv.Env, policy: Any, env_id: str, env_options: dict[str, Any], seed: int) -> Self:
+    def of(cls, agent: Agent, env: fenv.Env, policy: Any, env_id: str, options: dict, seed: int, metadata: Any) -> Self:
         """Only the shapes of `policy` matter. The number of workers belongs to the machine, not to the run."""
         settings = {name: to_json(getattr(agent, name)) for name in settings_of(type(agent))}
         actor = {name: to_json(value) for name, value in policy.config().items()} if type(policy) is Actor else None
-        options = {name: value for name, value in env_options.items() if name != "num_workers"}
+        options = as_json({name: value for name, value in options.items() if name != "num_workers"})
         spaces = env.observation_space, env.action_space
-        return cls(env_id, options, seed, name_of(type(agent)), settings, actor, *spaces, {}, {}, [])
+        return cls(env_id, options, seed, name_of(type(agent)), settings, actor, *spaces, {}, as_json(metadata), [])
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -69,12 +69,14 @@ class Run(NamedTuple):
         installed = {name: one.version for name in _VERSIONED for one in importlib.metadata.distributions(name=name)}
         versions = {"fenv": fenv.__version__, "python": platform.python_version(), **installed}
         spaces = {name: getattr(self, name).to_json() for name in _SPACES}
-        try:
-            return json.loads(
-                json.dumps({"format_version": FORMAT_VERSION, **self._asdict(), **spaces, "versions": versions})
-            )
-        except TypeError as error:
-            raise TypeError(f"env_options are stored as JSON, but: {error}. Build the env, and pass that.") from None
+        return {"format_version": FORMAT_VERSION, **self._asdict(), **spaces, "versions": versions}
+
+
+def as_json(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(options or {})))
+    except TypeError as error:
+        raise TypeError(f"env_options are stored as JSON, but: {error}. Build the env, and pass that.") from None
 
 
 def exists(folder: Path) -> bool:

@@ -28,7 +28,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
-        def parse(plan: dict[str, Any]) -> Self:
+        def parse(plan: dict[str, Any]) -> Any:
             if (version := plan["sweep_format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise ValueError(f"its format is {version!r}, and this fenv reads to {FORMAT_VERSION}. Upgrade fenv")
             plan |= {"run": runs.Run.from_config(plan["run"]), "wave_sizes": [int(size) for size in plan["wave_sizes"]]}

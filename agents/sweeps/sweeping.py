@@ -4,7 +4,6 @@ import collections
 import contextlib
 import math
 import os
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -21,8 +20,7 @@ from ..settings import settings_of
 from ..storage import resuming
 from ..storage.folders import check_free, claim_default, latest_default, writing
 from ..storage.runs import Run
-from ..training.arguments import also_taking_ppo, check_seconds, identify
-from ..training.fitting import describe
+from ..training.arguments import also_taking_ppo, announce, check_seconds, identify
 from ..training.loop import progress_bar
 from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import folders, waves
@@ -104,15 +102,14 @@ def sweep(
             Member(i * len(seeds) + j, *pair, seed) for i, pair in enumerate(pairs) for j, seed in enumerate(seeds)
         ]
         groups = waves.grouped(members)
-        sizes = [
-            waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups
-        ]  # copies must not evolve
-        run = Run.of(agent, env, None, env_id, options, search_seed)._replace(metadata=dict(metadata or {}))
+        # The copies that pad a wave must not evolve.
+        sizes = [waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups]
+        run = Run.of(agent, env, None, env_id, options if out else {}, search_seed, metadata)
         plan = Plan(run, folders.stored_points(points), seeds, pbt_every, metric, eval_episodes, sizes)
         if out is True and resume:
             is_same = lambda one: (old := Plan.read(one)) and not plan.differences(old, type(agent))  # noqa: E731
             folder = latest_default(f"{title}-sweep", is_same)
-            stored = folder and Plan.read(folder)
+            stored = Plan.read(folder) if folder else None
         if folder and stored:
             resuming.refuse(folder, plan.differences(stored, type(agent)))
         schedule = [
@@ -124,12 +121,11 @@ def sweep(
         policy = jax.eval_shape(schedule[0].members[0].agent.policy, loops[0].check().state)
 
         if out is not None:
-            run.config()  # refuses what JSON cannot hold
             stack.enter_context(writing(folder := folder or claim_default(f"{title}-sweep"), is_new=not stored))
-            stored or plan.write(folder)
+            if not stored:
+                plan.write(folder)
         start = f"Sweeping {len(members)} members in {len(loops)} wave{'s' * (len(loops) > 1)}"
-        lines = start + (f" into {folder}" if folder else ""), *describe(run, env, policy)
-        print(*lines, sep="\n", file=sys.stderr) if progress else None
+        announce(start + (f" into {folder}" if folder else ""), run, env, policy, progress)
         by_number: dict[int, Outcome] = {}
         with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
             for index, loop in enumerate(loops):
@@ -144,8 +140,8 @@ def sweep(
             folders.write_results(folder, result, outcomes, metric, title)
         if folder and winner:
             task, options = env_at(env, winner.point), options | env_settings(winner.point)
-            best = Run.of(winner.agent, task, result.policy, env_id, options, winner.seed)
-            folders.write_best(folder, best._replace(metadata=run.metadata), winner)
+            best = Run.of(winner.agent, task, result.policy, env_id, options, winner.seed, metadata)
+            folders.write_best(folder, best, winner)
         return result
 
 

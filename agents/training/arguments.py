@@ -1,14 +1,19 @@
-"""The arguments that `fit` and `sweep` share."""
+"""What `fit` and `sweep` share as they start: checking their arguments, and saying what they will do."""
 
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 import fenv
 
 from ..agent import Agent
+from ..networks.actor import actor_in
+from ..networks.observations import parts_of
+from ..storage.runs import Run
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def also_taking_ppo(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -38,3 +43,16 @@ def check_seconds(value: Any) -> float:
     if not (isinstance(value, int | float) and value >= 0):
         raise ValueError(f"checkpoint_seconds is {value!r}, but must be a number of at least 0.")
     return value
+
+
+def announce(first_line: str, run: Run, env: fenv.Env, policy: Any, is_shown: bool) -> None:
+    """Say what a user should know before training starts. An unused GPU gets a warning in any case."""
+    lines, actor = [first_line, fenv.describe_devices(env)], actor_in(policy)
+    if source := run.metadata.get("preset"):
+        lines.append(f"Settings: {source}")
+    if missing := run.metadata.get("not_carried_over"):
+        lines.append(f"Not carried over: {'; '.join(missing)}")
+    if actor and (unread := {part.name for part in parts_of(env.observation_space)} - set(actor.normalizers)):
+        lines.append(f"No network reads {sorted(unread)}. See actor_keys and critic_keys.")
+    if is_shown:
+        print(*lines, sep="\n", file=sys.stderr)

@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
-import sys
 import time
 import zlib
 from collections.abc import Callable, Mapping
@@ -17,12 +17,10 @@ import fenv
 
 from ..agent import DEFAULT_NUM_ENVS, Agent
 from ..checks import check_count, import_extra
-from ..networks.actor import actor_in
-from ..networks.observations import parts_of
 from ..storage import checkpoints, folders, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import without_nan
-from .arguments import also_taking_ppo, check_seconds, identify
+from .arguments import also_taking_ppo, announce, check_seconds, identify
 from .running import RunLoop
 from .scoring import MAX_EPISODES, MAX_SEED, check_spaces
 from .trainer import Trainer, training_mesh
@@ -81,15 +79,14 @@ def fit(
     started, (env_id, options) = time.monotonic(), identify(agent, env, env_options)
     seed = check_count("seed", seed, most=MAX_SEED, least=0)
     eval_id, eval_options = identify(agent, eval_env or env, eval_env_options)
-    reporting = {
+    reporting: dict[str, Any] = {
         "eval_every": check_count("eval_every", eval_every, most=2**53, least=0) if eval_every else None,
         "eval_episodes": check_count("eval_episodes", eval_episodes, most=MAX_EPISODES),
         "eval_env": eval_env if isinstance(eval_env, str) else None,
-        "eval_env_options": eval_options,
+        "eval_env_options": runs.as_json(eval_options),
         "checkpoint_seconds": check_seconds(checkpoint_seconds),
         "tensorboard": bool(tensorboard and import_extra("tensorboardX", "tensorboard")),
     }
-    stem = f"{env_id or type(env.unwrapped).__name__}-seed{seed}"  # type: ignore[union-attr]
     folder = None if out is None else Path(out).expanduser()
     stored = runs.read(folder) if resume and folder and runs.exists(folder) else None
     if folder and not stored:
@@ -98,64 +95,31 @@ def fit(
     with contextlib.ExitStack() as stack:
         # Whatever can be wrong with the settings shows here, before anything is written.
         trainer = _trainer(stack, resuming.inheriting(agent, stored) if stored else agent, env, options, data_parallel)
-        agent, env, shapes = trainer.agent, trainer.env, trainer.shapes()
-        policy = jax.eval_shape(agent.policy, shapes)
-        run = runs.Run.of(agent, env, policy, env_id, options, seed)._replace(
-            reporting=reporting, metadata=dict(metadata or {})
-        )
+        agent, env = trainer.agent, trainer.env
+        policy = jax.eval_shape(agent.policy, trainer.shapes)
+        run = runs.Run.of(agent, env, policy, env_id, options, seed, metadata)._replace(reporting=reporting)
         if eval_id and (eval_env or eval_options):
-            size = min(reporting["eval_episodes"], agent.num_envs)
+            size = min(reporting["eval_episodes"], agent.batch_shape(env)[1])
             eval_env = stack.enter_context(fenv.make(eval_id, num_envs=size, **run.evaluation_options(options)))
         assert not isinstance(eval_env, str)
         _check_evaluation(env, eval_env, eval_every)
 
-        if resume and out is None:
-            folder = folders.latest_default(
-                stem, lambda one: not resuming.differences(runs.read(one), run, type(agent))
-            )
-            stored = folder and runs.read(folder)
-        checkpoint = None
-        if folder and stored:
-            stack.enter_context(
-                folders.writing(folder, is_new=False) if trainer.is_primary else contextlib.nullcontext()
-            )
-            run, checkpoint = resuming.continued(folder, stored, run, type(agent))
-        state, env_steps = _first_state(trainer, run, shapes, checkpoint), checkpoint.env_steps if checkpoint else 0
-        if trainer.is_primary:
-            folder = folder or folders.claim_default(stem)
-            stack.enter_context(contextlib.nullcontext() if stored else folders.writing(folder, is_new=True))
-            runs.write_config(folder, run)
-            checkpoints.set_aside_after(folder / runs.CHECKPOINTS, env_steps)
-            if int(state.update_count) < agent.num_updates(env):
-                (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
-        folder = folder or folders.latest_default(stem) or Path("runs")
-        start = f"Resuming {folder} at step {env_steps:,}" if stored else f"Training into {folder}"
-        lines, progress = [start, *describe(run, env, policy)], progress and trainer.is_primary
-        print(*lines, sep="\n", file=sys.stderr) if progress else None
-
+        folder, run, state = _open(stack, trainer, run, folder, resume)
+        env_steps, progress = (
+            int(state.update_count) * math.prod(agent.batch_shape(env)),
+            progress and trainer.is_primary,
+        )
+        start = f"Resuming {folder} at step {env_steps:,}" if env_steps else f"Training into {folder}"
+        announce(start, run, env, policy, progress)
         setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env)
         scores = loop.finish(callback, progress)
-        summary = {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores}
-        summary |= {
-            "eval_env_id": eval_id,
-            "eval_env_options": run.evaluation_options(run.env_options) if eval_id else {},
-        }
+
+        summary = {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores, "eval_env_id": eval_id}
+        summary["eval_env_options"] = run.evaluation_options(run.env_options) if eval_id else {}
         summary |= {"stopped_early": loop.done < loop.total, "seconds": round(setting_up + loop.seconds, 1)}
         if trainer.is_primary:
             runs.write_summary(folder, summary)
         return Fit(folder, loop.policy, trainer.gathered(loop.state), without_nan(summary))
-
-
-def describe(run: runs.Run, env: fenv.Env, policy: Any) -> list[str]:
-    """What a user should know before training starts."""
-    lines = [fenv.describe_devices(env)]
-    lines += [f"Settings: {source}"] if (source := run.metadata.get("preset")) else []
-    lines += [f"Not carried over: {'; '.join(missing)}"] if (missing := run.metadata.get("not_carried_over")) else []
-    if (actor := actor_in(policy)) and (
-        unread := {one.name for one in parts_of(env.observation_space)} - {*actor.normalizers}
-    ):
-        lines.append(f"No network reads {sorted(unread)}. See actor_keys and critic_keys.")
-    return lines
 
 
 def _trainer(stack: contextlib.ExitStack, agent: Agent, env: Any, options: dict, data_parallel: bool) -> Trainer:
@@ -184,14 +148,39 @@ def _check_evaluation(env: fenv.Env, eval_env: fenv.Env | None, eval_every: int 
         )
 
 
-def _first_state(trainer: Trainer, run: runs.Run, shapes: Any, checkpoint: Checkpoint | None) -> Any:
-    digest = zlib.crc32(json.dumps([run.config()["settings"], run.seed, checkpoint and checkpoint.env_steps]).encode())
-    if trainer.largest(digest >> 1, -(digest >> 1)) != [digest >> 1, -(digest >> 1)]:
+def _open(
+    stack: contextlib.ExitStack, trainer: Trainer, run: runs.Run, folder: Path | None, resume: bool
+) -> tuple[Path, runs.Run, Any]:
+    """The folder, held for writing, with the run as it now records it, and the state to start from."""
+    stem, kind = f"{run.env_id or type(trainer.env.unwrapped).__name__}-seed{run.seed}", type(trainer.agent)
+    if resume and folder is None:
+        folder = folders.latest_default(stem, lambda one: not resuming.differences(runs.read(one), run, kind))
+    checkpoint, is_new = None, not (resume and folder and runs.exists(folder))
+    if folder and not is_new:
+        if trainer.is_primary:
+            stack.enter_context(folders.writing(folder, is_new))
+        run, checkpoint = resuming.continued(folder, runs.read(folder), run, kind)
+    state = _first_state(trainer, run, checkpoint)
+    if not trainer.is_primary:
+        return folder or folders.latest_default(stem) or Path("runs"), run, state
+    folder = folder or folders.claim_default(stem)
+    if is_new:
+        stack.enter_context(folders.writing(folder, is_new))
+    runs.write_config(folder, run)
+    checkpoints.set_aside_after(folder / runs.CHECKPOINTS, checkpoint.env_steps if checkpoint else 0)
+    if int(state.update_count) < trainer.agent.num_updates(trainer.env):
+        (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
+    return folder, run, state
+
+
+def _first_state(trainer: Trainer, run: runs.Run, checkpoint: Checkpoint | None) -> Any:
+    digest = zlib.crc32(json.dumps([run.settings, run.seed, checkpoint and checkpoint.env_steps]).encode()) >> 1
+    if trainer.largest(digest, -digest) != [digest, -digest]:
         raise ValueError(
             "The processes differ in their settings, their seed or the checkpoint that they see. "
             "Give all the same arguments, and resume from a folder that they share."
         )
     if checkpoint is None:
         return trainer.init(run.seed)
-    state = trainer.spread(resuming.restored(checkpoint, "state", shapes, trainer.env.is_pure))
+    state = trainer.spread(resuming.restored(checkpoint, "state", trainer.shapes, trainer.env.is_pure))
     return trainer.restart(state) if state.rollout is None else state

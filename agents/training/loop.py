@@ -117,7 +117,7 @@ class Loop(abc.ABC):
             self.done += count
             self.report(log)
 
-            is_due = time.monotonic() - self.saved_at > self._checkpoint_seconds or self.done == self.total
+            is_due: int = time.monotonic() - self.saved_at > self._checkpoint_seconds or self.done == self.total
             count, is_due, is_stopped, signal = self.agree(pace, is_due, self.is_stopped, self.signals.received)
             self.is_stopped = bool(is_stopped)
             if is_due or is_stopped or signal:

@@ -94,7 +94,8 @@ class RunLoop(Loop):
                     self.state = self.trainer.restart(self.state)  # the evaluation has used the simulator
         finally:
             try:
-                self._logger and self._logger.add(rows)
+                if self._logger:
+                    self._logger.add(rows)
             except StopTraining:
                 self.is_stopped = True
 

@@ -88,6 +88,7 @@ class Trainer:
     def init(self, seed: int) -> Any:
         return fenv.run(_init, self.mesh, False, *self._shared_inputs, self._share(jax.random.key(seed)))
 
+    @functools.cached_property
     def shapes(self) -> Any:
         """Of the state. This raises what training would on being traced, without compiling or running anything."""
         state = _init.eval_shape(self.mesh, False, *self._shared_inputs, self._share(jax.random.key(0)))

@@ -354,3 +354,29 @@ def test_rewind_is_refused_without_whole_snapshots():
         with pytest.raises(ValueError, match=f"rewind=True is not available.*{reason}"):
             from_simulator(lambda _: simulator, 2, rewind=True)  # noqa: B023
         assert simulator.closed
+
+
+@pytest.mark.parametrize("dtype", [object, float])
+def test_numbers_in_an_object_array_are_cast_and_a_choice_out_of_range_is_named(dtype):
+    class Overflowing(CounterSimulator):
+        observation_space = fenv.spaces.Dict(level=fenv.spaces.Discrete(2), row=fenv.spaces.Box(0, 9, (2,)))
+
+        def reset_rows(self, mask, seeds):
+            return {"level": self.obs[:, 0].astype(int), "row": (self.obs + 0.5).astype(dtype)}
+
+        def step(self, action):
+            _, *rest = super().step(action)
+            return self.reset_rows(None, None), *rest
+
+    with (
+        bridged_counter(1, kind=Overflowing) as (env, _),
+        pytest.warns(RuntimeWarning, match=r"obs\['level'\] holds 2"),
+    ):
+        steps = jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=3))
+    assert steps.final_obs["row"][:, 0, 0].tolist() == [1.5, 2.5, 3.5]
+
+
+def test_debug_nans_finds_the_users_nan_and_not_a_stale_state():
+    with bridged_counter(2) as (env, _), jax.debug_nans(), pytest.raises(FloatingPointError, match="log"):
+        state, _ = jax.vmap(env.reset)(keys(2))
+        jax.jit(lambda state: jnp.log(-jax.vmap(env.step)(state, jnp.zeros(2, int))[1].reward))(state)

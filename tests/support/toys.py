@@ -177,3 +177,18 @@ def heavy_rollout(env, num_steps):
 
     policy = fenv.as_policy(jax.tree_util.Partial(act, slow_weights(KEY)))
     return rollout(env, policy, KEY, num_steps=num_steps)
+
+
+class Awkward(fenv.Env):
+    """Spaces that run format 2 read differently: more planes than rows, a constant, and bounds that are none."""
+
+    observation_space = Dict(planes=Box(0, 1, (32, 16, 16)), constant=Box(-9, 9, (1,)))
+    action_space = Box([-1e9, 0.01], [1e9, np.inf])
+
+    def reset(self, key):
+        obs = {"planes": jax.random.uniform(key, (32, 16, 16)), "constant": jnp.ones(1)}
+        return key, TimeStep.of(obs)
+
+    def step(self, key, action):
+        key, timestep = self.reset(jax.random.split(key)[0])
+        return key, timestep.replace(reward=jnp.float32(action[1]))

@@ -105,7 +105,7 @@ class PPO(PPOSettings):
         samples = steps._replace(reward=rewards, advantage=advantages)
         samples = jax.tree.map(lambda leaf: leaf.reshape(rewards.size, *leaf.shape[2:]), samples)
         length = self.steps_per_sequence if self.memory_size else None
-        rows = minibatch_rows(key, *rewards.shape, self.num_epochs, self.num_minibatches, length)
+        rows = minibatch_rows(key, self.num_steps, rewards.shape[1], self.num_epochs, self.num_minibatches, length)
         state, metrics = self._sgd_epochs(state, samples, rows)
 
         # The statistics move only now, so that the update saw exactly the inputs that the rollout did.

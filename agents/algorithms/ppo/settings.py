@@ -126,7 +126,7 @@ class PPOSettings(Agent):
         if not actor.roles.critic:
             raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
-        own = {"encoder": self.critic_encoder, "module": self.critic_network}
+        own: dict[str, Any] = {"encoder": self.critic_encoder, "module": self.critic_network}
         if self.share_encoder and (any(own.values()) or self.actor_network):
             raise ValueError("share_encoder cannot be combined with critic_encoder, critic_network or actor_network.")
         network = Network(actor.roles.critic, 1, 1.0, sizes, self.activation, memory_size=self.memory_size, **own)

@@ -150,7 +150,7 @@ class VectorSimulator(Simulator):
             target = jax.tree.map(lambda leaf: leaf[row, ...], final_obs)  # noqa: B023
             obs = self._read(info["final_obs"][row])
             if self._mask is not None:
-                mask = masks.mask_in_info(self._step_info(info, row), self._mask_names)
+                mask = masks.mask_in_info(self._step_info(info, int(row)), self._mask_names)
                 obs = self._mask.join(obs, self._mask.flags(mask))
             write(target, obs, "final_obs")
         return final_obs
@@ -234,7 +234,7 @@ def _row_of(info: dict[Any, Any], row: int) -> dict[Any, Any]:
     return {
         key: _row_of(value, row) if isinstance(value, dict) else value[row]
         for key, value in info.items()
-        if (isinstance(value, dict) or getattr(value, "ndim", 0))
+        if (isinstance(value, dict) or getattr(value, "ndim", 0) > 0)
         and not str(key).startswith("_")
         and (f"_{key}" not in info or info[f"_{key}"][row])
     }

@@ -113,7 +113,8 @@ class IsaacTask(Simulator):
     def _step_patches(self) -> list[tuple[Any, str, Any]]:
         """The attributes to replace during a step, so that the env is observed once before it resets."""
         env = self.env
-        patches = [(env, "_reset_idx", functools.partial(self._observe_and_reset, env._reset_idx, lambda: True))]
+        reset_rows: Any = functools.partial(self._observe_and_reset, env._reset_idx, lambda: True)
+        patches = [(env, "_reset_idx", reset_rows)]
         # A task that overrides this resets by mask on every step, and need not call `_reset_idx`.
         if sum(_RESET_BY_MASK in vars(cls) for cls in type(env).__mro__) > 1:
             reset = getattr(env, _RESET_BY_MASK)

@@ -43,7 +43,7 @@ class TaskInfo:
         self.readings = tuple(key for key, value in example.items() if getattr(value, "dtype", None) != torch.bool)
 
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
-        values = {path: self._as_batch(value) for path, value in _leaves(info)}
+        values: dict[Path, Any] = {path: self._as_batch(value) for path, value in _leaves(info)}
         if new := values.keys() - self._known:
             self._known |= new
             _warn_dropped(new, "The first step had no such key. To keep a value, report it on every step.")

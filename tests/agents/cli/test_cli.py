@@ -163,6 +163,9 @@ def test_a_run_folder_cannot_name_a_module_in_an_option_or_plant_a_package(tmp_p
         ("sweep CartPole-v1 --vary num_minibatches=2,7", "does not split into 7"),
         ("sweep CartPole-v1 --vary gamma=0.9..1 --samples 60000", "the limit is 65,536"),
         ("sweep CartPole-v1 --metric success_once", "reports no success"),
+        ("sweep CartPole-v1 --vary gamma=0.9 --vary gamma=0.99", "names gamma twice"),
+        ("train CartPole-v1 --agent dqn", "There is no agent"),
+        ("train CartPole-v1 --agent json:loads", "must be a subclass"),
         ("eval nowhere", "has no config.json"),
     ],
 )
@@ -257,3 +260,51 @@ def test_a_bad_config_file_is_explained(tmp_path, capsys, text, message):
     assert main(["train", "CartPole-v1", "--config=my.toml"]) == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["my.toml"]
+
+
+@pytest.mark.parametrize(
+    "text", ["a = " + "[" * 5000 + "]" * 5000, "a" + ".a" * 5000 + " = 1", "# padding\n" * 10**5], ids=len
+)
+def test_a_huge_or_deep_config_file_is_refused(tmp_path, capsys, text):
+    (tmp_path / "my.toml").write_text(text)
+    assert main(["train", "CartPole-v1", "--config", "my.toml"]) == 1
+    assert "for a config file" in capsys.readouterr().err
+
+
+BUGGY = """
+import fenv, toys
+class Buggy(toys.Counter):
+    def step(self, count, action):
+        return self._report(count, fenv.spaces.Box(1, 0))
+fenv.register("Buggy-v0", Buggy, replace=True)
+"""
+
+
+def test_a_bug_in_the_users_env_or_in_fenv_shows_where_it_arose(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "buggy.py").write_text(BUGGY)
+    with pytest.raises(ValueError) as caught:
+        main(["train", "Buggy-v0", "--import", "buggy"])
+    assert "buggy.py" in [entry.path.name for entry in caught.traceback]
+    monkeypatch.setattr(runs, "REPORTING", None)
+    with pytest.raises(TypeError, match="NoneType"):
+        main(["train", "CartPole-v1"])
+
+
+def test_eval_names_the_module_that_the_run_needed(tmp_path, capsys):
+    folder = shutil.copytree(STORED / "format-3", tmp_path / "run")
+    edit_config(folder, env_id="Theirs-v0", metadata={"imports": ["their_envs"]})
+    assert main(["eval", "run"]) == 1
+    assert "--import their_envs" in capsys.readouterr().err
+
+
+def test_a_run_says_where_its_settings_came_from_and_can_borrow_anothers(tmp_path, capsys):
+    assert main(["train", "Pendulum-v1", *QUICK, "--preset", "Pendulum-v1", "--out", "own"]) == 0
+    assert "JAX on cpu\nSettings: fenv's own settings for Pendulum-v1" in capsys.readouterr().err
+    flags = "--preset maniskill/PushCube-v1 --num-envs 2 --eval-env-option gravity=0 --out borrowed"
+    assert main(["train", "Pendulum-v1", *QUICK, *flags.split()]) == 0
+    summary = json.loads(capsys.readouterr().out)
+    assert runs.read(tmp_path / "borrowed").settings["gamma"] == 0.8
+    assert main(["eval", "borrowed", "--episodes", "2"]) == 0
+    assert json.loads(capsys.readouterr().out).items() <= summary.items()
+    assert summary["eval_env_options"] == {"gravity": 0}

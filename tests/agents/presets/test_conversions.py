@@ -18,7 +18,7 @@ playground = pytest.mark.simulator("mujoco_playground")
 
 def assert_has(preset, **expected):
     assert {name: preset.settings.get(name) for name in expected} == expected
-    PPO(**preset.ppo)
+    PPO(**preset.settings)
 
 
 @isaaclab
@@ -97,7 +97,7 @@ def test_every_isaac_lab_config_converts():
     tasks = [name for name, spec in gymnasium.registry.items() if "rsl_rl_cfg_entry_point" in spec.kwargs]
     presets = {task: preset_for(f"isaaclab/{task}", "cuda") for task in tasks}
     for preset in presets.values():
-        PPO(**preset.ppo)
+        PPO(**preset.settings)
     # The configs of these import torchvision or rsl_rl, which may be absent.
     guessed = [task for task, preset in presets.items() if not preset.source.startswith("the rsl_rl config")]
     assert [task for task in guessed if "Shadow-Camera" not in task and "Particle-Push" not in task] == []
@@ -151,5 +151,5 @@ def test_every_playground_config_converts():
     for env_id in fenv.registered("playground/"):
         preset = preset_for(env_id, "cuda")
         assert preset.source == f"the Brax config of {env_id}"
-        PPO(**preset.ppo)
+        PPO(**preset.settings)
     assert trainer_config("playground/Unheard") is None

@@ -94,7 +94,7 @@ def test_ppo_accepts_every_row_of_the_tables():
     for device, obs_mode in [("cpu", "state"), ("cuda", "state"), ("cuda", "rgbd")]:
         presets += [preset_for(f"maniskill/{task}", device, {"obs_mode": obs_mode}) for task in MANISKILL]
     for preset in presets:
-        agent = PPO(**preset.ppo)
+        agent = PPO(**preset.settings)
         assert agent.num_envs * agent.num_steps % agent.num_minibatches == 0
 
 

@@ -124,8 +124,8 @@ def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass
 
-    def save_and_die(*arguments):
-        save(*arguments)
+    def save_and_die(*arguments, **options):
+        save(*arguments, **options)
         raise Killed
 
     def run(**options):
@@ -263,3 +263,19 @@ def test_filling_the_devices_never_passes_max_members(members, most, size, monke
     monkeypatch.setattr(jax, "local_device_count", lambda: 16)
     group = [waves.Member(0, SHORT, fenv.make("CartPole-v1"), 0)] * members
     assert waves.wave_size(group, most, may_pad=True) == size
+
+
+class StumblesOnce(PPO):
+    def update(self, env, state):
+        state, metrics = super().update(env, state)
+        return state, metrics | {"nonfinite_gradients": (state.update_count == 2).astype(jnp.int32)}
+
+
+def test_pbt_leaves_zero_reports_selections_that_cannot_happen_and_forgives_a_dropped_step():
+    ppo = StumblesOnce(256, 2, 8, 1, 1, (2,))
+    with pytest.warns(UserWarning, match="A selection copied nothing.*Raise pbt_every"):
+        space = [{"entropy_coef": value, "gamma": 1 - value} for value in (0, 0, 0, 0, 0, 0.2)]
+        result = sweep(ppo, fenv.make("Pendulum-v1", max_episode_steps=24), space, pbt_every=32, **QUIET)
+    assert np.isfinite(result.scores).all()
+    first = next(row for row in result.lineage if row["parent"] != 5)
+    assert first["entropy_coef"] in (0.008, 0.0125) and first["gamma"] in (0.992, 0.9875)
