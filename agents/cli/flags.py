@@ -98,11 +98,13 @@ def split_pair(flag: str, pair: str, example: str) -> tuple[str, str]:
     return key.strip().replace("-", "_"), text
 
 
-def parse_env_options(pairs: Sequence[str], from_file: dict[str, Any] | None = None) -> dict[str, Any]:
-    texts = dict(split_pair("--env-option", pair, "gravity=3.7") for pair in pairs)
+def parse_env_options(
+    pairs: Sequence[str], from_file: dict | None = None, flag: str = "--env-option"
+) -> dict[str, Any]:
+    texts = dict(split_pair(flag, pair, "gravity=3.7") for pair in pairs)
     options = (from_file or {}) | {key: parse_value(text) for key, text in texts.items()}
-    if clash := sorted({"num_envs", "num_workers"} & set(options)):
-        raise ValueError(f"{clash[0]} is not an --env-option. Use --{clash[0].replace('_', '-')}.")
+    if clash := sorted({"num_envs", *["num_workers"] * (flag == "--env-option")} & set(options)):
+        raise ValueError(f"{clash[0]} is not an {flag}. Use --{clash[0].replace('_', '-')}.")
     for name in ("max_episode_steps", "frame_skip"):
         if isinstance(options.get(name), float) and options[name].is_integer():  # as in 1e3
             options[name] = int(options[name])

@@ -58,7 +58,7 @@ class Replaying(Loading):
         size = episodes if is_drawn else min(episodes, run.settings.get("num_envs") or episodes)
         drawing = {"render_mode": "rgb_array"} if is_drawn and env_id.startswith("gymnasium/") else {}
         with stored.hinting_imports(run, self.modules):
-            env = fenv.make(env_id, num_envs=size, num_workers=self.num_workers, **drawing | options)
+            env = fenv.make(env_id, num_envs=size, **drawing | options | {"num_workers": self.num_workers})
         with env:
             check_spaces(env, run)
             # The policy loads after the simulator has had the GPU.

@@ -97,7 +97,8 @@ class Train(Training):
         agent, env, keywords = self.starting_point(run)
         own: dict[str, Any] = vars(self) | {"tensorboard": self.tensorboard or None}
         given = {name: own[name] for name in (*runs.REPORTING, "seed") if own[name] is not None}
-        options = given["eval_env_options"] = flags.parse_env_options(self.eval_env_option, self.eval_env_options)
+        options = flags.parse_env_options(self.eval_env_option, self.eval_env_options, "--eval-env-option")
+        given["eval_env_options"] = options
         if run:
             given = {"seed": run.seed, **run.reporting, **given, **stored.evaluation_of(run, self.eval_env, options)}
         with stored.hinting_imports(run, self.modules):

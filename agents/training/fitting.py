@@ -98,7 +98,7 @@ def fit(
         agent, env = trainer.agent, trainer.env
         policy = jax.eval_shape(agent.policy, trainer.shapes)
         run = runs.Run.of(agent, env, policy, env_id, options, seed, metadata)._replace(reporting=reporting)
-        if eval_id and (eval_env or eval_options):
+        if eval_id and (eval_env or eval_options or (eval_every and env.has_curriculum)):
             size = min(reporting["eval_episodes"], agent.batch_shape(env)[1])
             eval_env = stack.enter_context(fenv.make(eval_id, num_envs=size, **run.evaluation_options(options)))
         assert not isinstance(eval_env, str)
