@@ -104,7 +104,7 @@ class Ranging(fenv.Env):
 
 
 def trained_score(task):
-    state, metrics = train(SMALL, looping(task), KEY)
+    state, metrics = train(SMALL.replace(learning_rate=1e-3), looping(task), KEY)
     return fenv.evaluate(looping(task.replace(bonus=0, pay=1)), state.actor, KEY).returns.mean(), metrics
 
 
