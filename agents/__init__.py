@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .agent import Agent, TrainState
+    from .algorithms.distillation import Distillation
     from .algorithms.ppo.algorithm import PPO
+    from .algorithms.sac.algorithm import SAC
     from .conformance import check_agent
     from .networks.actor import Actor
     from .networks.distributions import Normal
@@ -17,13 +19,15 @@ if TYPE_CHECKING:
     from .training.fitting import Fit, fit
     from .training.running import StopTraining
 
-__all__ = ["PPO", "Actor", "Agent", "Fit", "Normal", "Range", "StopTraining", "SweepResult", "TrainState"]
-__all__ += ["check_agent", "export_onnx", "fit", "load_policy", "preset", "setting", "sweep"]
+__all__ = ["PPO", "SAC", "Actor", "Agent", "Distillation", "Fit", "Normal", "Range", "StopTraining", "SweepResult"]
+__all__ += ["TrainState", "check_agent", "export_onnx", "fit", "load_policy", "preset", "setting", "sweep"]
 
 # Imported on first use, so that `fenv --help` need not wait for JAX.
 _MODULES = {
     "agent": ("Agent", "TrainState"),
     "algorithms.ppo.algorithm": ("PPO",),
+    "algorithms.sac.algorithm": ("SAC",),
+    "algorithms.distillation": ("Distillation",),
     "conformance": ("check_agent",),
     "networks.actor": ("Actor",),
     "networks.distributions": ("Normal",),

@@ -24,7 +24,6 @@ from .settings import setting, settings_of
 from .validity import Guarded, checked_step
 
 Metrics = dict[str, jax.Array]
-DEFAULT_NUM_ENVS = 64
 _MAX_BATCH, _MAX_UPDATES = 2**26, 2**31 - 1
 _BOOKKEEPING_BYTES = 52  # of a step: its reward, flags, targets and episode totals
 
@@ -56,7 +55,9 @@ class Agent(fenv.Struct, abc.ABC):
     """
 
     total_steps: int = setting(500_000, "Env steps to train for, rounded down to whole updates.", low=1, resumable=True)
-    num_envs: int | None = setting(None, "Envs stepped together. By default the env's own batch, or 64.", low=1)
+    num_envs: int | None = setting(
+        None, "Envs stepped together. By default the env's own batch, or the agent's.", low=1
+    )
     num_steps: int = setting(32, "Steps of each env per update.", low=1)
     _: dataclasses.KW_ONLY
     stagger_episodes: bool = setting(
@@ -65,6 +66,8 @@ class Agent(fenv.Struct, abc.ABC):
     axis_name: AxisName = fenv.static(default=None)
 
     presets: ClassVar[str | None] = None  # whose published settings `fenv train` starts from
+    default_num_envs: ClassVar[int] = 64
+    not_transferred: ClassVar[tuple[str, ...]] = ("optimizer",)  # the fields of the state that `init_from` leaves fresh
 
     @abc.abstractmethod
     def init(self, env: fenv.Env, key: jax.Array) -> Any:
@@ -102,9 +105,13 @@ class Agent(fenv.Struct, abc.ABC):
         """A copy with automatic settings spelt out. Runs store this, so that later defaults cannot change them."""
         return self
 
+    def transferring(self, has: Callable[[str], bool]) -> Self:
+        """The settings for a run that starts from another. `has` tells whether that one's state had a field."""
+        return self
+
     def batch_shape(self, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
         """`(num_steps, num_envs)` of one update's steps in `env`, on each of `num_devices` devices."""
-        num_envs, left_over = divmod(self.num_envs or env.num_envs or DEFAULT_NUM_ENVS, num_devices)
+        num_envs, left_over = divmod(self.num_envs or env.num_envs or self.default_num_envs, num_devices)
         if left_over:
             raise ValueError(
                 f"{num_envs * num_devices + left_over} envs do not split over {num_devices} devices. "

@@ -30,5 +30,5 @@ def check_fits(needs: dict[str, int], more_advice: str = "") -> None:
         shares = ", ".join(f"{size / 2**30:.1f} for {purpose}" for purpose, size in needs.items())
         raise MemoryError(
             f"Training needs about {needed / 2**30:.1f} GiB ({shares}), but the device has {available / 2**30:.1f}. "
-            f"Lower num_envs or num_steps to shrink the rollout, or use smaller minibatches.{more_advice}"
+            f"Lower {'buffer_size, ' * ('the replay buffer' in needs)}num_envs or num_steps, or use smaller batches.{more_advice}"
         )

@@ -1,19 +1,20 @@
 """Agents by name, and the settings that each starts from on a task."""
 
 import pkgutil
+import re
 from typing import Any
 
 from .agent import Agent
 from .presets import Preset, preset_for
 from .settings import settings_of
 
-BUILT_IN = {"ppo": "fenv_agents:PPO"}
+BUILT_IN = {"ppo": "fenv_agents:PPO", "sac": "fenv_agents:SAC", "distill": "fenv_agents:Distillation"}
 
 
 def name_of(agent_class: type) -> str:
     """What `--agent` takes, and a run folder stores."""
-    is_built_in = agent_class.__module__.startswith("fenv_agents.")
-    return agent_class.__name__.lower() if is_built_in else f"{agent_class.__module__}:{agent_class.__qualname__}"
+    path = f"{agent_class.__module__}:{agent_class.__qualname__}"
+    return {target: name for name, target in BUILT_IN.items()}.get(re.sub(r"\.[\w.]+:", ":", path), path)
 
 
 def built_in(name: str) -> type[Agent]:
@@ -25,7 +26,7 @@ def built_in(name: str) -> type[Agent]:
 def preset_of(agent_class: type[Agent], env_id: str, device: str | None, env_options: dict[str, Any]) -> Preset:
     if agent_class.presets is None:
         return Preset({}, {}, f"the defaults of {agent_class.__name__}")
-    found = preset_for(env_id, device, env_options)
+    found = preset_for(env_id, device, env_options, agent_class.presets)
     # A default that a subclass has changed is its author's choice.
     own, base = settings_of(agent_class), settings_of(built_in(agent_class.presets))
     return found._replace(settings={k: v for k, v in found.settings.items() if own[k].default == base[k].default})

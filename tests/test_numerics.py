@@ -12,7 +12,7 @@ from scipy import stats
 import fenv
 from fenv import keys
 from fenv.envs.angles import sin_cos, wrapped
-from fenv_agents.algorithms.ppo.shuffling import shuffles
+from fenv_agents.algorithms.shuffling import shuffles
 from fenv_agents.networks.networks import _orthogonal_matrices
 
 KEY = jax.random.key(0)

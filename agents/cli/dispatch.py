@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 import warnings
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -29,20 +30,17 @@ def _parse(name: str, arguments: list[str]) -> Any:
         command = with_setting_flags(command, agent_named(peek(arguments, "--agent") or "ppo"), only_code=True)
     if name in _TRAINING:
         entries = config_file.read(Path(path).expanduser()) if (path := peek(arguments, "--config")) else {}
-        agent = (
-            peek(arguments, "--agent")
-            or entries.get("agent")
-            or _stored_agent(peek(arguments, "--out") or entries.get("out"))
-        )
+        agent, out, source = (peek(arguments, f"--{key}") or entries.get(key) for key in ("agent", "out", "init_from"))
+        agent = agent or _stored_agent(out, BUILT_IN) or _stored_agent(source, ["sac"]) or "ppo"
         command = with_setting_flags(command, agent_named(str(agent)), only_code=False)
-        defaults = {"default": config_file.defaults_from(path, entries, command)}
+        defaults = {"default": config_file.defaults_from(path, entries | {"default_agent": agent}, command)}
     return tyro.cli(command, prog=f"fenv {name}", description=COMMANDS[name], args=arguments, **defaults)
 
 
-def _stored_agent(out: Any) -> str:
-    paths = [Path(str(out), name).expanduser() for name in ("config.json", "sweep.json") if out]
+def _stored_agent(folder: Any, among: Container[str]) -> str | None:
+    paths = [Path(str(folder), name).expanduser() for name in ("config.json", "sweep.json") if folder]
     names = [read_json(path, lambda data: str(data.get("run", data).get("agent"))) for path in paths if path.is_file()]
-    return next((name for name in names if name in BUILT_IN), "ppo")
+    return next((name for name in names if name in among), None)
 
 
 def _is_input_error(error: BaseException) -> bool:

@@ -13,10 +13,13 @@ from typing import Annotated, Any
 
 import tyro
 
+import fenv
+
 from ..agent import Agent
 from ..checks import suggest
 from ..registry import built_in
 from ..settings import Setting, settings_of
+from ..storage.policies import load_policy
 
 
 def _whole_number(words: list[str]) -> int:
@@ -49,7 +52,7 @@ def with_setting_flags(command: type, agent_class: type[Agent], only_code: bool)
 
     def flag(one: Setting) -> Any:
         if one.is_code:
-            return _flag(str | None, "MODULE:NAME", help=one.help)
+            return _flag(str | None, "RUN" if one.kind is fenv.Policy else "MODULE:NAME", help=one.help)
         word = "|".join(map(str, one.choices)) or {bool: "True|False", str: "NAME"}.get(
             one.kind, one.kind.__name__.upper()
         )
@@ -66,11 +69,13 @@ def with_setting_flags(command: type, agent_class: type[Agent], only_code: bool)
     return dataclasses.make_dataclass(command.__name__, [field], bases=(command,), frozen=True, kw_only=True)
 
 
-def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
-    """A module is named by its class, and built with no arguments."""
-    given = {name: value for name, value in vars(group).items() if value is not None}
+def given_settings(group: Any, agent_class: type[Agent], policies: dict[str, str] | None = None) -> dict[str, Any]:
+    """A module is named by its class, and built with no arguments. A policy is named by its run, as in `policies`."""
+    given: dict[str, Any] = {name: value for name, value in vars(group).items() if value is not None}
     for name, one in settings_of(agent_class).items():
-        if one.is_code and name in given:
+        if one.kind is fenv.Policy and (folder := given.get(name) or (policies or {}).get(name)):
+            given[name] = load_policy(folder)
+        elif one.is_code and name in given:
             found = import_object(given[name], f"--{name.replace('_', '-')}")
             given[name] = found() if isinstance(found, type) and isinstance(one.kind, type) else found
     return given
@@ -78,8 +83,8 @@ def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
 
 def peek(arguments: Sequence[str], flag: str) -> str | None:
     """The last value of a flag that decides what the other flags are."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith(f"{flag}=") else [word])]
-    return [None, *(value for word, value in itertools.pairwise(words) if word == flag)][-1]
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    return [None, *(value for word, value in itertools.pairwise(words) if word in (flag, flag.replace("_", "-")))][-1]
 
 
 def parse_value(text: str) -> Any:

@@ -13,9 +13,10 @@ import fenv
 from ..agent import Agent
 from ..presets import Preset
 from ..registry import preset_of
-from ..settings import from_json
+from ..settings import from_json, settings_of
 from ..storage import runs
 from ..storage.policies import stored_agent
+from ..storage.transfer import POLICY_SHAPE
 from ..training.fitting import fit
 from . import flags, stored
 from .flags import Imports, Name, OptionalCount, Pairs, Seconds, Table
@@ -27,7 +28,7 @@ _NATIVE = fenv.registered()  # before any of the user's
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training:
     env: tyro.conf.Positional[str] = ""  # An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`.
-    agent: Name = None  # ppo, which is the default, or your own as MODULE:CLASS. Its settings are flags too.
+    agent: Name = None  # ppo (the default), sac, distill, or your own as MODULE:CLASS. Its settings are flags too.
     preset: Name = None  # Start from the settings of this other task.
     config: Path | None = None  # A TOML file with any of these flags as keys. Flags win over it.
     out: Path | None = None  # A new or empty folder. By default, a new one under runs/.
@@ -38,15 +39,24 @@ class Training:
     modules: Imports = ()  # A module that registers your env. May be repeated.
     cpu_devices: OptionalCount = None  # Make JAX treat the CPU as this many devices.
     settings: tyro.conf.Suppress[Any] = None
+    default_agent: tyro.conf.Suppress[str] = "ppo"
 
-    def starting_point(self, run: runs.Run | None) -> tuple[Agent, str, dict[str, Any]]:
+    def starting_point(self, run: runs.Run | None, source: runs.Run | None = None) -> tuple[Agent, str, dict[str, Any]]:
         """The agent, the env's id and more keywords of `fit`: from the flags, over a stored run or else the preset."""
         for name in self.modules:
             flags.import_module(name)
-        agent_class = stored_agent(run) if run and not self.agent else flags.agent_named(self.agent or "ppo")
-        given = flags.given_settings(self.settings, agent_class)
+        agent_class = (
+            stored_agent(run) if run and not self.agent else flags.agent_named(self.agent or self.default_agent)
+        )
+        given = flags.given_settings(self.settings, agent_class, run.metadata.get("policies") if run else None)
         options = flags.parse_env_options(self.env_option, self.env_options) | {"num_workers": self.num_workers}
         metadata: dict[str, Any] = {"imports": self.modules} if self.modules else {}
+        if policies := [
+            name for name, value in vars(self.settings).items() if value and isinstance(given[name], fenv.Policy)
+        ]:
+            metadata["policies"] = {
+                name: str(Path(getattr(self.settings, name)).expanduser().resolve()) for name in policies
+            }
         if run:
             env = stored.env_id_of(run, self.env or None, "as the first argument")
             settings = from_json(
@@ -55,11 +65,19 @@ class Training:
             options = stored.env_options_of(run, env, options)
         elif env := self.env:
             preset = preset_of(agent_class, self.preset or env, None, options | {"num_envs": given.get("num_envs")})
-            settings, options = preset.settings | given, _default_options(env, self.preset, preset) | options
+            settings = preset.settings | (_shapes_of(source, agent_class) if source else {}) | given
+            options = _default_options(env, self.preset, preset) | options
             metadata |= {"preset": preset.source, "not_carried_over": preset.not_carried_over}
         else:
             raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
         return agent_class(**settings), env, {"env_options": options, "metadata": metadata}
+
+
+def _shapes_of(source: runs.Run, agent_class: type[Agent]) -> dict[str, Any]:
+    """The settings that the networks of a run to start from were built with."""
+    names = {*POLICY_SHAPE, "image_keys", "image_layout", "raw_keys", "normalize_observations", "normalize_rewards"}
+    names |= {"critic_hidden_sizes", "critic_keys", "share_encoder"}
+    return {name: source.settings[name] for name in names & source.settings.keys() & settings_of(agent_class).keys()}
 
 
 def _default_options(env: str, borrowed: str | None, preset: Preset) -> dict[str, Any]:
@@ -74,6 +92,7 @@ def _default_options(env: str, borrowed: str | None, preset: Preset) -> dict[str
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Train(Training):
     seed: OptionalCount = None  # Decides the networks, the episodes and the actions. By default 0.
+    init_from: Path | None = None  # A run whose weights, normalisers and network sizes this one starts from.
     eval_every: OptionalCount = None  # Env steps between evaluations, of which the best policy is kept.
     eval_episodes: OptionalCount = None  # Episodes of each evaluation, the final one included. By default 100.
     eval_env: Name = None  # Another id to evaluate in, such as the task without its noise and penalties.
@@ -94,9 +113,11 @@ class Train(Training):
             join_processes(*job)
         out = self.out and self.out.expanduser()
         run = runs.read(out) if self.resume and out and runs.exists(out) else None
-        agent, env, keywords = self.starting_point(run)
+        agent, env, keywords = self.starting_point(
+            run, runs.read(self.init_from.expanduser()) if self.init_from and not run else None
+        )
         own: dict[str, Any] = vars(self) | {"tensorboard": self.tensorboard or None}
-        given = {name: own[name] for name in (*runs.REPORTING, "seed") if own[name] is not None}
+        given = {name: own[name] for name in (*runs.REPORTING, "seed", "init_from") if own[name] is not None}
         options = flags.parse_env_options(self.eval_env_option, self.eval_env_options, "--eval-env-option")
         given["eval_env_options"] = options
         if run:

@@ -100,6 +100,15 @@ class ActionHead(fenv.Struct):
 
         return jax.tree.map(read, self.layout.tree())
 
+    def from_env(self, action: Any) -> RawAction:
+        """An env's action on the scale where -1 and 1 are the bounds, with its choices counted from 0."""
+        pairs = list(zip(jax.tree.leaves(self.layout.tree()), jax.tree.leaves(self.layout.cast(action)), strict=True))
+        boxes = [value.ravel() for part, value in pairs if isinstance(part, Box)]
+        choices = [(value - part.start).ravel() for part, value in pairs if not isinstance(part, Box)]
+        continuous = jnp.concatenate([jnp.zeros(0), *boxes], dtype=jnp.float32) - self.center
+        scaled = continuous / jnp.where(self.scale > 0, self.scale, 1)
+        return RawAction(scaled, jnp.concatenate([jnp.zeros(0, jnp.int32), *choices], dtype=jnp.int32))
+
 
 # Slices and concatenation, since the ONNX converter fails on `pad`, and on a `split` with an empty piece.
 def _pieces(vector: jax.Array, sizes: list[int]) -> list[jax.Array]:

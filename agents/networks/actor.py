@@ -11,7 +11,7 @@ from fenv.spaces import Space
 
 from ..reductions import AxisName
 from .actions import ActionHead
-from .distributions import Distribution, Normal
+from .distributions import Distribution, Normal, SquashedNormal
 from .networks import Module, Network
 from .normalization import Normalizer
 from .observations import Parts, Roles
@@ -40,6 +40,7 @@ class Actor(fenv.Policy):
         hidden_sizes: Sequence[int] = (64, 64),
         activation: str = "tanh",
         layer_norm: bool = False,
+        squash: bool = False,
         memory_size: int = 0,
         normalize_observations: Any = True,
         initial_log_std: Any = 0.0,
@@ -48,8 +49,8 @@ class Actor(fenv.Policy):
         distribution: type[Normal] | None = None,
         **keys: Any,
     ) -> Self:
-        """An untrained actor. The keywords, those that end in `_keys` and `image_layout` included, are PPO's."""
-        head = ActionHead.for_space(action_space, distribution or Normal)
+        """An untrained actor. `squash` gives SAC's distribution. The other keywords, and those in `keys`, are PPO's."""
+        head = ActionHead.for_space(action_space, distribution or (SquashedNormal if squash else Normal))
         roles = Roles.assign(observation_space, sum(head.choice_sizes), **keys)
         # A small output layer starts every action near equally likely.
         layers = tuple(hidden_sizes), activation, layer_norm, memory_size
@@ -66,8 +67,13 @@ class Actor(fenv.Policy):
             name: getattr(self.network, name) for name in ("hidden_sizes", "activation", "layer_norm", "memory_size")
         }
         code = {"actor_encoder": self.network.encoder, "actor_network": self.network.module}
-        code["distribution"] = None if self.head.continuous is Normal else self.head.continuous  # type: ignore[assignment]
-        return layers | self.roles.keys() | {"raw_keys": self.roles.raw} | code
+        code["distribution"] = None if self.head.continuous in (Normal, SquashedNormal) else self.head.continuous  # type: ignore[assignment]
+        return (
+            layers
+            | self.roles.keys()
+            | {"raw_keys": self.roles.raw, "squash": self.head.continuous is SquashedNormal}
+            | code
+        )
 
     @property
     def action_space(self) -> Space:

@@ -52,6 +52,35 @@ class Normal(fenv.Struct):
         return sample
 
 
+class SquashedNormal(Normal):
+    """A normal whose deviation depends on the observation, squashed by tanh. Samples are from before the squashing."""
+
+    outputs_per_element: ClassVar[int] = 2
+
+    @property
+    def _normal(self) -> Normal:
+        size = len(self.log_std)
+        # From -10 to 2, and 0 for an output of 0.
+        return Normal(self.outputs[:size], 12 * jax.nn.sigmoid(self.outputs[size:] + self.log_std + math.log(5)) - 10)
+
+    def mode(self) -> jax.Array:
+        return self._normal.mode()
+
+    def sample(self, key: jax.Array) -> jax.Array:
+        return self._normal.sample(key)
+
+    def log_prob(self, sample: jax.Array) -> jax.Array:
+        return self._normal.log_prob(sample) - 2 * jnp.sum(math.log(2) - sample - jax.nn.softplus(-2 * sample))
+
+    def entropy(self) -> jax.Array:
+        """Before the squashing, since after it there is no closed form."""
+        return self._normal.entropy()
+
+    @staticmethod
+    def to_action(sample: jax.Array) -> jax.Array:
+        return jnp.tanh(sample)
+
+
 class Distribution(NamedTuple):
     """`log_probs` has one row per choice, padded with near-zero odds."""
 

@@ -149,6 +149,12 @@ def _select(parts: list[Part], setting: str, keys: Sequence[str]) -> tuple[str, 
     return _under(parts, keys)
 
 
+def in_order(parts: list[Part], setting: str, keys: Sequence[str]) -> list[Part]:
+    """The parts that `keys` name, in the order of the keys."""
+    by_name = {part.name: part for part in parts}
+    return list({name: by_name[name] for key in keys for name in _select(parts, setting, [key])}.values())
+
+
 @dataclasses.dataclass(frozen=True)
 class Roles:
     """The parts that the agent reads, and the names of those in each role."""
@@ -222,7 +228,7 @@ def _image_names(parts: list[Part], keys: Keys) -> tuple[str, ...]:
 def _mask_names(parts: list[Part], keys: Keys, num_choices: int) -> tuple[str, ...]:
     names = tuple(part.name for part in parts if _MASKS & set(part.path))
     if keys is not None:  # their order is that of the choices
-        names = tuple(dict.fromkeys(name for key in keys for name in _select(parts, "mask_keys", [key])))
+        names = tuple(part.name for part in in_order(parts, "mask_keys", keys))
     size = sum(math.prod(part.space.shape) for part in parts if part.name in names)
     if not names or size == num_choices:
         return names

@@ -1,12 +1,11 @@
 """What `fenv train` starts from: the settings that a task's authors tuned, or fenv's own, or a guess."""
 
-from typing import Any
-
 from fenv.simulators import trainer_config
 
 from . import maniskill
 from .base import Preset, read_table, scaled_for_cpu, with_num_envs
 from .conversions import CONVERSIONS
+from .sac import sac_preset
 
 __all__ = ["Preset", "preset_for", "with_num_envs"]
 
@@ -14,11 +13,13 @@ _OWN = read_table("own.toml")
 _MAX_CPU_ENVS = {"rsl_rl": 512, "rl_games": 512, "Brax": 256}
 
 
-def preset_for(env_id: str, device: str | None = None, env_options: dict[str, Any] | None = None) -> Preset:
+def preset_for(env_id: str, device: str | None = None, env_options: dict | None = None, agent: str = "ppo") -> Preset:
     """The preset of `env_id` on "cpu" or "cuda": by default, wherever `fenv.make(env_id, **env_options)` would run."""
     if device is not None and (device := str(device).partition(":")[0]) not in ("cpu", "cuda"):
         raise ValueError(f"device is {device!r}, but must be 'cpu', 'cuda' or None.")
     options = env_options or {}
+    if agent == "sac":
+        return sac_preset(env_id, device, options)
     if env_id.startswith("maniskill/"):
         return maniskill.preset(env_id.partition("/")[2], device, options)
     found = trainer_config(env_id, **options)

@@ -17,7 +17,7 @@ _FALLBACK = "PickSingleYCB-v1"
 _EVALUATION = "evaluation episodes that run on after success or failure"
 
 
-def _default_device(options: dict[str, Any]) -> str:
+def default_device(options: dict[str, Any]) -> str:
     """Where `fenv.make` would put the physics."""
     chosen = options.get("sim_device") or options.get("sim_backend") or "auto"
     if chosen != "auto":
@@ -27,12 +27,16 @@ def _default_device(options: dict[str, Any]) -> str:
     return "cuda" if importlib.import_module("torch").cuda.is_available() else "cpu"
 
 
+def sensors_in(options: dict[str, Any]) -> set[str]:
+    return set(str(options.get("obs_mode") or "state").split("+")) - {"state", "state_dict"}
+
+
 def preset(task: str, device: str | None, options: dict[str, Any]) -> Preset:
     options = options | dict(options.get("sim_kwargs") or {})
-    sensors = set(str(options.get("obs_mode") or "state").split("+")) - {"state", "state_dict"}
+    sensors = sensors_in(options)
     state_row = _PUBLISHED["state"].get(task, {})
     base = _TABLE["shared"] | {name: state_row[name] for name in _TASK_SPECIFIC if name in state_row}
-    if (device or _default_device(options)) == "cpu":
+    if (device or default_device(options)) == "cpu":
         return _on_cpu(task, base | _TABLE["cpu"], bool(sensors))
     kind = "RGB" if sensors else "state"
     settings = base | _PUBLISHED[kind].get(task, _PUBLISHED[kind][_FALLBACK])

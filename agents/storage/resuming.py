@@ -35,6 +35,12 @@ def differences(stored: Run, given: Run, agent_class: type[Agent]) -> dict[str, 
     return {name: (before[name], value) for name, value in after.items() if value != before[name]}
 
 
+def is_same(stored: Run, given: Run, agent_class: type[Agent]) -> bool:
+    """Whether the same command began both."""
+    has_same_sources = all(stored.metadata.get(name) == given.metadata.get(name) for name in ("init_from", "policies"))
+    return has_same_sources and not differences(stored, given, agent_class)
+
+
 def refuse(folder: Path, changed: dict[str, tuple[Any, Any]]) -> None:
     if changed:
         told = "; ".join(f"{name} was {old!r:.200}, and is now {new!r:.200}" for name, (old, new) in changed.items())
@@ -64,13 +70,19 @@ def storable(state: Any, env_is_pure: bool) -> Any:
     return state if env_is_pure else state.replace(rollout=None, episodes=None)
 
 
-def restored(checkpoint: Checkpoint, name: str, fresh: Any, env_is_pure: bool) -> Any:
-    """The state stored under `name`. Its `rollout` and `episodes` are None if the envs must restart."""
+def restored(checkpoint: Checkpoint, name: str, fresh: Any, env_is_pure: bool) -> tuple[Any, tuple[str, ...]]:
+    """The state stored under `name`, and the fields that it lacks, which must be made anew."""
+    has_buffer = any(key.startswith(f"{name}.buffer") for key in checkpoint.arrays)  # a sweep's best has none
+    missing = ("buffer",) if fresh.buffer is not None and not has_buffer else ()
+    envs = {"rollout": None, "episodes": None}
     if env_is_pure:
         with contextlib.suppress(ValueError):  # it holds none, or new options have changed their state's layout
-            return checkpoints.from_arrays(checkpoint, {name: fresh})[name]
-    state = checkpoints.from_arrays(checkpoint, {name: storable(fresh, False)})[name]
-    reason = "A simulator cannot be stored, so the simulator"
-    reason = "The checkpoint holds no envs like these, so they" if env_is_pure else reason
-    warnings.warn(f"{reason} restarted with new episodes: the result will differ from an unbroken run's.", stacklevel=2)
-    return state
+            envs = checkpoints.from_arrays(checkpoint, {name: {key: getattr(fresh, key) for key in envs}})[name]
+    state = checkpoints.from_arrays(checkpoint, {name: fresh.replace(**dict.fromkeys((*envs, *missing)))})[name]
+    if envs["rollout"] is None:
+        reason = "A simulator cannot be stored, so the simulator"
+        reason = "The checkpoint holds no envs like these, so they" if env_is_pure else reason
+        warnings.warn(
+            f"{reason} restarted with new episodes: the result will differ from an unbroken run's.", stacklevel=2
+        )
+    return state.replace(**envs), missing + (() if envs["rollout"] else tuple(envs))

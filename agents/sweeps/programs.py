@@ -92,12 +92,11 @@ def advance(
     return members.spread(population.with_nan_diverged()), metrics
 
 
-@jax.jit
-def new_episodes(members: Members, population: Population) -> dict[str, Any]:
-    fresh = members.each(
-        lambda env, _, agent, key: agent.init(env, jax.random.fold_in(key, 0)), population.agent, population.state.key
-    )
-    return members.spread({"rollout": fresh.rollout, "episodes": fresh.episodes})
+@functools.partial(jax.jit, static_argnames="fields")
+def restart(members: Members, agent: Agent, keys: jax.Array, fields: tuple[str, ...]) -> dict[str, Any]:
+    """These fields of the state, made anew."""
+    fresh = members.each(lambda env, _, agent, key: agent.init(env, jax.random.fold_in(key, 0)), agent, keys)
+    return members.spread({name: getattr(fresh, name) for name in fields})
 
 
 def play(members: Members, population: Population, *batch: int) -> fenv.Evaluation:

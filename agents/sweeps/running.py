@@ -109,11 +109,9 @@ class WaveLoop(Loop):
         population = checkpoints.from_arrays(stored, {"population": learnt})["population"]
         if self.done == self.total:
             return population
-        population = population.replace(
-            state=resuming.restored(stored, "population.state", shapes.state, self._members.env.is_pure)
-        )
-        if population.state.rollout is None:
-            population = _with(population, **fenv.run(programs.new_episodes, self._members, population))
+        state, missing = resuming.restored(stored, "population.state", shapes.state, self._members.env.is_pure)
+        fresh = fenv.run(programs.restart, self._members, population.agent, state.key, missing) if missing else {}
+        population = population.replace(state=state.replace(**fresh))
         return jax.jit(Members.spread)(self._members, population) if self._members.mesh else population
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 import fenv
 
-from ..agent import DEFAULT_NUM_ENVS, Agent
+from ..agent import Agent
 from ..checks import check_count
 from ..settings import settings_of
 from ..storage import resuming
@@ -167,18 +167,18 @@ def _sized(
     alike = collections.Counter(jax.tree.structure(agent_at(agent, point)) for point in points)
     at_a_time = waves.evenly(num_seeds * max(alike.values()), max_members or MAX_MEMBERS)
     if isinstance(env, str):
-        agent = agent.replace(num_envs=agent.num_envs or DEFAULT_NUM_ENVS)
+        agent = agent.replace(num_envs=agent.num_envs or agent.default_num_envs)
         return agent, stack.enter_context(_made_for_a_wave(agent, env, options, points, at_a_time, max_members))
     if agent.num_envs is None and (simulated := env.unwrapped.num_envs) and "num_envs" not in points[0]:
         return agent.replace(num_envs=waves.share_of_simulator(simulated, at_a_time)), env
-    return agent.replace(num_envs=agent.num_envs or env.num_envs or DEFAULT_NUM_ENVS), env
+    return agent.replace(num_envs=agent.num_envs or env.num_envs or agent.default_num_envs), env
 
 
 def _made_for_a_wave(
     agent: Agent, env_id: str, options: dict[str, Any], points: list[Point], members: int, max_members: int | None
 ) -> fenv.Env:
     """A simulator's size is fixed before anything can be measured, so it has a limit, which `max_members` lifts."""
-    counts = {agent_at(agent, point).num_envs or DEFAULT_NUM_ENVS for point in points}
+    counts = {agent_at(agent, point).num_envs or agent.default_num_envs for point in points}
     limit = max(_SIMULATOR_ENVS, *counts)
     # If no size suits every count, a simulator is refused later with the reason. A native env takes any.
     each = math.lcm(*counts) if math.lcm(*counts) <= limit else max(counts)

@@ -15,11 +15,12 @@ import jax
 
 import fenv
 
-from ..agent import DEFAULT_NUM_ENVS, Agent
+from ..agent import Agent, with_envs_of, without_envs
 from ..checks import check_count, import_extra
 from ..storage import checkpoints, folders, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import without_nan
+from ..storage.transfer import Source
 from .arguments import also_taking_ppo, announce, check_seconds, identify
 from .running import RunLoop
 from .scoring import MAX_EPISODES, MAX_SEED, check_spaces
@@ -44,6 +45,7 @@ def fit(
     *,
     seed: int = 0,
     resume: bool = False,
+    init_from: str | os.PathLike | None = None,
     env_options: Mapping[str, Any] | None = None,
     eval_every: int | None = None,
     eval_episodes: int = 100,
@@ -64,6 +66,7 @@ def fit(
         out: A new or empty folder. By default, a new one under runs/.
         seed: Decides the networks, the episodes and the actions.
         resume: Resume the run in `out`, or without `out` the newest with these same settings. If there is none, start.
+        init_from: A run folder whose weights and normalisers a new run starts from.
         env_options: With an id, keywords for `fenv.make`.
         eval_every: Env steps between evaluations. The policy with the best mean return is kept.
         eval_episodes: Episodes of each evaluation, the final one included.
@@ -91,6 +94,12 @@ def fit(
     stored = runs.read(folder) if resume and folder and runs.exists(folder) else None
     if folder and not stored:
         folders.check_free(folder)
+    if init_from is not None and folder and Path(init_from).expanduser().resolve() == folder.resolve():
+        raise ValueError(f"init_from and out are both {folder}. Give a new folder, or resume without init_from.")
+    if init_from is not None and not stored:
+        source = Source.read(Path(init_from).expanduser().resolve())
+        origin = {"run": str(source.folder), "env_steps": source.checkpoint.env_steps}
+        agent, metadata = agent.transferring(source.has), {**(metadata or {}), "init_from": origin}
 
     with contextlib.ExitStack() as stack:
         # Whatever can be wrong with the settings shows here, before anything is written.
@@ -126,7 +135,7 @@ def _trainer(stack: contextlib.ExitStack, agent: Agent, env: Any, options: dict,
     mesh = training_mesh(data_parallel)
     devices = mesh.size if mesh else 1
     if isinstance(env, str):
-        agent = agent.replace(num_envs=agent.num_envs or DEFAULT_NUM_ENVS)
+        agent = agent.replace(num_envs=agent.num_envs or agent.default_num_envs)
         env = stack.enter_context(fenv.make(env, num_envs=max(1, (agent.num_envs or 0) // devices), **options))
     per_simulator = env.unwrapped.num_envs
     if mesh and per_simulator and jax.local_device_count() > 1:
@@ -134,7 +143,7 @@ def _trainer(stack: contextlib.ExitStack, agent: Agent, env: Any, options: dict,
             f"This process has {jax.local_device_count()} devices, but a simulator serves one. "
             "Start one process for each device: see docs/scaling.md."
         )
-    num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or DEFAULT_NUM_ENVS)
+    num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or agent.default_num_envs)
     return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh)
 
 
@@ -154,7 +163,7 @@ def _open(
     """The folder, held for writing, with the run as it now records it, and the state to start from."""
     stem, kind = f"{run.env_id or type(trainer.env.unwrapped).__name__}-seed{run.seed}", type(trainer.agent)
     if resume and folder is None:
-        folder = folders.latest_default(stem, lambda one: not resuming.differences(runs.read(one), run, kind))
+        folder = folders.latest_default(stem, lambda one: resuming.is_same(runs.read(one), run, kind))
     checkpoint, is_new = None, not (resume and folder and runs.exists(folder))
     if folder and not is_new:
         if trainer.is_primary:
@@ -180,7 +189,11 @@ def _first_state(trainer: Trainer, run: runs.Run, checkpoint: Checkpoint | None)
             "The processes differ in their settings, their seed or the checkpoint that they see. "
             "Give all the same arguments, and resume from a folder that they share."
         )
-    if checkpoint is None:
+    if checkpoint is not None:
+        state, missing = resuming.restored(checkpoint, "state", trainer.shapes, trainer.env.is_pure)
+        return trainer.restart(trainer.spread(state), missing) if missing else trainer.spread(state)
+    if "init_from" not in run.metadata:
         return trainer.init(run.seed)
-    state = trainer.spread(resuming.restored(checkpoint, "state", trainer.shapes, trainer.env.is_pure))
-    return trainer.restart(state) if state.rollout is None else state
+    (source := Source.read(Path(run.metadata["init_from"]["run"]))).check_fits(run)
+    state = trainer.init(run.seed)
+    return with_envs_of(state, trainer.spread(source.transferred(trainer.agent, trainer.gathered(without_envs(state)))))

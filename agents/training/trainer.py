@@ -41,13 +41,13 @@ def _averaged(tree: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(mesh: Mesh | None, only_envs: bool, agent: Agent, env: fenv.Env, key: jax.Array) -> Any:
+def _init(mesh: Mesh | None, only: tuple[str, ...], agent: Agent, env: fenv.Env, key: jax.Array) -> Any:
     def init(agent: Agent, env: fenv.Env, key: jax.Array) -> tuple[Any, dict[str, Any]]:
         state = agent.init(env, key)
         return without_envs(state), {name: getattr(state, name) for name in ("rollout", "episodes", "buffer")}
 
     state, envs = _on_each_device(mesh, init, SHARED, (SHARED, SPLIT))(agent, env, key)
-    return {name: envs[name] for name in ("rollout", "episodes")} if only_envs else state.replace(**envs)
+    return {name: envs[name] for name in only} if only else state.replace(**envs)
 
 
 # A replay buffer is too large to copy at each chunk.
@@ -86,12 +86,12 @@ class Trainer:
         return not self.is_distributed or jax.process_index() == 0
 
     def init(self, seed: int) -> Any:
-        return fenv.run(_init, self.mesh, False, *self._shared_inputs, self._share(jax.random.key(seed)))
+        return fenv.run(_init, self.mesh, (), *self._shared_inputs, self._share(jax.random.key(seed)))
 
     @functools.cached_property
     def shapes(self) -> Any:
         """Of the state. This raises what training would on being traced, without compiling or running anything."""
-        state = _init.eval_shape(self.mesh, False, *self._shared_inputs, self._share(jax.random.key(0)))
+        state = _init.eval_shape(self.mesh, (), *self._shared_inputs, self._share(jax.random.key(0)))
         _advance.trace(self.mesh, *self._shared_inputs, state.replace(buffer=None), state.buffer, 1)
         return state
 
@@ -102,10 +102,10 @@ class Trainer:
         )
         return state, *jax.device_get(rest)
 
-    def restart(self, state: Any) -> Any:
-        """New episodes in every env. Those that are cut short go unreported."""
+    def restart(self, state: Any, fields: tuple[str, ...] = ("rollout", "episodes")) -> Any:
+        """With these fields made anew. Episodes that are cut short go unreported."""
         key = self._share(jax.random.fold_in(self.gathered(state.key), 0))
-        return state.replace(**fenv.run(_init, self.mesh, True, *self._shared_inputs, key))
+        return state.replace(**fenv.run(_init, self.mesh, fields, *self._shared_inputs, key))
 
     def spread(self, state: Any) -> Any:
         """Lay a whole state out over the mesh."""

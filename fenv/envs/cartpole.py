@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from ..env import Env, TimeStep
 from ..keys import fast_key
-from ..spaces import Box, Discrete
+from ..spaces import Box, Dict, Discrete
 from ..stacking import side_by_side
+from ..struct import static
 from .angles import sin_cos
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
 
@@ -67,17 +68,26 @@ class CartPole(Env):
 
 
 class CartPoleNoVelocity(CartPole):
-    """Shows only the position and the angle, so that balancing takes a memory."""
+    """Shows only the position and the angle, so that balancing takes a memory.
+
+    With `privileged`, that is the part `policy`, and the part `critic` is the whole state, for a critic or a teacher.
+    """
+
+    privileged: bool = static(default=False)
 
     @property
-    def observation_space(self) -> Box:
+    def observation_space(self) -> Any:
         whole = super().observation_space
-        return Box(whole.low[::2], whole.high[::2], (2,))
+        seen = Box(whole.low[::2], whole.high[::2], (2,))
+        return Dict(policy=seen, critic=whole) if self.privileged else seen
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state, _ = super().reset(key)
-        return state, TimeStep.of(state[::2])
+        return state, TimeStep.of(self._observe(state))
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         state, timestep = super().step(state, action)
-        return state, timestep.replace(obs=state[::2], final_obs=state[::2])
+        return state, timestep.replace(obs=self._observe(state), final_obs=self._observe(state))
+
+    def _observe(self, state: jax.Array) -> Any:
+        return {"policy": state[::2], "critic": state} if self.privileged else state[::2]

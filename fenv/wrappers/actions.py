@@ -21,14 +21,29 @@ def _continuous_actions(wrapper: Wrapper) -> Box:
 
 
 class ClipAction(Wrapper):
-    """Clip each action to the bounds of the action space."""
+    """Clip each action to the bounds of the action space. `low` and `high` narrow that space first."""
+
+    low: Any = None
+    high: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _continuous_actions(self)
+        self.action_space  # noqa: B018  (checks the space and the bounds)
+
+    @property
+    def action_space(self) -> Box:
+        space = _continuous_actions(self)
+        if self.low is None and self.high is None:
+            return space
+        clip = jnp.clip if is_traced(self.low, self.high, space.low, space.high) else np.clip
+        low, high = (
+            clip(np.ones(space.shape, space.dtype) * (own if given is None else given), space.low, space.high)
+            for given, own in ((self.low, space.low), (self.high, space.high))
+        )
+        return Box(low, high, space.shape, space.dtype)
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        space = _continuous_actions(self)
+        space = self.action_space
         return self.env.step(state, jnp.clip(space.cast(action, "action"), space.low, space.high))
 
 

@@ -58,9 +58,7 @@ def test_only_the_packages_front_door_imports_an_algorithm():
     imports = [
         (parts, ast.unparse(node)) for parts, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)
     ]
-    assert {parts for parts, line in imports if "algorithms" in line or "PPO" in line} - {("__init__",)} == {
-        ("algorithms", "ppo", "algorithm")
-    }
+    assert {parts for parts, line in imports if "algorithms" in line} == {("__init__",)}
 
 
 def test_the_agents_know_only_fenvs_public_names():

@@ -17,10 +17,10 @@ from ...networks.networks import Network
 from ...networks.normalization import Normalizer
 from ...reductions import AxisName, count, num_devices, total
 from ...validity import replace_invalid
+from ..shuffling import minibatch_rows
 from .actor_critic import ActorCritic, Transition
 from .advantages import discounted_returns, generalized_advantages
 from .settings import PPOSettings
-from .shuffling import minibatch_rows
 
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
 _RATE_STEP, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-5, 1e-2
@@ -153,6 +153,7 @@ class PPO(PPOSettings):
         """One gradient step on each minibatch of `rows`. A step that gives a NaN or an infinity is dropped."""
         weights, as_params = ravel_pytree(state.model.params)
         for_optimizer = as_params if self.optimizer else lambda vector: vector
+        pace, is_warming_up = self._warmup(state)
         names: list[str] = []  # of the loss's terms, which travel as one vector
 
         def mean_loss(params: Any, batch: Transition, size: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -178,11 +179,11 @@ class PPO(PPOSettings):
 
             # The first minibatch meets the policy that collected it, so its KL says nothing.
             kl = terms[names.index("approx_kl")] if "approx_kl" in names else jnp.float32(0)
-            rate_scale = jnp.where(is_first, learner.rate_scale, self._adapted(learner.rate_scale, kl))
+            rate_scale = jnp.where(is_first | is_warming_up, learner.rate_scale, self._adapted(learner.rate_scale, kl))
             updates, optimizer = self._optimizer(jnp.float32(self.learning_rate) * rate_scale).update(
                 for_optimizer(gradient), learner.optimizer, for_optimizer(learner.weights)
             )
-            stepped = _Learner(learner.weights + ravel_pytree(updates)[0], optimizer, rate_scale)
+            stepped = _Learner(learner.weights + pace * ravel_pytree(updates)[0], optimizer, rate_scale)
 
             # Masked rather than branched, so that vmap can sweep target_kl.
             goes_on, is_finite = is_going & ~(kl > self.target_kl), jnp.isfinite(stepped.weights @ stepped.weights)
@@ -199,6 +200,14 @@ class PPO(PPOSettings):
         model = state.model.with_params(as_params(learner.weights))
         state = state.replace(**vars(model), optimizer=learner.optimizer, rate_scale=learner.rate_scale)
         return state, metrics | {"nonfinite_gradients": dropped.astype(jnp.int32)}
+
+    def _warmup(self, state: PPOState) -> tuple[Any, Any]:
+        """A factor on each weight's step. The actor's stays 0 through the warm-up, and then rises to 1 as slowly."""
+        if not self.critic_warmup:
+            return 1, False
+        share = jnp.clip(state.update_count.astype(jnp.float32) / self.critic_warmup - 1, 0, 1)
+        ones = jax.tree.map(jnp.ones_like, state.model.params)
+        return ravel_pytree(ones | {"actor": jax.tree.map(lambda x: share * x, ones["actor"])})[0], share < 1
 
     def _advantage_statistics(self, samples: Transition, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Each minibatch's number of valid steps, and their advantages' mean and deviation, outside the loop."""
@@ -219,9 +228,6 @@ class PPO(PPOSettings):
         faster = jnp.minimum(scale * _RATE_STEP, jnp.maximum(scale, _HIGHEST_RATE / rate))
         adapted = jnp.select([kl > 2 * self.adaptive_kl, kl < self.adaptive_kl / 2], [slower, faster], scale)
         return jnp.where(self.adaptive_kl > 0, adapted, 1).astype(jnp.float32)
-
-    def policy(self, state: PPOState, deterministic: bool = True) -> fenv.Policy:
-        return state.actor.replace(deterministic=deterministic)
 
     def value(self, state: PPOState, obs: Any) -> jax.Array:
         """The critic's estimate for one raw observation, in scaled rewards. A memory is as at an episode's start."""

@@ -14,7 +14,7 @@ import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
 from fenv_agents import PPO, memory
-from fenv_agents.algorithms.ppo.shuffling import minibatch_rows
+from fenv_agents.algorithms.shuffling import minibatch_rows
 from fenv_agents.networks import convolution
 from fenv_agents.networks.actions import ActionHead
 

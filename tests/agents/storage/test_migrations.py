@@ -60,7 +60,8 @@ def test_every_stored_array_is_restored(name):
     fresh = jax.eval_shape(PPO.init, PPO(**from_json(run.settings, {})), fenv.make(run.env_id), KEY)
     checkpoint = runs.newest_checkpoint(folder / "checkpoints", run.observation_space)
     restored = {
-        array.tobytes() for array in checkpoints.to_arrays(resuming.restored(checkpoint, "state", fresh, True)).values()
+        array.tobytes()
+        for array in checkpoints.to_arrays(resuming.restored(checkpoint, "state", fresh, True)[0]).values()
     }
     written = checkpoints.newest(folder / "checkpoints").arrays
     assert [name for name, array in written.items() if array.tobytes() not in restored] == []

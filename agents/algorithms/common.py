@@ -1,0 +1,101 @@
+"""What the built-in agents share: settings that mean the same in each, and an `Actor` built from them."""
+
+import copy
+import dataclasses
+from typing import Any, Self
+
+import jax
+
+import fenv
+from fenv.spaces import Space
+
+from ..agent import Agent
+from ..networks.actor import Actor
+from ..networks.networks import ACTIVATIONS
+from ..networks.observations import Roles
+from ..settings import setting
+
+Keys = tuple[str, ...] | None
+MAX_SIZE = 2**14
+_OF_THE_ACTOR = {
+    "hidden_sizes": setting((64, 64), "The hidden layers of each network.", low=1, high=MAX_SIZE),
+    "activation": setting("tanh", "The function after each hidden layer.", choices=list(ACTIVATIONS)),
+    "memory_size": setting(0, "The size of a GRU in each network. 0 is none.", low=0, high=MAX_SIZE),
+    "initial_log_std": setting(
+        0.0, "The first noise of continuous actions, where -1 and 1 are the bounds.", low=-20, high=20, resumable=False
+    ),
+    "normalize_observations": setting(True, "Standardise observations by running statistics.", resumable=False),
+    "actor_keys": setting(None, "The parts of the observation that the actor sees."),
+    "critic_keys": setting(None, "The parts that the critic sees."),
+    "image_keys": setting(None, "The parts that go through a CNN. By default, images of 16 pixels or more."),
+    "image_layout": setting(None, "The order of an image's axes: CHW, HWC, or KEY=CHW for one part."),
+    "mask_keys": setting(None, "The parts that say which discrete actions are allowed. By default action_mask."),
+    "raw_keys": setting((), "The parts that are never normalised."),
+    "actor_encoder": setting(None, "A Flax module from a dict of inputs to the actor's features."),
+    "actor_network": setting(None, "A Flax module in place of the whole actor."),
+    "distribution": setting(None, "A subclass of fenv_agents.Normal, for continuous actions."),
+}
+_SHARED = _OF_THE_ACTOR | {
+    "num_epochs": setting(4, "Passes over each update's steps.", low=1, resumable=True),
+    "num_minibatches": setting(4, "Gradient steps per pass.", low=1, resumable=True),
+    "sequence_length": setting(
+        None, "The steps that a GRU's gradient flows back through. By default num_steps.", low=1, resumable=True
+    ),
+    "learning_rate": setting(3e-4, "The optimiser's step size.", low=0),
+    "anneal_learning_rate": setting(True, "Lower the learning rate linearly to 0 at total_steps."),
+    "max_grad_norm": setting(0.5, "Gradients are scaled down to this global norm.", low=0),
+    "gamma": setting(0.99, "The discount.", low=0, high=1, perturb="complement"),
+    "reward_scale": setting(1.0, "Rewards are multiplied by this, after any normalising.", low=0),
+    "bootstrap_terminations": setting(False, "Bootstrap after a termination too, as ManiSkill's baselines do."),
+    "critic_hidden_sizes": setting(None, "The critic's layers. By default hidden_sizes.", low=1, high=MAX_SIZE),
+    "critic_encoder": setting(None, "A Flax module from a dict of inputs to the critic's features."),
+}
+
+
+def shared(name: str, default: Any = dataclasses.MISSING) -> Any:
+    field = copy.copy(_SHARED[name])
+    field.default = field.default if default is dataclasses.MISSING else default
+    return field
+
+
+class ActorAgent(Agent):
+    """An agent whose state has an `actor`."""
+
+    def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space, **options: Any) -> Actor:
+        own = {name: value for name, value in vars(self).items() if name in _OF_THE_ACTOR}
+        return Actor.create(key, observation_space, action_space, **own | options)
+
+    def roles(self, observation_space: Space, action_space: Space) -> Roles:
+        return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space)).roles
+
+    def resolve(self, env: fenv.Env) -> Self:
+        keys = self.roles(env.observation_space, env.action_space).keys()
+        return self.replace(**{name: value for name, value in keys.items() if name in vars(self)})
+
+    def policy(self, state: Any, deterministic: bool = True) -> fenv.Policy:
+        return state.actor.replace(deterministic=deterministic)
+
+
+class MinibatchAgent(ActorAgent):
+    """An agent that passes over each rollout in minibatches. Its subclasses declare the settings that this reads."""
+
+    @property
+    def steps_per_sequence(self: Any) -> int:
+        """Minibatches are drawn as sequences. Without a memory, each is a single step."""
+        return (self.sequence_length or self.num_steps) if self.memory_size else 1
+
+    def batch_shape(self: Any, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
+        num_steps, num_envs = Agent.batch_shape(self, env, num_devices)
+        size, length = num_steps * num_envs, self.steps_per_sequence
+        if num_steps % length:
+            raise ValueError(f"sequence_length is {length}, but must divide num_steps, which is {num_steps}.")
+        if (units := size // length) % self.num_minibatches or size < 2 * self.num_minibatches:
+            fitting = [count for count in range(1, min(size // 2, 4096) + 1) if units % count == 0]
+            closest = sorted(sorted(fitting, key=lambda count: abs(count - self.num_minibatches))[:3])
+            advice = f"Set num_minibatches to one of {closest}" if closest else "Raise num_envs or num_steps"
+            raise ValueError(
+                f"A {'batch' if num_devices == 1 else 'share'} of {num_envs} envs x {num_steps} steps = {units} "
+                f"{'samples' if length == 1 else 'sequences'} does not split into {self.num_minibatches} equal "
+                f"minibatches of at least 2 samples. {advice}."
+            )
+        return num_steps, num_envs

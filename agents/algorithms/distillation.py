@@ -1,0 +1,163 @@
+"""Distillation: a student acts, a frozen teacher labels each of its observations, and the student learns the labels."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import fenv
+
+from ..agent import Metrics, TrainState, Trajectory
+from ..keys import cheap
+from ..networks.actions import without_bounds
+from ..networks.actor import Actor
+from ..networks.distributions import RawAction
+from ..networks.networks import Module
+from ..networks.observations import Part, Parts, in_order, parts_of
+from ..settings import setting
+from .common import Keys, MinibatchAgent, shared
+from .shuffling import minibatch_rows
+
+
+class DistillationState(TrainState):
+    actor: Actor
+    teacher: fenv.Policy
+    optimizer: Any
+
+
+class _Labelled(NamedTuple):
+    obs: Parts
+    memory: Any
+    label: RawAction
+    done: Any = None
+    valid: Any = None
+
+
+class _Taught(fenv.Policy):
+    """The student, with the teacher looking on. `teacher_parts` are joined into the teacher's one array, if it has one."""
+
+    student: Actor
+    teacher: fenv.Policy
+    teacher_parts: tuple[Part, ...] = fenv.static()
+
+    def init(self) -> tuple[Any, Any]:
+        return self.student.init(), self.teacher.init()
+
+    def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any, _Labelled]:
+        (memory, teacher_memory), seen = carry, [part.read(obs) for part in self.teacher_parts]
+        seen = obs if not seen else seen[0] if len(seen) == 1 else jnp.concatenate([*map(jnp.ravel, seen)])
+        teacher_memory, label, *_ = self.teacher(teacher_memory, key, seen)
+        next_memory, action = self.student.replace(deterministic=False)(memory, key, obs)
+        labelled = _Labelled(self.student.roles.read(obs), memory, self.student.head.from_env(label))
+        return (next_memory, teacher_memory), action, labelled
+
+
+class Distillation(MinibatchAgent):
+    """Teach a student to act as `teacher` does. Each reads its own parts of the observation, and rewards are unused."""
+
+    total_steps: int = 100_000
+    teacher: fenv.Policy | None = setting(
+        None, "The policy to imitate. On the command line, a run folder.", static=False
+    )
+    teacher_keys: Keys = setting(None, "The parts that make up, in this order, the one array that the teacher reads.")
+    num_epochs: int = shared("num_epochs")
+    num_minibatches: int = shared("num_minibatches")
+    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (128, 128))
+    activation: str = shared("activation", "elu")
+    memory_size: int = shared("memory_size")
+    sequence_length: int | None = shared("sequence_length")
+    learning_rate: float = shared("learning_rate", 1e-3)
+    anneal_learning_rate: bool = shared("anneal_learning_rate")
+    max_grad_norm: float = shared("max_grad_norm", 1.0)
+    initial_log_std: float = shared("initial_log_std", -1.5)
+    normalize_observations: bool = shared("normalize_observations")
+    actor_keys: Keys = shared("actor_keys")
+    image_keys: Keys = shared("image_keys")
+    image_layout: Keys = shared("image_layout")
+    mask_keys: Keys = shared("mask_keys")
+    raw_keys: tuple[str, ...] = shared("raw_keys")
+    actor_encoder: Module | None = shared("actor_encoder")
+
+    default_num_envs = 16
+    not_transferred = ("optimizer", "teacher")
+
+    def init(self, env: fenv.Env, key: jax.Array) -> DistillationState:
+        if self.teacher is None:
+            raise ValueError("Distillation needs a teacher: teacher=load_policy(RUN) in Python, or --teacher RUN.")
+        if isinstance(self.teacher, Actor) and self.teacher.action_space != without_bounds(env.action_space):
+            raise ValueError(f"The teacher acts in {self.teacher.action_space}, but this env takes {env.action_space}.")
+        actor = self.untrained_actor(jax.random.split(cheap(key), 4)[0], env.observation_space, env.action_space)
+        common = self.start(env, _Taught(actor, self.teacher, ()), key)
+        teacher = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.teacher)
+        return DistillationState(
+            **common, actor=actor, teacher=teacher, optimizer=self._optimizer(0).init(actor.params)
+        )
+
+    def update(self, env: fenv.Env, state: DistillationState) -> tuple[DistillationState, Metrics]:
+        def keep(step: Trajectory) -> _Labelled:
+            return step.extras._replace(done=step.done, valid=step.valid)
+
+        key, optimizer = self.update_key(state), self._optimizer(self.progress(env, state))
+        policy = _Taught(state.actor, state.teacher, self._teacher_parts(env))
+        state, steps, metrics = self.collect(env, state, policy, keep)
+        actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
+        samples = jax.tree.map(lambda leaf: leaf.reshape(steps.valid.size, *leaf.shape[2:]), steps)
+
+        def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], tuple[jax.Array, jax.Array]]:
+            (params, moments), batch = carry, jax.tree.map(lambda leaf: leaf[rows], samples)
+            losses = lambda params: (jax.vmap(_losses, (None, 0)) if self.memory_size else _losses)(
+                actor.replace(params=params), batch
+            )
+            loss, gradients = jax.value_and_grad(lambda params: jnp.where(batch.valid, losses(params), 0).mean())(
+                params
+            )
+            params, moments, dropped = self.gradient_step(optimizer, gradients, params, moments)
+            return (params, moments), (loss, dropped)
+
+        sizes = self.num_epochs, self.num_minibatches, self.steps_per_sequence if self.memory_size else None
+        rows = minibatch_rows(key, self.num_steps, steps.valid.shape[1], *sizes)
+        (params, moments), (losses, dropped) = jax.lax.scan(step, (actor.params, state.optimizer), rows)
+        metrics |= {
+            "imitation_loss": losses.mean(),
+            "nonfinite_gradients": dropped.sum(dtype=jnp.int32),
+            "outliers": outliers,
+        }
+        return state.replace(actor=actor.replace(params=params), optimizer=moments), metrics
+
+    def _optimizer(self, progress: Any) -> optax.GradientTransformation:
+        rate = jnp.float32(self.learning_rate * (1 - self.anneal_learning_rate * progress))
+        return optax.chain(optax.clip_by_global_norm(jnp.float32(self.max_grad_norm)), optax.adam(rate))
+
+    def _teacher_parts(self, env: fenv.Env) -> tuple[Part, ...]:
+        """None, if the teacher reads the observation as it is. By default its one array is the only part of that shape."""
+        parts, actor = parts_of(env.observation_space), self.teacher if isinstance(self.teacher, Actor) else None
+        if self.teacher_keys:
+            parts = in_order(parts, "teacher_keys", self.teacher_keys)
+        elif actor is None or actor.roles.parts[0].path:
+            return ()
+        wanted = actor.roles.parts[0].space.shape if actor else None
+        if not self.teacher_keys:
+            parts = [part for part in parts if part.space.shape == wanted]
+        shape = parts[0].space.shape if len(parts) == 1 else (sum(math.prod(part.space.shape) for part in parts),)
+        if wanted not in (None, shape):
+            shapes = {part.name: part.space.shape for part in parts_of(env.observation_space)}
+            raise ValueError(
+                f"The teacher reads one array of shape {wanted}, and the observation's parts are {shapes}. "
+                "Set teacher_keys to those that make it up, in order."
+            )
+        return tuple(parts)
+
+
+def _losses(actor: Actor, batch: _Labelled) -> jax.Array:
+    """For each step: half the squared error of the mean action, and the cross-entropy of the choices."""
+
+    def loss(outputs: jax.Array, obs: Parts, label: RawAction) -> jax.Array:
+        distribution = actor.distribution(actor.masked(outputs, obs))
+        chosen = jnp.take_along_axis(distribution.log_probs, label.choices[:, None], axis=1)
+        return 0.5 * jnp.sum((distribution.continuous.mode() - label.continuous) ** 2) - chosen.sum()
+
+    memory, features = jax.tree.map(lambda steps: steps[0], batch.memory), jax.vmap(actor.features)(batch.obs)
+    outputs = actor.network.unroll(actor.params["network"], memory, features, batch.done)
+    return jax.vmap(loss)(outputs, batch.obs, batch.label)
