@@ -15,12 +15,22 @@ if TYPE_CHECKING:
     from .settings import setting
     from .storage.export import export_onnx
     from .storage.policies import load_policy
-    from .sweeps import Range, SweepResult, sweep
+    from .sweeps import Range, SweepResult, load_sweep, sweep
     from .training.fitting import Fit, fit
     from .training.running import StopTraining
 
 __all__ = ["PPO", "SAC", "Actor", "Agent", "Distillation", "Fit", "Normal", "Range", "StopTraining", "SweepResult"]
-__all__ += ["TrainState", "check_agent", "export_onnx", "fit", "load_policy", "preset", "setting", "sweep"]
+__all__ += [
+    "TrainState",
+    "check_agent",
+    "export_onnx",
+    "fit",
+    "load_policy",
+    "load_sweep",
+    "preset",
+    "setting",
+    "sweep",
+]
 
 # Imported on first use, so that `fenv --help` need not wait for JAX.
 _MODULES = {
@@ -35,7 +45,7 @@ _MODULES = {
     "settings": ("setting",),
     "storage.export": ("export_onnx",),
     "storage.policies": ("load_policy",),
-    "sweeps": ("Range", "SweepResult", "sweep"),
+    "sweeps": ("Range", "SweepResult", "load_sweep", "sweep"),
     "training.fitting": ("Fit", "fit"),
     "training.running": ("StopTraining",),
 }

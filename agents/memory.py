@@ -28,7 +28,8 @@ def capacity() -> float:
 def check_fits(needs: dict[str, int], more_advice: str = "") -> None:
     if (needed := sum(needs.values())) > (available := capacity()):
         shares = ", ".join(f"{size / 2**30:.1f} for {purpose}" for purpose, size in needs.items())
+        sizes = "buffer_size" if "the replay buffer" in needs else "num_envs or num_steps"
         raise MemoryError(
             f"Training needs about {needed / 2**30:.1f} GiB ({shares}), but the device has {available / 2**30:.1f}. "
-            f"Lower {'buffer_size, ' * ('the replay buffer' in needs)}num_envs or num_steps, or use smaller batches.{more_advice}"
+            f"Lower {sizes}, or use smaller batches.{more_advice}"
         )

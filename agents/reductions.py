@@ -12,6 +12,10 @@ def total(tree: Any, axis_name: AxisName) -> Any:
     return tree if axis_name is None else jax.lax.psum(tree, axis_name)
 
 
+def largest(value: jax.Array, axis_name: AxisName) -> jax.Array:
+    return value if axis_name is None else jax.lax.pmax(value, axis_name)
+
+
 def num_devices(axis_name: AxisName) -> int:
     return 1 if axis_name is None else int(jax.lax.psum(1, axis_name))
 

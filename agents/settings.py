@@ -114,7 +114,8 @@ def settings_of(agent_class: Any) -> dict[str, Setting]:
     for field in dataclasses.fields(agent_class):
         is_union = typing.get_origin(hints[field.name]) in (typing.Union, types.UnionType)
         kinds = typing.get_args(hints[field.name]) if is_union else (hints[field.name],)
-        kind, facts = kinds[0], {name: fact for name, fact in field.metadata.items() if name in Setting._fields}
+        kind = next(kind for kind in kinds if kind is not types.NoneType)
+        facts = {name: fact for name, fact in field.metadata.items() if name in Setting._fields}
         if is_tuple := tuple in (kind, typing.get_origin(kind)):
             kind = (*typing.get_args(kind), int)[0]
         if typing.get_origin(kind) is Literal:

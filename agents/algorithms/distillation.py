@@ -36,7 +36,7 @@ class _Labelled(NamedTuple):
 
 
 class _Taught(fenv.Policy):
-    """The student, with the teacher looking on. `teacher_parts` are joined into the teacher's one array, if it has one."""
+    """The student acts, and the teacher labels. Any `teacher_parts` are joined into the one array that it reads."""
 
     student: Actor
     teacher: fenv.Policy
@@ -107,12 +107,7 @@ class Distillation(MinibatchAgent):
 
         def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], tuple[jax.Array, jax.Array]]:
             (params, moments), batch = carry, jax.tree.map(lambda leaf: leaf[rows], samples)
-            losses = lambda params: (jax.vmap(_losses, (None, 0)) if self.memory_size else _losses)(
-                actor.replace(params=params), batch
-            )
-            loss, gradients = jax.value_and_grad(lambda params: jnp.where(batch.valid, losses(params), 0).mean())(
-                params
-            )
+            loss, gradients = jax.value_and_grad(lambda params: _loss(actor.replace(params=params), batch))(params)
             params, moments, dropped = self.gradient_step(optimizer, gradients, params, moments)
             return (params, moments), (loss, dropped)
 
@@ -131,7 +126,7 @@ class Distillation(MinibatchAgent):
         return optax.chain(optax.clip_by_global_norm(jnp.float32(self.max_grad_norm)), optax.adam(rate))
 
     def _teacher_parts(self, env: fenv.Env) -> tuple[Part, ...]:
-        """None, if the teacher reads the observation as it is. By default its one array is the only part of that shape."""
+        """Empty if the teacher reads the observation as it is. By default, the only part with its one array's shape."""
         parts, actor = parts_of(env.observation_space), self.teacher if isinstance(self.teacher, Actor) else None
         if self.teacher_keys:
             parts = in_order(parts, "teacher_keys", self.teacher_keys)
@@ -150,8 +145,10 @@ class Distillation(MinibatchAgent):
         return tuple(parts)
 
 
-def _losses(actor: Actor, batch: _Labelled) -> jax.Array:
-    """For each step: half the squared error of the mean action, and the cross-entropy of the choices."""
+def _loss(actor: Actor, batch: _Labelled) -> jax.Array:
+    """Half the squared error of the mean action, and the cross-entropy of the choices."""
+    if batch.valid.ndim == 2:  # sequences
+        return jax.vmap(_loss, (None, 0))(actor, batch).mean()
 
     def loss(outputs: jax.Array, obs: Parts, label: RawAction) -> jax.Array:
         distribution = actor.distribution(actor.masked(outputs, obs))
@@ -160,4 +157,4 @@ def _losses(actor: Actor, batch: _Labelled) -> jax.Array:
 
     memory, features = jax.tree.map(lambda steps: steps[0], batch.memory), jax.vmap(actor.features)(batch.obs)
     outputs = actor.network.unroll(actor.params["network"], memory, features, batch.done)
-    return jax.vmap(loss)(outputs, batch.obs, batch.label)
+    return jnp.where(batch.valid, jax.vmap(loss)(outputs, batch.obs, batch.label), 0).mean()

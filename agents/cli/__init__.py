@@ -9,7 +9,8 @@ COMMANDS = {
     "eval": "Score a run's policy, and print the result as JSON.",
     "record": "Film a run's policy, as a grid of episodes.",
     "export": "Write a run's policy as ONNX, and print its inputs and outputs.",
-    "sweep": "Search over settings and seeds in one program, and rank the results.",
+    "sweep": "Search over settings, agents, envs and seeds, and rank the results.",
+    "compare": "Draw curves and a table of scores over seeds, for runs and sweeps.",
     "list": "List the env ids, and the prefixes of simulators and suites.",
     "doctor": "Check versions, devices and memory settings, and play each installed simulator.",
 }

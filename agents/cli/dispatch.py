@@ -14,44 +14,49 @@ import tyro
 
 from ..registry import BUILT_IN
 from ..storage.files import read_json
-from . import COMMANDS, config_file, listings, replay, sweep, train
+from . import COMMANDS, compare, config_file, listings, replay, sweep, train
 from .flags import agent_named, peek, with_setting_flags
 from .jax_setup import use_disk_cache
 
 _TRAINING = {"train": train.Train, "sweep": sweep.Sweep}
 _REPLAYING = {"eval": replay.Evaluate, "record": replay.Record, "export": replay.Export}
-_OTHERS = {"list": listings.ListEnvs, "doctor": listings.Doctor}
+_OTHERS = {"compare": compare.Compare, "list": listings.ListEnvs, "doctor": listings.Doctor}
 
 
 def _parse(name: str, arguments: list[str]) -> Any:
     """The agent decides which flags there are, so it is found first: in a flag, a config file or a stored run."""
     command, defaults = (_TRAINING | _REPLAYING | _OTHERS)[name], {}
     if name in _REPLAYING:
-        command = with_setting_flags(command, agent_named(peek(arguments, "--agent") or "ppo"), only_code=True)
+        command = with_setting_flags(command, [agent_named(peek(arguments, "--agent") or "ppo")], only_code=True)
     if name in _TRAINING:
         entries = config_file.read(Path(path).expanduser()) if (path := peek(arguments, "--config")) else {}
         agent, out, source = (peek(arguments, f"--{key}") or entries.get(key) for key in ("agent", "out", "init_from"))
         agent = agent or _stored_agent(out, BUILT_IN) or _stored_agent(source, ["sac"]) or "ppo"
-        command = with_setting_flags(command, agent_named(str(agent)), only_code=False)
-        defaults = {"default": config_file.defaults_from(path, entries | {"default_agent": agent}, command)}
+        names = (name == "sweep" and sweep.varied_agents(arguments, entries)) or [agent]
+        command = with_setting_flags(command, [agent_named(str(one)) for one in names], only_code=False)
+        defaults = {"default": config_file.defaults_from(path, entries | {"default_agent": names[0]}, command)}
     return tyro.cli(command, prog=f"fenv {name}", description=COMMANDS[name], args=arguments, **defaults)
 
 
 def _stored_agent(folder: Any, among: Container[str]) -> str | None:
     paths = [Path(str(folder), name).expanduser() for name in ("config.json", "sweep.json") if folder]
-    names = [read_json(path, lambda data: str(data.get("run", data).get("agent"))) for path in paths if path.is_file()]
+    names = [
+        read_json(path, lambda data: str(data.get("runs", [data])[0].get("agent"))) for path in paths if path.is_file()
+    ]
     return next((name for name in names if name in among), None)
 
 
 def _is_input_error(error: BaseException) -> bool:
     """Whether a `raise` in fenv made it, with none of the user's code on the way. A bug needs its traceback."""
-    steps = [*traceback.walk_tb(error.__traceback__)]
-    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame, _ in steps]
+    # A dataclass's generated __init__ has no file, and is nobody's code.
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != "<string>"]
+    packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
     last = error.__traceback__
     while last and last.tb_next:
         last = last.tb_next
     is_raise = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_deliberate = isinstance(error, OSError) or (is_raise and packages[-1] in ("fenv", "fenv_agents"))
+    is_ours = is_raise and packages[-1] in ("fenv", "fenv_agents") and not isinstance(error, AssertionError)
+    is_deliberate = is_ours or isinstance(error, OSError)
     return is_deliberate and set(packages) <= {"fenv", "fenv_agents", "jax", "flax", *sys.stdlib_module_names}
 
 

@@ -19,7 +19,6 @@ from ..agent import Agent
 from ..checks import suggest
 from ..registry import built_in
 from ..settings import Setting, settings_of
-from ..storage.policies import load_policy
 
 
 def _whole_number(words: list[str]) -> int:
@@ -47,7 +46,7 @@ Imports = Annotated[
 Table = tyro.conf.Suppress[dict[str, Any] | None]  # what only a --config file can give
 
 
-def with_setting_flags(command: type, agent_class: type[Agent], only_code: bool) -> type:
+def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool) -> type:
     """`command` with a group of optional flags, `settings`, so that only those given override the preset."""
 
     def flag(one: Setting) -> Any:
@@ -60,25 +59,33 @@ def with_setting_flags(command: type, agent_class: type[Agent], only_code: bool)
             return _flag(tuple[one.kind, ...] | None, f"[{word} ...]", help=one.help)  # type: ignore[name-defined]
         return _flag(one.kind | None, word, *[_COUNT] * (one.kind is int), help=one.help)
 
-    fields = [(name, flag(one), None) for name, one in settings_of(agent_class).items() if one.is_code or not only_code]
+    declared = {name: one for agent in agents for name, one in settings_of(agent).items()}
+    settings = [one for one in declared.values() if not only_code or (one.is_code and one.static)]
+    fields = [(one.name, flag(one), None) for one in settings]
     if clash := {name for name, *_ in fields} & {field.name for field in dataclasses.fields(command)}:
-        raise ValueError(f"{agent_class.__name__}'s settings {sorted(clash)} are flags of the command. Rename them.")
+        raise ValueError(f"The agent's settings {sorted(clash)} are flags of the command. Rename them.")
     about = "Your own code, if the run was trained with some." if only_code else "Each defaults to the env's preset."
     group = dataclasses.make_dataclass("Settings", fields, namespace={"__doc__": about}, frozen=True)
     field = "settings", Annotated[group, tyro.conf.arg(name="")], group()
     return dataclasses.make_dataclass(command.__name__, [field], bases=(command,), frozen=True, kw_only=True)
 
 
-def given_settings(group: Any, agent_class: type[Agent], policies: dict[str, str] | None = None) -> dict[str, Any]:
-    """A module is named by its class, and built with no arguments. A policy is named by its run, as in `policies`."""
-    given: dict[str, Any] = {name: value for name, value in vars(group).items() if value is not None}
+def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
+    """A module is named by its class, and built with no arguments."""
+    given = {
+        name: value for name, value in vars(group).items() if value is not None and name in settings_of(agent_class)
+    }
     for name, one in settings_of(agent_class).items():
-        if one.kind is fenv.Policy and (folder := given.get(name) or (policies or {}).get(name)):
-            given[name] = load_policy(folder)
-        elif one.is_code and name in given:
+        if one.is_code and one.kind is not fenv.Policy and name in given:
             found = import_object(given[name], f"--{name.replace('_', '-')}")
             given[name] = found() if isinstance(found, type) and isinstance(one.kind, type) else found
     return given
+
+
+def given_policies(group: Any, agent_class: type[Agent]) -> dict[str, str]:
+    """A setting that is a policy is named by its run folder."""
+    names = [name for name, one in settings_of(agent_class).items() if one.kind is fenv.Policy and getattr(group, name)]
+    return {name: os.path.abspath(os.path.expanduser(getattr(group, name))) for name in names}
 
 
 def peek(arguments: Sequence[str], flag: str) -> str | None:

@@ -11,11 +11,10 @@ import tyro
 import fenv
 
 from ..agent import Agent
-from ..presets import Preset
-from ..registry import preset_of
+from ..registry import default_env_options, preset_of
 from ..settings import from_json, settings_of
 from ..storage import runs
-from ..storage.policies import stored_agent
+from ..storage.policies import load_policy, stored_agent
 from ..storage.transfer import POLICY_SHAPE
 from ..training.fitting import fit
 from . import flags, stored
@@ -39,34 +38,26 @@ class Training:
     modules: Imports = ()  # A module that registers your env. May be repeated.
     cpu_devices: OptionalCount = None  # Make JAX treat the CPU as this many devices.
     settings: tyro.conf.Suppress[Any] = None
-    default_agent: tyro.conf.Suppress[str] = "ppo"
+    default_agent: tyro.conf.Suppress[str] = "ppo"  # `agent`, or else what a stored run implies
 
     def starting_point(self, run: runs.Run | None, source: runs.Run | None = None) -> tuple[Agent, str, dict[str, Any]]:
         """The agent, the env's id and more keywords of `fit`: from the flags, over a stored run or else the preset."""
         for name in self.modules:
             flags.import_module(name)
-        agent_class = (
-            stored_agent(run) if run and not self.agent else flags.agent_named(self.agent or self.default_agent)
-        )
-        given = flags.given_settings(self.settings, agent_class, run.metadata.get("policies") if run else None)
+        agent_class = stored_agent(run) if run and not self.agent else flags.agent_named(self.default_agent)
+        policies = (run.metadata.get("policies", {}) if run else {}) | flags.given_policies(self.settings, agent_class)
+        given = flags.given_settings(self.settings, agent_class) | {k: load_policy(v) for k, v in policies.items()}
         options = flags.parse_env_options(self.env_option, self.env_options) | {"num_workers": self.num_workers}
-        metadata: dict[str, Any] = {"imports": self.modules} if self.modules else {}
-        if policies := [
-            name for name, value in vars(self.settings).items() if value and isinstance(given[name], fenv.Policy)
-        ]:
-            metadata["policies"] = {
-                name: str(Path(getattr(self.settings, name)).expanduser().resolve()) for name in policies
-            }
+        metadata = {name: value for name, value in {"imports": self.modules, "policies": policies}.items() if value}
         if run:
             env = stored.env_id_of(run, self.env or None, "as the first argument")
-            settings = from_json(
-                {name: run.settings[name] for name in run.settings.keys() & vars(self.settings)}, given
-            )
-            options = stored.env_options_of(run, env, options)
+            known = {name: value for name, value in run.settings.items() if name in vars(self.settings)}
+            settings, options = from_json(known, given), stored.env_options_of(run, env, options)
         elif env := self.env:
             preset = preset_of(agent_class, self.preset or env, None, options | {"num_envs": given.get("num_envs")})
             settings = preset.settings | (_shapes_of(source, agent_class) if source else {}) | given
-            options = _default_options(env, self.preset, preset) | options
+            is_suited = not self.preset or _takes_options_of(env, self.preset)
+            options = default_env_options(env) | (preset.env_options if is_suited else {}) | options
             metadata |= {"preset": preset.source, "not_carried_over": preset.not_carried_over}
         else:
             raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
@@ -80,13 +71,10 @@ def _shapes_of(source: runs.Run, agent_class: type[Agent]) -> dict[str, Any]:
     return {name: source.settings[name] for name in names & source.settings.keys() & settings_of(agent_class).keys()}
 
 
-def _default_options(env: str, borrowed: str | None, preset: Preset) -> dict[str, Any]:
-    """A borrowed preset's options suit the same simulator, or your own wrapper of it, which can take them."""
+def _takes_options_of(env: str, other: str) -> bool:
+    """A borrowed preset's env options suit the same simulator, or your own wrapper of it."""
     prefix = env.rpartition("/")[0]
-    is_suited = not borrowed or borrowed.startswith(f"{prefix}/") or not (prefix or env in _NATIVE)
-    return ({"action_mask": "auto"} if prefix in ("gymnasium", "gym") else {}) | (
-        preset.env_options if is_suited else {}
-    )
+    return other.startswith(f"{prefix}/") or not (prefix or env in _NATIVE)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

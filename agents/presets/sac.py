@@ -8,6 +8,7 @@ from .base import Preset, read_table
 from .maniskill import default_device, sensors_in
 
 _TABLE = read_table("sac.toml")
+_RECIPE = "scalar critics, with an alpha that starts at 1 (distributional critics on scaled rewards here)"
 _PUBLISHED = ("PushCube-v1", "PickCube-v1")
 
 
@@ -20,7 +21,9 @@ def sac_preset(env_id: str, device: str | None, options: dict[str, Any]) -> Pres
             device == "cpu"
         )
         if task in _PUBLISHED:
-            return Preset(settings, {"ignore_terminations": True, "control_mode": "pd_ee_delta_pos"}, source)
+            return Preset(
+                settings, {"ignore_terminations": True, "control_mode": "pd_ee_delta_pos"}, source, (_RECIPE,)
+            )
         return Preset(
             settings | {"bootstrap_terminations": False}, {}, f"a guess: {source}, which are for {_PUBLISHED[0]}"
         )

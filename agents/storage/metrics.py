@@ -23,9 +23,11 @@ _FIRST_COLUMNS = (
 
 
 def rows_of(log: Mapping[str, Any]) -> list[Row]:
-    """From a column for each metric to a row for each update."""
+    """From a column for each metric to a row for each update. A flag becomes 0 or 1."""
     names = [name for name in _FIRST_COLUMNS if name in log] + sorted(set(log) - set(_FIRST_COLUMNS))
-    return [dict(zip(names, row, strict=True)) for row in zip(*(log[name].tolist() for name in names), strict=True)]
+    return [
+        dict(zip(names, row, strict=True)) for row in zip(*((log[name] + 0).tolist() for name in names), strict=True)
+    ]
 
 
 class MetricsLogger:

@@ -1,6 +1,5 @@
 """Reading what run formats 1 and 2 and sweep format 1 stored. All of them held PPO."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -40,12 +39,17 @@ def current_checkpoint(checkpoint: Checkpoint, observation_space: Space) -> Chec
     if "population.ppo.gamma" in old:
         arrays = {name.replace("population.ppo.", "population.agent."): value for name, value in old.items()}
         added = {"log.outliers": 0 * old["log.episodes"], "population.stalled": 0 * old["population.episodes"]}
-        return checkpoint._replace(arrays=_current_state(arrays) | added)
+        arrays = _current_state(arrays) | added
+        return checkpoint._replace(arrays=arrays | _policy_in(arrays, "population.state.actor."))
     if not any(name.startswith("actor.") for name in old):
         return checkpoint
     arrays = _current_state(_split_normalizer(old, observation_space) if "actor.normalizer.mean" in old else old)
-    policy = {re.sub("^actor", "policy", name): value for name, value in arrays.items() if name.startswith("actor.")}
-    return checkpoint._replace(arrays=policy | {f"state.{name}": value for name, value in arrays.items()})
+    state = {f"state.{name}": value for name, value in arrays.items()}
+    return checkpoint._replace(arrays=state | _policy_in(arrays, "actor."))
+
+
+def _policy_in(arrays: Arrays, prefix: str) -> Arrays:
+    return {f"policy.{name.removeprefix(prefix)}": value for name, value in arrays.items() if name.startswith(prefix)}
 
 
 def _split_normalizer(old: Arrays, observation_space: Space) -> Arrays:

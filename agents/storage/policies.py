@@ -14,6 +14,7 @@ from ..networks.actor import Actor
 from ..registry import BUILT_IN, built_in
 from ..settings import from_json
 from . import checkpoints, runs
+from .checkpoints import Checkpoint
 
 
 def load_policy(
@@ -39,9 +40,15 @@ def load_policy(
         raise FileNotFoundError(f"{folder} has no best policy: that is kept only by training with --eval-every.")
     if checkpoint is None:
         raise FileNotFoundError(f"{folder} has no checkpoint: its training stopped before the first was saved.")
+    return policy_in(run, checkpoint, deterministic, agent, code)
+
+
+def policy_in(run: runs.Run, checkpoint: Checkpoint, deterministic: bool, agent: Any, code: dict) -> fenv.Policy:
     spaces, key = (run.observation_space, run.action_space), jax.random.key(0)
-    if agent is None and run.policy is not None:
-        actor = jax.eval_shape(lambda: Actor.create(key, *spaces, **from_json(run.policy or {}, code)))
+    shape = dict(run.policy or {})
+    if (shape.pop("explores", True) or deterministic) and shape and agent is None:
+        shape = from_json(shape, {name: value for name, value in code.items() if name in shape})
+        actor = jax.eval_shape(lambda: Actor.create(key, *spaces, **shape))
         return checkpoints.from_arrays(checkpoint, {"policy": actor})["policy"].replace(deterministic=deterministic)
     learner = (agent or stored_agent(run))(**from_json(run.settings, code))
     state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(_Blank(*spaces)), key)))

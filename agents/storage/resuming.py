@@ -20,24 +20,27 @@ def inheriting(agent: Agent, stored: Run) -> Agent:
 
 
 def differences(stored: Run, given: Run, agent_class: type[Agent]) -> dict[str, tuple[Any, Any]]:
-    """The former and the present value of all that differs. A class is known by its name, in whichever module."""
+    """The former and the present value of all that differs."""
 
     def facts(run: Run) -> dict[str, Any]:
         options = {name: value for name, value in run.env_options.items() if (name, value) != ("action_mask", "auto")}
         env = {"env": run.env_id, "env_options": options} if given.env_id and stored.env_id else {}
         spaces = {"observation_space": run.observation_space, "action_space": run.action_space}
-        return {"agent": run.agent.rpartition(":")[2], **env, "seed": run.seed, **spaces, **defaults, **run.settings}
+        return {"agent": run.agent, **env, "seed": run.seed, **spaces, **defaults, **run.settings}
 
     defaults = {name: to_json(one.default) for name, one in settings_of(agent_class).items()}
     before, after = facts(stored), facts(given)
-    if stored.metadata.get("may_be_a_subclass") and agent_class.presets == stored.agent:
+    (old_module, _, old_name), (module, _, name) = stored.agent.rpartition(":"), given.agent.rpartition(":")
+    is_same_script = old_name == name and "__main__" in (old_module, module)  # run once, and imported once
+    if is_same_script or (stored.metadata.get("may_be_a_subclass") and agent_class.presets == stored.agent):
         before["agent"] = after["agent"]
     return {name: (before[name], value) for name, value in after.items() if value != before[name]}
 
 
 def is_same(stored: Run, given: Run, agent_class: type[Agent]) -> bool:
     """Whether the same command began both."""
-    has_same_sources = all(stored.metadata.get(name) == given.metadata.get(name) for name in ("init_from", "policies"))
+    former = {"fingerprint": given.metadata["fingerprint"]} | stored.metadata  # older formats have none
+    has_same_sources = all(former.get(name) == given.metadata.get(name) for name in ("init_from", "fingerprint"))
     return has_same_sources and not differences(stored, given, agent_class)
 
 
@@ -62,7 +65,9 @@ def continued(folder: Path, stored: Run, given: Run, agent_class: type[Agent]) -
     if not given.env_id:  # an env built by hand is known only by its spaces
         given = given._replace(env_id=stored.env_id, env_options=stored.env_options)
     record = {"env_steps": checkpoint.env_steps if checkpoint else 0, "former": {k: v[0] for k, v in changed.items()}}
-    metadata = {name: value for name, value in stored.metadata.items() if name != "may_be_a_subclass"} | given.metadata
+    metadata = {
+        name: value for name, value in stored.metadata.items() if name not in ("may_be_a_subclass", "diverged")
+    } | given.metadata
     return given._replace(changes=[*stored.changes, *[record] * bool(changed)], metadata=metadata), checkpoint
 
 

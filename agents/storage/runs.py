@@ -3,16 +3,20 @@
 import importlib.metadata
 import json
 import platform
+import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+
+import jax
 
 import fenv
 from fenv.spaces import Space
 
 from ..agent import Agent
 from ..networks.actor import Actor
-from ..registry import name_of
+from ..registry import default_env_options, name_of
 from ..settings import settings_of, to_json
 from . import checkpoints, migrations
 from .checkpoints import Checkpoint
@@ -33,7 +37,7 @@ class Run(NamedTuple):
     seed: int
     agent: str
     settings: dict[str, Any]
-    policy: dict[str, Any] | None  # the keywords of `Actor.create`, if the policy is an Actor
+    policy: dict[str, Any] | None  # the keywords of `Actor.create`, if the policy is one, and whether it `explores`
     observation_space: Space
     action_space: Space
     reporting: dict[str, Any]  # keywords of `fit`
@@ -41,13 +45,16 @@ class Run(NamedTuple):
     changes: list[dict[str, Any]]  # for each resume that changed a setting, the env steps by then and the former values
 
     @classmethod
-    def of(cls, agent: Agent, env: fenv.Env, policy: Any, env_id: str, options: dict, seed: int, metadata: Any) -> Self:
-        """Only the shapes of `policy` matter. The number of workers belongs to the machine, not to the run."""
+    def of(cls, agent: Agent, env: fenv.Env, state: Any, env_id: str, options: dict, seed: int, metadata: Any) -> Self:
+        """Only the shapes of `state` matter. The number of workers belongs to the machine, not to the run."""
         settings = {name: to_json(getattr(agent, name)) for name in settings_of(type(agent))}
-        actor = {name: to_json(value) for name, value in policy.config().items()} if type(policy) is Actor else None
+        greedy, exploring = jax.eval_shape(lambda state: (agent.policy(state), agent.policy(state, False)), state)
+        policy = {name: to_json(value) for name, value in greedy.config().items()} if type(greedy) is Actor else None
+        policy = policy and policy | {"explores": type(exploring) is Actor}
         options = as_json({name: value for name, value in options.items() if name != "num_workers"})
+        metadata = as_json(metadata) | {"fingerprint": _fingerprint(agent, None if env_id else env)}
         spaces = env.observation_space, env.action_space
-        return cls(env_id, options, seed, name_of(type(agent)), settings, actor, *spaces, {}, as_json(metadata), [])
+        return cls(env_id, options, seed, name_of(type(agent)), settings, policy, *spaces, {}, metadata, [])
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -62,14 +69,24 @@ class Run(NamedTuple):
         return cls(*(kinds.get(name, lambda value: value)(config[name]) for name in cls._fields))
 
     def evaluation_options(self, env_options: dict[str, Any]) -> dict[str, Any]:
-        is_same_id = self.reporting.get("eval_env") in (None, self.env_id)
-        return (env_options if is_same_id else {}) | self.reporting.get("eval_env_options", {})
+        """Another id gets none of the training env's options, except that a Python env's mask is part of its space."""
+        if (eval_id := self.reporting.get("eval_env")) not in (None, self.env_id):
+            kept = {"action_mask"} if default_env_options(eval_id) else set()
+            env_options = {name: env_options[name] for name in kept & env_options.keys()}
+        return env_options | self.reporting.get("eval_env_options", {})
 
     def config(self) -> dict[str, Any]:
         installed = {name: one.version for name in _VERSIONED for one in importlib.metadata.distributions(name=name)}
         versions = {"fenv": fenv.__version__, "python": platform.python_version(), **installed}
         spaces = {name: getattr(self, name).to_json() for name in _SPACES}
         return {"format_version": FORMAT_VERSION, **self._asdict(), **spaces, "versions": versions}
+
+
+def _fingerprint(agent: Agent, env: fenv.Env | None) -> int:
+    """Tells apart what a folder cannot record: envs built by hand, and code that has the same name."""
+    code = jax.tree.leaves([getattr(agent, name) for name, one in settings_of(type(agent)).items() if one.is_code])
+    bodies = [(one.__code__.co_code, one.__code__.co_consts) for one in code if hasattr(one, "__code__")]
+    return zlib.crc32(re.sub(r"0x\w+|handle_number=\d+", "", repr((env, code, bodies))).encode())
 
 
 def as_json(options: Mapping[str, Any] | None) -> dict[str, Any]:

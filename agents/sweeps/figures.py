@@ -5,54 +5,67 @@ from typing import Any
 
 import numpy as np
 
-from ..storage.plots import count_steps, curve, panels, save_figure
-from .results import SweepResult, label
+from ..storage.plots import COLORS, count_steps, panels, plot_bands, save_figure
+from .ranking import grouped_by
+from .results import SweepResult
+from .space import Point, choice_of, condition_of, label
 
-_NAMED_CURVES = 6
+
+def _name(part: Point) -> str:
+    words = (
+        label(value) if name in ("agent", "env") else f"{name.removeprefix('env.')}={label(value)}"
+        for name, value in part.items()
+    )
+    return ", ".join(words)
+
+
+def _by_condition(result: SweepResult) -> bool:
+    """Drawn conditions each have one point, and share a plot."""
+    return len(grouped_by(result.points, condition_of)) < len(result.points)
 
 
 def plot_curves(result: SweepResult, title: str, path: Path) -> None:
-    """Each point's training return, pooled over its seeds. The best points are named."""
-    figure, (axes,) = panels(title, 1, width=8)
-    num_seeds = result.scores.shape[-1]
-    for row in result.ranking:
-        curves = result.curves[row["point"] * num_seeds :][:num_seeds]
-        episodes = np.sum([one["episodes"] for one in curves], axis=0)
-        totals = np.nansum([one["episode_return"] * one["episodes"] for one in curves], axis=0)
-        if not (ended := episodes > 0).any():
-            continue
-        line = curve(curves[0]["env_steps"][ended], totals[ended] / episodes[ended], episodes[ended])[::2]
-        if row["rank"] > _NAMED_CURVES:
-            axes.plot(*line, color="0.8", linewidth=0.8, zorder=1)
-        else:
-            settings = "\n    ".join(f"{name} {label(value)}" for name, value in result.points[row["point"]].items())
-            axes.plot(*line, label=f"{row['rank']}. {settings}".replace("$", r"\$"), zorder=2 + 1 / row["rank"])
-    count_steps(axes, max(one["env_steps"][-1] for one in result.curves))
-    axes.set_ylabel("episode return")
-    if axes.get_legend_handles_labels()[0]:
-        figure.legend(loc="outside right center", frameon=False, fontsize=8)
-    save_figure(figure, path)
+    """A plot for each condition, and a curve for each choice of settings. Few keep their order; of many, the best lead."""
+    num_seeds, logs = result.scores.shape[-1], {}
+    ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
+    for number, point in enumerate(result.points):
+        key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
+        members = range(number * num_seeds, (number + 1) * num_seeds)
+        logs.setdefault(key, list[Any]()).extend(
+            result.curves[i] for i in members if np.isfinite(result.scores.flat[i])
+        )
+    order = sorted(logs, key=lambda key: ranks.get(key[1], 0)) if len(ranks) > len(COLORS) else logs
+    plot_bands({key: logs[key] for key in order}, "episode_return", path, title)
 
 
 def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> None:
-    """The score against each setting: a dot for each seed, and each point's interquartile mean and interval."""
-    names, rows = list(result.points[0]), sorted(result.ranking, key=lambda row: row["point"])
-    scores = result.scores.reshape(len(rows), -1)
+    """The score against each setting: a dot for each seed, and each point's interquartile mean and interval.
+
+    Each condition has its own colour, and points that share a place stand side by side.
+    """
+    rows, conditions = sorted(result.ranking, key=lambda row: row["point"]), grouped_by(result.points, condition_of)
+    is_coloured = _by_condition(result) and 1 < len(conditions) <= len(COLORS)
+    names, scores = (
+        list(choice_of(result.points[0]) if is_coloured else result.points[0]),
+        result.scores.reshape(len(rows), -1),
+    )
     iqm, low, high = (np.array([row[name] for row in rows]) for name in ("iqm", "low", "high"))
-    figure, all_axes = panels(title, len(names), width=5)
-    for axes, name in zip(all_axes, names, strict=True):
+    figure, all_axes = panels(title, len(names) or 1, width=5)
+    for axes, name in zip(all_axes, names, strict=False):
         x = _positions(axes, [row[name] for row in rows])
         axes.plot(np.repeat(x, scores.shape[1]), scores.ravel(), ".", color="0.7", label="a seed")
-        axes.vlines(x, low, high, color="C0", linewidth=1)
-        axes.plot(x, iqm, "o", color="C0", markersize=5, label="IQM, 95% interval")
-        if (diverged := np.isnan(scores).any(axis=1)).any():
-            at_the_foot = axes.get_xaxis_transform()
+        for own, color in zip(conditions if is_coloured else [list(range(len(rows)))], COLORS, strict=False):
+            words = _name(condition_of(result.points[own[0]])) + ": " if is_coloured else ""
+            axes.vlines(x[own], low[own], high[own], color=color, linewidth=1)
             axes.plot(
-                x[diverged], np.full(diverged.sum(), 0.02), "x", color="C3", transform=at_the_foot, label="diverged"
+                x[own], iqm[own], "o", color=color, markersize=5, label=f"{words}IQM, 95% interval".replace("$", r"\$")
             )
+        if (diverged := np.isnan(scores).any(axis=1)).any():
+            foot = axes.get_xaxis_transform()
+            axes.plot(x[diverged], np.full(diverged.sum(), 0.02), "x", color="C3", transform=foot, label="diverged")
         axes.set_xlabel(name, parse_math=False)
         axes.set_ylabel(metric)
-    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*all_axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
     save_figure(figure, path)
 
 
@@ -70,7 +83,8 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(label, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)
-    return np.array([distinct.index(value) for value in values], float)
+    shifts = [(values[:index].count(value) + 0.5) / values.count(value) - 0.5 for index, value in enumerate(values)]
+    return np.array([distinct.index(value) for value in values]) + 0.6 * np.array(shifts)
 
 
 def plot_lineage(result: SweepResult, title: str, path: Path) -> None:

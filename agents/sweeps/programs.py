@@ -99,10 +99,10 @@ def restart(members: Members, agent: Agent, keys: jax.Array, fields: tuple[str, 
     return members.spread({name: getattr(fresh, name) for name in fields})
 
 
-def play(members: Members, population: Population, *batch: int) -> fenv.Evaluation:
+def play(members: Members, population: Population, deterministic: bool, *batch: int) -> fenv.Evaluation:
     """It drives its own compiled steps, which `shard_map` cannot hold, so it uses one device."""
 
     def one(env: fenv.Env, seed: jax.Array, agent: Agent, state: Any) -> fenv.Evaluation:
-        return scoring.play(env, agent.policy(state), seed, *batch)
+        return scoring.play(env, agent.policy(state, deterministic), seed, *batch)
 
     return members.replace(mesh=None).each(one, population.agent, population.state)

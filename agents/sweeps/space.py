@@ -1,10 +1,10 @@
-"""From a search space to its points, and from a point to an agent and an env."""
+"""From a search space to its points, and the two parts of a point: its choice of settings, and its condition."""
 
 import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,8 +13,8 @@ import numpy as np
 import fenv
 
 from ..agent import Agent
-from ..checks import check_count, suggest
-from ..settings import Setting
+from ..checks import check_count
+from ..registry import name_of
 
 MAX_MEMBERS = 2**16
 ENV_PREFIX = "env."
@@ -44,15 +44,16 @@ class Range:
 
 
 def points_of(
-    space: Space, settings: dict[str, Setting], samples: int | None, sampler: str, seed: int, num_seeds: int = 1
+    space: Space, whole: Container[str], samples: int | None, sampler: str, seed: int, num_seeds: int = 1
 ) -> tuple[list[Point], tuple[int, ...]]:
-    """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges."""
+    """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges.
+
+    A draw for a name in `whole` is rounded.
+    """
     if not isinstance(space, Mapping):
         points = _listed(space)
-        _check_names(points[0], settings)
         _check_size(len(points) * num_seeds)
         return points, (len(points),)
-    _check_names(space, settings)
     ranges = {name: values for name, values in space.items() if isinstance(values, Range)}
     grid = {name: _as_list(name, values) for name, values in space.items() if name not in ranges}
     if bool(ranges) != (samples is not None):
@@ -61,7 +62,6 @@ def points_of(
     counts = [check_count("samples", samples, most=MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
     _check_size(math.prod(shape) * num_seeds)
-    whole = {name for name, one in settings.items() if one.kind is int} | {f"{ENV_PREFIX}max_episode_steps"}
     draws = _draws(ranges, whole, counts[0], sampler, seed) if ranges else [{}]
     points = [
         dict(zip(grid, values, strict=True)) | draw for values in itertools.product(*grid.values()) for draw in draws
@@ -82,16 +82,6 @@ def _listed(points: Any) -> list[Point]:
     return [{name: _plain(value) for name, value in point.items()} for point in points]
 
 
-def _check_names(names: Any, settings: dict[str, Setting]) -> None:
-    known = [name for name, one in settings.items() if not one.is_code]
-    for name in names:
-        if name not in known and not str(name).startswith(ENV_PREFIX):
-            raise ValueError(
-                f"Cannot sweep {name!r}.{suggest(str(name), known)} "
-                f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
-            )
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic | jax.Array):
         value = value.tolist()
@@ -105,7 +95,7 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return [_plain(value) for value in values]
 
 
-def _draws(ranges: dict[str, Range], whole: set[str], count: int, sampler: str, seed: int) -> list[Point]:
+def _draws(ranges: dict[str, Range], whole: Container[str], count: int, sampler: str, seed: int) -> list[Point]:
     if sampler not in SAMPLERS:
         raise ValueError(f"sampler is {sampler!r}, but must be one of {SAMPLERS}.")
     if sampler == "random":
@@ -124,9 +114,32 @@ def env_settings(point: Point) -> dict[str, Any]:
     return {name.removeprefix(ENV_PREFIX): value for name, value in point.items() if name.startswith(ENV_PREFIX)}
 
 
-def agent_at(agent: Agent, point: Point) -> Agent:
-    return agent.replace(**{name: value for name, value in point.items() if not name.startswith(ENV_PREFIX)})
+def condition_of(point: Point) -> Point:
+    return {name: value for name, value in point.items() if name == "env" or str(name).startswith(ENV_PREFIX)}
 
 
-def env_at(env: fenv.Env, point: Point) -> fenv.Env:
-    return env.replace(**changes) if (changes := env_settings(point)) else env
+def choice_of(point: Point) -> Point:
+    return {name: value for name, value in point.items() if name not in condition_of(point)}
+
+
+def named(points: list[Point]) -> list[Point]:
+    """With names in place of agents and envs. A second of the same name gets a number."""
+    names: dict[int, str] = {}
+
+    def name(value: Any) -> Any:
+        if isinstance(value, Agent | fenv.Env | type) and id(value) not in names:
+            is_env = isinstance(value, fenv.Env)
+            word = (
+                type(value.unwrapped).__name__ if is_env else name_of(value if isinstance(value, type) else type(value))
+            )  # type: ignore[union-attr]
+            count = sum(other.partition(" ")[0] == word for other in names.values())
+            names[id(value)] = f"{word} #{count + 1}" if count else word
+        return names.get(id(value), value)
+
+    return [{key: name(value) for key, value in point.items()} for point in points]
+
+
+def label(value: Any) -> str:
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.6g}"
+    return " ".join(map(str, value)) or "()" if isinstance(value, tuple | list) else str(value)

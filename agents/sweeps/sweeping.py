@@ -1,11 +1,11 @@
 """`sweep`: every point of a search space, times every seed."""
 
-import collections
 import contextlib
+import functools
 import math
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,30 +14,31 @@ import numpy as np
 
 import fenv
 
-from ..agent import Agent
+from ..agent import Agent, without_envs
 from ..checks import check_count
 from ..settings import settings_of
-from ..storage import resuming
+from ..statistics import METRICS
+from ..storage import checkpoints, resuming
 from ..storage.folders import check_free, claim_default, latest_default, writing
 from ..storage.runs import Run
 from ..training.arguments import also_taking_ppo, announce, check_seconds, identify
 from ..training.loop import progress_bar
 from ..training.scoring import MAX_EPISODES, MAX_SEED
-from . import folders, waves
-from .folders import Plan
+from . import waves
+from .folders import write_results
+from .members import Preset, agent_at, base_at, check_names, members_of
+from .plan import Plan
 from .population import PopulationBasedTraining
-from .results import Outcome, SweepResult, result_of
+from .ranking import grouped_by
+from .results import SweepResult
 from .running import WaveLoop
-from .space import MAX_MEMBERS, Point, Range, Space, agent_at, env_at, env_settings, points_of
+from .space import MAX_MEMBERS, Point, Range, Space, choice_of, condition_of, named, points_of
 from .waves import Member, Wave
-
-METRICS = ("eval_return_mean", "success_once", "success_at_end")
-_SIMULATOR_ENVS = 8192
 
 
 @also_taking_ppo
 def sweep(
-    agent: Agent,
+    agent: Agent | Preset,
     env: fenv.Env | str,
     space: Space,
     seeds: int | Sequence[int] = 1,
@@ -47,37 +48,49 @@ def sweep(
     search_seed: int = 0,
     pbt_every: int | None = None,
     metric: str = "eval_return_mean",
+    stochastic: bool = False,
     eval_episodes: int = 100,
+    confirm_seeds: int = 0,
     max_members: int | None = None,
     out: str | os.PathLike | Literal[True] | None = None,
     resume: bool = False,
     env_options: Mapping[str, Any] | None = None,
     checkpoint_seconds: float = 60.0,
+    callback: Callable[[dict[str, Any]], object] | None = None,
     progress: bool = True,
     metadata: Mapping[str, Any] | None = None,
 ) -> SweepResult:
-    """Train and evaluate a member for each point and seed, under one vmap.
+    """Train and evaluate a member for each point and seed. Members that can share a program train under one vmap.
 
     Args:
-        agent: The algorithm, and the settings that are not swept. `num_envs` is each member's.
+        agent: The algorithm, and the settings that are not swept. `num_envs` is each member's. Or
+            `preset`, so that each agent starts from its own settings for each env.
         env: An env, or an id for `fenv.make`. The members split a simulator's envs.
-        space: For each setting, a list of values or a `Range`. Write the env's as "env.gravity". Or a list of points.
+        space: For each setting, a list of values or a `Range`. Write the env's as "env.gravity". "agent" and "env"
+            take lists of agents and envs, or of their names. Or a list of points.
         seeds: How many, counted from 0, or a list of them.
         samples: How many points to draw from the ranges, for each point of the grid.
         sampler: "sobol", which is quasi-random, or "random".
         search_seed: Decides those draws, and the choices of population-based training.
         pbt_every: Train as one population, whose worst are replaced after every so many env steps of a member.
-        metric: What to rank by: "eval_return_mean", "success_once" or "success_at_end".
+        metric: What to rank by: "eval_return_mean", "success_once", "success_at_end", or "auc", which is the area
+            under the training curve.
+        stochastic: Sample the actions of the final evaluation.
         eval_episodes: Episodes of each member's evaluation.
+        confirm_seeds: Train the winner and the default again on so many fresh seeds.
         max_members: The most to train at a time. By default, as many as fit in memory.
         out: A new or empty folder for the checkpoints and results, or True for one under runs/. By default, none.
         resume: Resume the sweep in `out`, or under runs/ the newest with these same arguments. If there is none, start.
         env_options: With an id, keywords for `fenv.make`.
         checkpoint_seconds: The time between checkpoints.
+        callback: Called with each member's metrics after each update, with its `member`, point and `seed`.
         progress: Say what is trained and where, and show a progress bar.
         metadata: Anything to keep in sweep.json.
     """
-    env_id, options = identify(agent, env, env_options)
+    base_of = functools.partial(base_at, agent, env, dict(env_options or {}))
+    bases = [base_of(point) for point in _alternatives(space)]
+    for base in bases:
+        identify(base[0], base[1], base[2] if isinstance(base[1], str) or env_options else None)
     if metric not in METRICS:
         raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
     if resume and out is None:
@@ -85,64 +98,149 @@ def sweep(
     seeds, search_seed = _seed_list(seeds), check_count("search_seed", search_seed, most=MAX_SEED, least=0)
     eval_episodes = check_count("eval_episodes", eval_episodes, most=MAX_EPISODES)
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
-    check_seconds(checkpoint_seconds)
     pbt_every = check_count("pbt_every", pbt_every, most=2**53) if pbt_every else None
-    points, shape = points_of(space, settings_of(type(agent)), samples, sampler, search_seed, len(seeds))
+    if check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS) and pbt_every:
+        raise ValueError("confirm_seeds trains fixed settings again, and PBT finds a schedule. Leave one out.")
+    check_seconds(checkpoint_seconds)
+    whole = {name for base in bases for name, one in settings_of(type(base[0])).items() if one.kind is int}
+    points, shape = points_of(
+        space, whole | {"env.max_episode_steps", "env.frame_skip"}, samples, sampler, search_seed, len(seeds)
+    )
+    check_names(points[0], [base[0] for base in bases])
+    search = named(points), seeds, search_seed, pbt_every, metric, bool(stochastic), eval_episodes, list(shape)
     folder = None if out is None or out is True else Path(out).expanduser()
     stored = Plan.read(folder) if resume and folder else None
     if folder and not stored:
         check_free(folder)
 
     with contextlib.ExitStack() as stack:
-        agent = resuming.inheriting(agent, stored.run) if stored else agent
-        agent, env = _sized(stack, agent, env, options, points, len(seeds), max_members)
-        agent, title = agent.resolve(env), env_id or type(env.unwrapped).__name__
-        pairs = [(agent_at(agent, point), env_at(env, point)) for point in points]
-        members = [
-            Member(i * len(seeds) + j, *pair, seed) for i, pair in enumerate(pairs) for j, seed in enumerate(seeds)
-        ]
-        groups = waves.grouped(members)
+        members = members_of(stack, base_of, points, seeds, max_members)
+        members = _resolved(
+            members, stored if stored and stored.points == named(points) and stored.seeds == seeds else None
+        )
+        groups, classes = waves.grouped(members), [type(member.agent) for member in members[:: len(seeds)]]
+        for group in groups:
+            _check_metric(metric, group[0].env)
         # The copies that pad a wave must not evolve.
         sizes = [waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups]
-        run = Run.of(agent, env, None, env_id, options if out else {}, search_seed, metadata)
-        plan = Plan(run, folders.stored_points(points), seeds, pbt_every, metric, eval_episodes, sizes)
+        runs, run_of_point = _runs(groups, points, len(seeds), metadata, is_stored=out is not None)
+        plan = Plan(*search, runs, run_of_point, sizes, [])
+        title = "" if "env" in points[0] else members[0].env_id or type(members[0].env.unwrapped).__name__
         if out is True and resume:
-            is_same = lambda one: (old := Plan.read(one)) and not plan.differences(old, type(agent))  # noqa: E731
-            folder = latest_default(f"{title}-sweep", is_same)
+            folder = latest_default(f"{title or 'envs'}-sweep", lambda one: _is_same(Plan.read(one), plan, classes))
             stored = Plan.read(folder) if folder else None
         if folder and stored:
-            resuming.refuse(folder, plan.differences(stored, type(agent)))
-        schedule = [
-            wave for pair in zip(groups, (stored or plan).wave_sizes, strict=True) for wave in waves.waves_of(*pair)
-        ]
+            resuming.refuse(folder, plan.differences(stored, classes))
+        sizes = (stored or plan).wave_sizes
+        schedule = [wave for pair in zip(groups, sizes, strict=True) for wave in waves.waves_of(*pair)]
+        plan = plan._replace(wave_sizes=sizes, waves=[[one.number for one in wave.members] for wave in schedule])
         pbt = _pbt(space, points, schedule, pbt_every, search_seed) if pbt_every else None
-        _check_metric(metric, env)
-        loops = [WaveLoop(wave, pbt, eval_episodes, checkpoint_seconds) for wave in schedule]
-        policy = jax.eval_shape(schedule[0].members[0].agent.policy, loops[0].check().state)
+        loops = [WaveLoop(wave, pbt, checkpoint_seconds) for wave in schedule]
+        policy = jax.eval_shape(members[0].agent.policy, loops[0].shapes.state)
 
         if out is not None:
-            stack.enter_context(writing(folder := folder or claim_default(f"{title}-sweep"), is_new=not stored))
+            stack.enter_context(writing(folder := folder or claim_default(f"{title or 'envs'}-sweep"), not stored))
+            if (folder / "results.csv").exists() and not all(
+                checkpoints.finished(folder / "waves" / str(i)) for i in range(len(loops))
+            ):
+                raise FileNotFoundError(
+                    f"Cannot resume {folder}: it has results, but not every wave's checkpoint. Use a new folder."
+                )
             if not stored:
                 plan.write(folder)
         start = f"Sweeping {len(members)} members in {len(loops)} wave{'s' * (len(loops) > 1)}"
-        announce(start + (f" into {folder}" if folder else ""), run, env, policy, progress)
-        by_number: dict[int, Outcome] = {}
+        announce(start + (f" into {folder}" if folder else ""), runs[0], members[0].env, policy, progress)
         with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
-            for index, loop in enumerate(loops):
-                loop.finish(folder and folder / "waves" / str(index), bar)
-                for row, member in enumerate(loop.wave.members):
-                    by_number[member.number] = loop.outcome(row, points[member.number // len(seeds)], metric)
-
-        outcomes = [by_number[number] for number in range(len(members))]
-        # PBT parts a point's seeds, so each member is then a point of its own.
-        result, winner = result_of(outcomes, (len(members), 1) if pbt else (*shape, len(seeds)), folder)
+            arrays = [
+                loop.finish(plan, folder and folder / "waves" / str(i), bar, callback) for i, loop in enumerate(loops)
+            ]
+        result = SweepResult(plan, arrays, folder, functools.partial(_live_policy, members))
         if folder:
-            folders.write_results(folder, result, outcomes, metric, title)
-        if folder and winner:
-            task, options = env_at(env, winner.point), options | env_settings(winner.point)
-            best = Run.of(winner.agent, task, result.policy, env_id, options, winner.seed, metadata)
-            folders.write_best(folder, best, winner)
-        return result
+            write_results(folder, result, metric, title)
+
+    if confirm_seeds and result.best is not None:
+        again = _winner_and_default(points, points[result.overall[0]["point"]], base_of)
+        shared: dict[str, Any] = {
+            "metric": metric,
+            "stochastic": stochastic,
+            "eval_episodes": eval_episodes,
+            "metadata": metadata,
+        }
+        shared |= {"max_members": max_members, "env_options": env_options, "checkpoint_seconds": checkpoint_seconds}
+        fresh, inside = range(max(seeds) + 1, max(seeds) + 1 + confirm_seeds), folder and folder / "confirmation"
+        result.confirmation = sweep(
+            agent, env, again, fresh, out=inside, resume=bool(inside), progress=progress, **shared
+        )
+    return result
+
+
+def _alternatives(space: Space) -> list[Point]:
+    """Each agent with each env that the space names."""
+    points = [space] if isinstance(space, Mapping) else space if isinstance(space, Sequence) else []
+    outer = [
+        {name: one[name] for name in ("agent", "env") if name in one} for one in points if isinstance(one, Mapping)
+    ]
+    outer = points_of(outer[0], (), None, "", 0)[0] if isinstance(space, Mapping) else outer
+    return [outer[group[0]] for group in grouped_by(named(outer), dict)] or [{}]
+
+
+def _resolved(members: list[Member], stored: Plan | None) -> list[Member]:
+    """With automatic settings spelt out: as a stored sweep had them, or else once for each group of like members."""
+    resolved = {}
+    for group in waves.grouped(members):
+        _, agent, env, *_ = group[0]
+        run = stored.run_of(group[0].number) if stored else None
+        if run and run.metadata.get("may_be_a_subclass"):  # format 1 kept only the keys from before any point
+            run = run._replace(settings={"image_layout": run.settings["image_layout"]})
+        spelt = (resuming.inheriting(agent, run) if run else agent).resolve(env)
+        changes = {name: getattr(spelt, name) for name, one in settings_of(type(agent)).items() if one.static}
+        resolved |= {member.number: member._replace(agent=member.agent.replace(**changes)) for member in group}
+    return [resolved[member.number] for member in members]
+
+
+def _runs(
+    groups: list[list[Member]], points: list[Point], num_seeds: int, metadata: Any, is_stored: bool
+) -> tuple[list[Run], list[int]]:
+    """A run for the members of each group that differ only in the point's own settings, and each point's run."""
+    runs, run_of_point = list[Run](), [0] * len(points)
+    for group in groups:
+        state, firsts = _state_shapes(group[0]), group[::num_seeds]
+        own = [
+            named([points[member.number // num_seeds]])[0]
+            | {"agent": id(points[member.number // num_seeds].get("agent"))}
+            for member in firsts
+        ]
+        for alike in grouped_by(own, lambda point: (condition_of(point), point["agent"])):
+            _, agent, env, _, env_id, options = firsts[alike[0]]
+            runs.append(Run.of(agent, env, state, env_id, options if is_stored else {}, 0, metadata))
+            for index in alike:
+                run_of_point[firsts[index].number // num_seeds] = len(runs) - 1
+    return runs, run_of_point
+
+
+def _state_shapes(member: Member) -> Any:
+    return jax.eval_shape(lambda: without_envs(member.agent.init(member.env, jax.random.key(0))))
+
+
+def _is_same(stored: Plan | None, plan: Plan, classes: list[type]) -> bool:
+    prints = [{run.metadata.get("fingerprint") for run in one.runs} for one in (stored, plan) if one]
+    return stored is not None and prints[0] in ({None}, prints[1]) and not plan.differences(stored, classes)
+
+
+def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:
+    state = checkpoints.from_arrays(checkpoint, {"state": _state_shapes(members[number])})["state"]
+    return agent_at(members[number].agent, point).policy(state, deterministic)
+
+
+def _winner_and_default(points: list[Point], winner: Point, base_of: Callable) -> list[Point]:
+    """Both, in every condition. The default is the first agent with none of its settings changed."""
+    again = []
+    for group in grouped_by(named(points), condition_of):
+        condition, first = condition_of(points[group[0]]), {"agent": points[0]["agent"]} if "agent" in winner else {}
+        base = base_of(condition | first)[0]
+        default = {name: getattr(base, name, value) for name, value in choice_of(winner).items()} | first
+        again += [choice_of(winner) | condition, default | condition][: 1 if default == choice_of(winner) else 2]
+    return again
 
 
 def _seed_list(seeds: Any) -> list[int]:
@@ -154,45 +252,13 @@ def _seed_list(seeds: Any) -> list[int]:
     return listed
 
 
-def _sized(
-    stack: contextlib.ExitStack,
-    agent: Agent,
-    env: fenv.Env | str,
-    options: dict[str, Any],
-    points: list[Point],
-    num_seeds: int,
-    max_members: int | None,
-) -> tuple[Agent, fenv.Env]:
-    """The agent with each member's `num_envs`, and the env. A simulator that is made here has room for a wave."""
-    alike = collections.Counter(jax.tree.structure(agent_at(agent, point)) for point in points)
-    at_a_time = waves.evenly(num_seeds * max(alike.values()), max_members or MAX_MEMBERS)
-    if isinstance(env, str):
-        agent = agent.replace(num_envs=agent.num_envs or agent.default_num_envs)
-        return agent, stack.enter_context(_made_for_a_wave(agent, env, options, points, at_a_time, max_members))
-    if agent.num_envs is None and (simulated := env.unwrapped.num_envs) and "num_envs" not in points[0]:
-        return agent.replace(num_envs=waves.share_of_simulator(simulated, at_a_time)), env
-    return agent.replace(num_envs=agent.num_envs or env.num_envs or agent.default_num_envs), env
-
-
-def _made_for_a_wave(
-    agent: Agent, env_id: str, options: dict[str, Any], points: list[Point], members: int, max_members: int | None
-) -> fenv.Env:
-    """A simulator's size is fixed before anything can be measured, so it has a limit, which `max_members` lifts."""
-    counts = {agent_at(agent, point).num_envs or agent.default_num_envs for point in points}
-    limit = max(_SIMULATOR_ENVS, *counts)
-    # If no size suits every count, a simulator is refused later with the reason. A native env takes any.
-    each = math.lcm(*counts) if math.lcm(*counts) <= limit else max(counts)
-    members = members if max_members else waves.evenly(members, limit // each)
-    return fenv.make(env_id, num_envs=each * members, **options)
-
-
 def _check_metric(metric: str, env: fenv.Env) -> None:
     if metric.startswith("success") and "success" not in jax.eval_shape(lambda: env.reset(jax.random.key(0)))[1].info:
         raise ValueError(f"metric is {metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
 
 
 def _pbt(space: Space, points: list[Point], schedule: list[Wave], every: int, seed: int) -> PopulationBasedTraining:
-    wave, (_, agent, env, _) = schedule[0], schedule[0].members[0]
+    wave, (_, agent, env, *_) = schedule[0], schedule[0].members[0]
     evolving = [name for name, one in settings_of(type(agent)).items() if one.may_evolve]
     if fixed := [name for name in points[0] if name not in evolving]:
         raise ValueError(f"Population-based training cannot evolve {fixed}, only {evolving}.")

@@ -22,6 +22,8 @@ class Member(NamedTuple):
     agent: Agent
     env: fenv.Env
     seed: int
+    env_id: str = ""
+    env_options: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,11 +41,12 @@ class Wave:
 
 
 def grouped(members: Sequence[Member]) -> list[list[Member]]:
-    """Members whose settings and envs differ only in the values of leaves."""
+    """Members whose settings and envs differ only in the values of leaves, and that share any simulator."""
     groups: dict[Any, list[Member]] = {}
     for member in members:
         leaves, structure = jax.tree.flatten((member.agent, member.env))
-        groups.setdefault((structure, tuple(map(np.shape, leaves))), []).append(member)
+        simulator = id(member.env.unwrapped) if member.env.unwrapped.num_envs else None
+        groups.setdefault((structure, tuple(map(np.shape, leaves)), simulator), []).append(member)
     return list(groups.values())
 
 
@@ -65,7 +68,7 @@ def _nearest_multiples(value: int, of: int) -> str:
 
 def wave_size(group: list[Member], max_members: int | None, may_pad: bool) -> int:
     """As many members as fit, spread evenly over the fewest waves. With `may_pad`, a multiple of the devices."""
-    _, agent, env, _ = group[0]
+    _, agent, env, *_ = group[0]
     _, num_envs = agent.batch_shape(env)
     needs = agent.memory_needed(env, jax.eval_shape(jax.random.key, 0))
     if simulated := env.unwrapped.num_envs:

@@ -105,8 +105,7 @@ def fit(
         # Whatever can be wrong with the settings shows here, before anything is written.
         trainer = _trainer(stack, resuming.inheriting(agent, stored) if stored else agent, env, options, data_parallel)
         agent, env = trainer.agent, trainer.env
-        policy = jax.eval_shape(agent.policy, trainer.shapes)
-        run = runs.Run.of(agent, env, policy, env_id, options, seed, metadata)._replace(reporting=reporting)
+        run = runs.Run.of(agent, env, trainer.shapes, env_id, options, seed, metadata)._replace(reporting=reporting)
         if eval_id and (eval_env or eval_options or (eval_every and env.has_curriculum)):
             size = min(reporting["eval_episodes"], agent.batch_shape(env)[1])
             eval_env = stack.enter_context(fenv.make(eval_id, num_envs=size, **run.evaluation_options(options)))
@@ -119,7 +118,7 @@ def fit(
             progress and trainer.is_primary,
         )
         start = f"Resuming {folder} at step {env_steps:,}" if env_steps else f"Training into {folder}"
-        announce(start, run, env, policy, progress)
+        announce(start, run, env, jax.eval_shape(agent.policy, trainer.shapes), progress)
         setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env)
         scores = loop.finish(callback, progress)
 

@@ -77,6 +77,8 @@ class RunLoop(Loop):
                     else cause
                 )
                 steps = (self.done + (count if has_nan else index + 1)) * self.batch
+                if self.trainer.is_primary:  # so that a comparison counts it
+                    runs.write_config(self.folder, self.run._replace(metadata=self.run.metadata | {"diverged": True}))
                 raise FloatingPointError(f"By step {steps:,}, training met only NaN or infinite {cause}.")
         self.state, self._is_evaluation_due = state, self._every and self.done + count == self.next_pause()
         return metrics

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import fenv
@@ -37,7 +38,12 @@ def _on_each_device(mesh: Mesh | None, function: Callable, inputs: Any, outputs:
 
 def _averaged(tree: Any) -> Any:
     """Whatever an agent did not share between the devices, so that their copies cannot drift apart."""
-    return jax.tree.map(lambda x: jax.lax.pmean(x, AXIS) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    floats = {index: leaf for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)}
+    vector, unravel = ravel_pytree(floats)
+    differs = jax.lax.pmax(vector, AXIS) != jax.lax.pmin(vector, AXIS)  # rounding must not move what is equal
+    floats = unravel(jnp.where(differs, jax.lax.pmean(vector, AXIS), vector))
+    return jax.tree.unflatten(structure, [floats.get(index, leaf) for index, leaf in enumerate(leaves)])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -56,9 +62,8 @@ def _advance(mesh: Mesh | None, agent: Agent, env: fenv.Env, state: Any, buffer:
     def advance(agent: Agent, env: fenv.Env, state: Any, count: int) -> Any:
         def update(state: Any) -> tuple[Any, Metrics]:
             state, metrics = agent.update(env, state)
-            return (
-                (with_envs_of(state, _averaged(without_envs(state))), _averaged(metrics)) if mesh else (state, metrics)
-            )
+            learnt, metrics = _averaged((without_envs(state), metrics)) if mesh else (state, metrics)
+            return with_envs_of(state, learnt), metrics
 
         return repeat(update, state, count)
 

@@ -38,6 +38,7 @@ class Drift(Agent):
     total_steps: int = 64
     num_envs: int | None = 2
     num_steps: int = 8
+    unused: None | float = 0.5  # noqa: RUF036
     rate: float = setting(1.0, "How fast the weights grow.", low=0)
 
     def init(self, env, key):
@@ -48,7 +49,7 @@ class Drift(Agent):
 
     def update(self, env, state):
         state, _, metrics = self.collect(env, state, self.policy(state))
-        return state.replace(weights=state.weights + self.rate), metrics
+        return state.replace(weights=state.weights + self.rate), metrics | {"is_early": state.update_count < 2}
 
     def policy(self, state, deterministic=True):
         return Linear(state.weights)
@@ -70,8 +71,9 @@ def test_a_policy_that_is_no_actor_loads_once_its_agent_is_named(tmp_path):
     fit(Drift(rate=0.5), "CartPole-v1", tmp_path, eval_every=32, **QUIET)
     with pytest.raises(ValueError, match="may not choose what is imported"):
         load_policy(tmp_path)
-    assert load_policy(tmp_path, agent=Drift).weights.tolist() == [2] * 4
-    with pytest.raises(ValueError, match="agent was 'Drift', and is now 'Faster'"):
+    fit(Drift(80, rate=0.5), "CartPole-v1", tmp_path, resume=True, **QUIET)
+    assert load_policy(tmp_path, agent=Drift).weights.tolist() == [2.5] * 4
+    with pytest.raises(ValueError, match="agent was 'test_agent:Drift', and is now '.*Faster'"):
         fit(type("Faster", (Drift,), {})(), "CartPole-v1", tmp_path, resume=True, **QUIET)
 
 
@@ -198,6 +200,11 @@ def test_a_copy_of_pqn_trains_resumes_exactly_and_evaluates(theirs, tmp_path, ca
     assert main(["eval", "whole", "--episodes", "2"]) == 0
     assert json.loads(capsys.readouterr().out).items() <= summary.items()
     assert "theirs" not in sys.modules
+    for command in ("eval whole --stochastic", "train CartPole-v1 --agent theirs:PQN --gamma 2"):
+        assert main(command.split()) == 1
+    assert [
+        "--agent MODULE:CLASS" in line or "gamma is 2" in line for line in capsys.readouterr().err.splitlines()
+    ] == [True] * 2
 
 
 @pytest.mark.simulator("jax2onnx")

@@ -21,7 +21,7 @@ LAYERS = {
         "adapters diagnostics",
     ],
     "agents": [
-        "checks keys reductions presets memory",
+        "checks keys reductions presets memory statistics",
         "settings episodes networks",
         "validity",
         "agent",
@@ -29,6 +29,7 @@ LAYERS = {
         "storage",
         "training conformance",
         "sweeps",
+        "comparison",
         "cli",
         "__main__",
     ],

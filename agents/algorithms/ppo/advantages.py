@@ -38,14 +38,3 @@ def generalized_advantages(
         return advantage, advantage
 
     return jax.lax.scan(accumulate, jnp.zeros((), values.dtype), (errors, ends), reverse=True)[1]
-
-
-def discounted_returns(start: jax.Array, rewards: jax.Array, ends: jax.Array, gamma: Any) -> tuple[Any, jax.Array]:
-    """The discounted sum of an episode's rewards so far, by which rewards are scaled: to carry on, and at each step."""
-
-    def add(earlier: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        reward, is_end = step
-        running = (gamma * earlier + reward).astype(jnp.float32)
-        return jnp.where(is_end, 0, running), running
-
-    return jax.lax.scan(add, start, (rewards, ends))

@@ -15,11 +15,12 @@ from ...memory import size_of
 from ...networks.actor import Actor
 from ...networks.networks import Network
 from ...networks.normalization import Normalizer
-from ...reductions import AxisName, count, num_devices, total
+from ...reductions import AxisName, num_devices, total
 from ...validity import replace_invalid
+from ..returns import follow_returns
 from ..shuffling import minibatch_rows
 from .actor_critic import ActorCritic, Transition
-from .advantages import discounted_returns, generalized_advantages
+from .advantages import generalized_advantages
 from .settings import PPOSettings
 
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
@@ -94,7 +95,11 @@ class PPO(PPOSettings):
     def _learn(
         self, state: PPOState, steps: Transition, running_return: jax.Array, key: jax.Array
     ) -> tuple[PPOState, Metrics]:
-        state, rewards, reward_outliers = self._scale_rewards(state, steps, running_return)
+        ends = steps.terminated | steps.truncated
+        returns = follow_returns(state.reward_normalizer, running_return, steps, ends, self.gamma, self.axis_name)
+        episodes = state.episodes._replace(discounted_reward=returns.running)
+        state = state.replace(reward_normalizer=returns.normalizer, episodes=episodes)
+        rewards = (self.reward_scale * returns.normalizer.scale(steps.reward)).astype(jnp.float32)
 
         def advantages_of(rewards: jax.Array, steps: Transition) -> jax.Array:
             outcomes = steps.value, steps.final_value, steps.terminated, steps.truncated
@@ -110,24 +115,7 @@ class PPO(PPOSettings):
 
         # The statistics move only now, so that the update saw exactly the inputs that the rollout did.
         actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
-        return state.replace(actor=actor), metrics | {"outliers": outliers + reward_outliers}
-
-    def _scale_rewards(
-        self, state: PPOState, steps: Transition, running_return: jax.Array
-    ) -> tuple[PPOState, Any, Any]:
-        normalizer = state.reward_normalizer
-        limited, outliers = normalizer.limit_outliers(steps.reward, steps.valid, 0, self.axis_name)
-        # In a sparse task nothing else has been paid yet, and the first reward is no outlier however large.
-        is_first = (count(steps.reward != 0, self.axis_name) == outliers) & (
-            normalizer.variance * normalizer.count == 0
-        )
-        limited, outliers = jnp.where(is_first, steps.reward, limited), jnp.where(is_first, 0, outliers)
-        ends = steps.terminated | steps.truncated | ~steps.valid
-        running_return, returns = discounted_returns(running_return, limited, ends, self.gamma)
-        normalizer = normalizer.updated(returns, steps.valid, self.axis_name)
-        episodes = state.episodes._replace(discounted_reward=running_return)
-        rewards = (self.reward_scale * normalizer.scale(steps.reward)).astype(jnp.float32)
-        return state.replace(reward_normalizer=normalizer, episodes=episodes), rewards, outliers
+        return state.replace(actor=actor), metrics | {"outliers": outliers + returns.outliers}
 
     def loss(self, model: ActorCritic, batch: Transition) -> tuple[jax.Array, Metrics]:
         """The loss of a minibatch, and terms to log. Each is a scalar, or has a value per step to be averaged."""

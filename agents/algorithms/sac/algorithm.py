@@ -11,14 +11,17 @@ import fenv
 from ...agent import Metrics, TrainState, Trajectory, with_envs_of, without_envs
 from ...keys import cheap
 from ...networks.actor import Actor
+from ...networks.normalization import Normalizer
 from ...networks.observations import Parts
-from ...reductions import num_devices, total
+from ...reductions import largest, num_devices
+from ..returns import follow_returns
+from .atoms import ATOMS, LIMIT, projected
 from .replay import Sample, Step
 from .settings import ACTION, SACSettings
 
 
 class Optimizers(NamedTuple):
-    actor: Any
+    actor: Any  # and alpha's
     critics: Any
 
 
@@ -28,6 +31,13 @@ class SACState(TrainState):
     targets: tuple[Any, Any]
     log_alpha: jax.Array
     optimizer: Optimizers
+    return_normalizer: Normalizer
+    largest_return: jax.Array
+
+    @property
+    def reward_unit(self) -> jax.Array:
+        """Rewards are divided by this, so that every return seen so far fits the atoms."""
+        return jnp.maximum(jnp.sqrt(self.return_normalizer.variance), self.largest_return / LIMIT) + 1e-12
 
 
 class _Exploring(fenv.Policy):
@@ -41,78 +51,105 @@ class _Exploring(fenv.Policy):
 
 
 class SAC(SACSettings):
-    """Soft actor-critic for bounded continuous actions, with its replay buffer on the device."""
+    """Soft actor-critic for bounded continuous actions, with distributional critics and a buffer on the device."""
 
     def init(self, env: fenv.Env, key: jax.Array) -> SACState:
         actor_key, critic_key = jax.random.split(cheap(key), 4)[:2]
         actor = self.untrained_actor(actor_key, env.observation_space, env.action_space)
         common, network = self.start(env, actor, key), self.critic_network(actor)
         inputs = actor.example_inputs(network) | {ACTION: jnp.zeros_like(actor.head.low)}
-        first, second = (network.init(jax.random.fold_in(critic_key, index), inputs) for index in range(2))
-        critics, log_alpha = (first, second), jnp.log(jnp.float32(self.initial_alpha))
-        optimizer = Optimizers(self._optimizer.init((actor.params, log_alpha)), self._optimizer.init(critics))
-        learnt: dict[str, Any] = {"actor": actor, "critics": critics, "targets": critics, "log_alpha": log_alpha}
-        return SACState(**common, **learnt, optimizer=optimizer, buffer=self.empty_buffer(env, actor))
+        both = jax.vmap(lambda key: network.init(key, inputs))(jax.random.split(critic_key))
+        critics = jax.tree.map(lambda pair: pair[0], both), jax.tree.map(lambda pair: pair[1], both)
+        log_alpha = jnp.log(jnp.float32(self.initial_alpha))
+        return SACState(
+            **common,
+            actor=actor,
+            critics=critics,
+            targets=critics,
+            log_alpha=log_alpha,
+            optimizer=Optimizers(self._optimizer.init((actor.params, log_alpha)), self._optimizer.init(critics)),
+            return_normalizer=Normalizer.create((), True),
+            largest_return=jnp.zeros((), jnp.float32),
+            buffer=self.empty_buffer(env, actor),
+        )
 
     def update(self, env: fenv.Env, state: SACState) -> tuple[SACState, Metrics]:
-        (draw_key, noise_key), read = jax.random.split(self.update_key(state)), state.actor.roles.read
-
-        def keep(step: Trajectory) -> tuple[Step, Parts, jax.Array]:
-            stored = Step(read(step.obs), step.extras, step.reward, step.terminated, step.valid)
-            return stored, read(step.final_obs), step.done
-
-        restarted = state.episodes.length == 0
-        state, (steps, final_obs, done), metrics = self.collect(env, state, _Exploring(state.actor), keep)
-        # The buffer holds raw values, and each sample is normalised by the statistics of its own time.
-        actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
-        buffer = state.buffer.added(steps, final_obs, done, restarted)
-        stored = total(buffer.size.sum(dtype=jnp.float32), self.axis_name)
-        is_ready = (stored >= self.learning_starts) | (
-            total(buffer.size.min(), self.axis_name) >= buffer.capacity * num_devices(self.axis_name)
-        )
+        draw_key, noise_key = jax.random.split(self.update_key(state))
+        state, metrics = self._collect_and_store(env, state)
+        buffer, start, (_, num_envs) = state.buffer, without_envs(state), self.batch_shape(env)
 
         def step(learner: SACState, inputs: tuple) -> tuple[SACState, Metrics]:
             index, envs, rows, key = inputs
             batch, (critic_key, actor_key) = buffer.windows(envs, rows, self.n_steps, self.gamma), jax.random.split(key)
             learner, critic_metrics = self._critic_step(learner, batch, critic_key)
-            actor_step = lambda: self._actor_step(learner, batch, actor_key)  # noqa: E731
-            nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(actor_step)[1])
-            learner, actor_metrics = jax.lax.cond(
-                index % self.policy_delay == 0, actor_step, lambda: (learner, nothing)
-            )
+            no_metrics = {"actor_loss": jnp.float32(0), "entropy": jnp.float32(0), "actor_dropped": jnp.array(False)}
+            branches = lambda: self._actor_step(learner, batch, actor_key), lambda: (learner, no_metrics)
+            learner, actor_metrics = jax.lax.cond(index % self.policy_delay == 0, *branches)
             return learner, critic_metrics | actor_metrics
 
-        count, start = self.steps_per_update(env), without_envs(state.replace(actor=actor))
+        count = self.steps_per_update(env)
         draws = buffer.draw(draw_key, (count, -(-self.batch_size // num_devices(self.axis_name))))
         learner, log = jax.lax.scan(step, start, (jnp.arange(count), *draws, jax.random.split(noise_key, count)))
         # Masked rather than branched: under vmap, a branch would copy the buffer.
+        is_ready = largest(buffer.size.max(), self.axis_name) >= min(self.learning_starts // num_envs, buffer.capacity)
         learner = jax.tree.map(lambda new, old: jnp.where(is_ready, new, old), learner, start)
 
         metrics |= {name: log[name].mean() for name in ("critic_loss", "q_value")}
         metrics |= {name: log[name][:: self.policy_delay].mean() for name in ("actor_loss", "entropy")}
-        dropped = is_ready * (log["critics_dropped"].sum(dtype=jnp.int32) + log["actor_dropped"].sum(dtype=jnp.int32))
-        metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped, "outliers": outliers}
-        return with_envs_of(state, learner).replace(buffer=buffer), metrics
+        dropped = jnp.sum(is_ready & (log["critics_dropped"] | log["actor_dropped"]), dtype=jnp.int32)
+        metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped}
+        return with_envs_of(state, learner), metrics
+
+    def _collect_and_store(self, env: fenv.Env, state: SACState) -> tuple[SACState, Metrics]:
+        """The buffer holds raw values. Each sample is normalised by the statistics of the time when it is drawn."""
+        read, before = state.actor.roles.read, state.episodes
+
+        def keep(step: Trajectory) -> tuple[Step, Parts, jax.Array]:
+            stored = Step(read(step.obs), step.extras, step.reward, step.terminated, step.valid)
+            return stored, read(step.final_obs), step.done
+
+        state, (steps, final_obs, done), metrics = self.collect(env, state, _Exploring(state.actor), keep)
+        actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
+        # The sums run on past any end that the critics bootstrap through, so that they grow as large as the values.
+        ends = steps.terminated & ~jnp.asarray(self.bootstrap_terminations)
+        returns = follow_returns(
+            state.return_normalizer, before.discounted_reward, steps, ends, self.gamma, self.axis_name
+        )
+        state = state.replace(
+            actor=actor,
+            buffer=state.buffer.added(steps, final_obs, done, restarted=before.length == 0),
+            episodes=state.episodes._replace(discounted_reward=returns.running),
+            return_normalizer=returns.normalizer,
+            largest_return=largest(jnp.abs(returns.at_each_step).max(initial=state.largest_return), self.axis_name),
+        )
+        return state, metrics | {"outliers": outliers + returns.outliers}
 
     def _critic_step(self, state: SACState, batch: Sample, key: jax.Array) -> tuple[SACState, Metrics]:
-        """Both critics move towards one target: the rewards, and the lower soft value of what follows."""
+        """Both critics learn one target: the rewards, plus the soft return of the target critic with the lower mean."""
         next_action, log_prob = _sampled(state.actor, batch.next_obs, key)
-        next_value = jnp.minimum(*self._values(state.actor, state.targets, batch.next_obs, next_action))
-        has_future = jnp.logical_or(~batch.terminated, self.bootstrap_terminations)
-        future = jnp.where(has_future, batch.discount * (next_value - jnp.exp(state.log_alpha) * log_prob), 0)
-        target = (self.reward_scale * batch.reward + future).astype(jnp.float32)
+        first, second = map(jax.nn.softmax, self._logits(state.actor, state.targets, batch.next_obs, next_action))
+        lower = jnp.where((first @ ATOMS < second @ ATOMS)[:, None], first, second)
+        discount = jnp.where(jnp.logical_or(~batch.terminated, self.bootstrap_terminations), batch.discount, 0)
+        shift = batch.reward / state.reward_unit - discount * jnp.exp(state.log_alpha) * log_prob
+        target = jax.vmap(projected)(lower, shift[:, None] + discount[:, None] * ATOMS[None])
 
-        def loss(critics: Any) -> tuple[jax.Array, jax.Array]:
-            first, second = self._values(state.actor, critics, batch.obs, batch.action)
-            return _mean(0.5 * ((first - target) ** 2 + (second - target) ** 2), batch), _mean(first, batch)
+        def loss(critics: Any) -> jax.Array:
+            logits = self._logits(state.actor, critics, batch.obs, batch.action)
+            return _mean(sum(optax.softmax_cross_entropy(one, target) for one in logits), batch)
 
-        (value, q_value), gradients = jax.value_and_grad(loss, has_aux=True)(state.critics)
+        value, gradients = jax.value_and_grad(loss)(state.critics)
         critics, moments, dropped = self.gradient_step(
             self._optimizer, gradients, state.critics, state.optimizer.critics
         )
         targets = optax.incremental_update(critics, state.targets, jnp.float32(self.tau))
-        state = state.replace(critics=critics, targets=targets, optimizer=state.optimizer._replace(critics=moments))
-        return state, {"critic_loss": value, "q_value": q_value, "critics_dropped": dropped}
+        metrics = {
+            "critic_loss": value,
+            "q_value": state.reward_unit * _mean(target @ ATOMS, batch),
+            "critics_dropped": dropped,
+        }
+        return state.replace(
+            critics=critics, targets=targets, optimizer=state.optimizer._replace(critics=moments)
+        ), metrics
 
     def _actor_step(self, state: SACState, batch: Sample, key: jax.Array) -> tuple[SACState, Metrics]:
         """The actor climbs the lower soft value, and alpha moves the entropy towards its target."""
@@ -120,7 +157,7 @@ class SAC(SACSettings):
         def loss(params: tuple[Any, jax.Array]) -> tuple[jax.Array, Metrics]:
             weights, log_alpha = params
             action, log_prob = _sampled(state.actor.replace(params=weights), batch.obs, key)
-            value = jnp.minimum(*self._values(state.actor, state.critics, batch.obs, action))
+            value = self._values(state, batch.obs, action).min(axis=0)
             actor_loss, entropy = _mean(jnp.exp(state.log_alpha) * log_prob - value, batch), -_mean(log_prob, batch)
             excess = jax.lax.stop_gradient(entropy) - jnp.float32(self.entropy_per_dimension) * action.shape[-1]
             return actor_loss + log_alpha * excess, {"actor_loss": actor_loss, "entropy": entropy}
@@ -132,18 +169,21 @@ class SAC(SACSettings):
         state = state.replace(actor=state.actor.replace(params=weights), log_alpha=log_alpha)
         return state.replace(optimizer=state.optimizer._replace(actor=moments)), metrics | {"actor_dropped": dropped}
 
-    def _values(self, actor: Actor, critics: Any, obs: Parts, action: jax.Array) -> list[jax.Array]:
+    def q_values(self, state: SACState, obs: Any, action: Any) -> jax.Array:
+        """Both critics' estimates for one raw observation and one of the env's actions, in the env's rewards."""
+        inputs = state.actor.roles.read(obs, state.actor.roles.critic), state.actor.head.from_env(action).continuous
+        return state.reward_unit * self._values(state, *jax.tree.map(lambda leaf: leaf[None], inputs))[:, 0]
+
+    def _values(self, state: SACState, obs: Parts, action: jax.Array) -> jax.Array:
+        return jnp.stack([jax.nn.softmax(one) @ ATOMS for one in self._logits(state.actor, state.critics, obs, action)])
+
+    def _logits(self, actor: Actor, critics: Any, obs: Parts, action: jax.Array) -> list[jax.Array]:
         network = self.critic_network(actor)
 
-        def value(params: Any, obs: Parts, action: jax.Array) -> jax.Array:
-            return network.step(params, (), network.encode(params, actor.inputs(network, obs) | {ACTION: action}))[1][0]
+        def logits(params: Any, obs: Parts, action: jax.Array) -> jax.Array:
+            return network.step(params, (), network.encode(params, actor.inputs(network, obs) | {ACTION: action}))[1]
 
-        return [jax.vmap(value, (None, 0, 0))(params, obs, action) for params in critics]
-
-    def q_values(self, state: SACState, obs: Any, action: Any) -> jax.Array:
-        """Both critics' estimates for one raw observation and one of the env's actions."""
-        inputs = state.actor.roles.read(obs, state.actor.roles.critic), state.actor.head.from_env(action).continuous
-        return jnp.concatenate(self._values(state.actor, state.critics, *jax.tree.map(lambda x: x[None], inputs)))
+        return [jax.vmap(logits, (None, 0, 0))(params, obs, action) for params in critics]
 
     @property
     def _optimizer(self) -> optax.GradientTransformation:
@@ -161,5 +201,5 @@ def _sampled(actor: Actor, obs: Parts, key: jax.Array) -> tuple[jax.Array, jax.A
     return jax.vmap(sample)(obs, jax.random.split(key, len(jax.tree.leaves(obs)[0])))
 
 
-def _mean(values: jax.Array, batch: Sample) -> jax.Array:
+def _mean(values: Any, batch: Sample) -> jax.Array:
     return jnp.sum(values, where=batch.valid) / jnp.maximum(batch.valid.sum(dtype=jnp.float32), 1)

@@ -15,6 +15,7 @@ from ...networks.networks import Module, Network
 from ...reductions import num_devices
 from ...settings import setting
 from ..common import ActorAgent, Keys, shared
+from .atoms import NUM_ATOMS
 from .replay import ReplayBuffer, Step
 
 ACTION = "the action"  # a critic's input, beside the parts of the observation
@@ -40,15 +41,13 @@ class SACSettings(ActorAgent):
     hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (256, 256))
     critic_hidden_sizes: tuple[int, ...] | None = shared("critic_hidden_sizes")
     activation: str = shared("activation", "relu")
-    layer_norm: bool = setting(False, "Normalise each hidden layer.", static=True)
     learning_rate: float = shared("learning_rate", 1e-3)
     gamma: float = shared("gamma")
     tau: float = setting(
         0.01, "The share of the way to the critics that their targets move at each step.", low=0, high=1
     )
-    initial_alpha: float = setting(0.1, "The first weight of the entropy bonus.", low=1e-8, resumable=False)
-    entropy_per_dimension: float = setting(-1.0, "Alpha adapts to hold the entropy at this, times the action's size.")
-    reward_scale: float = shared("reward_scale")
+    initial_alpha: float = setting(0.01, "The first weight of the entropy bonus.", low=1e-8, resumable=False)
+    entropy_per_dimension: float = setting(-0.478, "Alpha adapts to hold the entropy at this, times the action's size.")
     bootstrap_terminations: bool = shared("bootstrap_terminations")
     normalize_observations: bool = shared("normalize_observations")
     actor_keys: Keys = shared("actor_keys")
@@ -68,7 +67,7 @@ class SACSettings(ActorAgent):
     def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space, **options: Any) -> Actor:
         if not all(isinstance(part, Box) for part in jax.tree.leaves(action_space.tree())):
             raise ValueError(f"SAC needs continuous actions, but this env has {action_space}. Use PPO.")
-        options |= {"squash": True, "layer_norm": self.layer_norm, "mask_keys": ()}
+        options |= {"squash": True, "layer_norm": True, "mask_keys": ()}
         actor = super().untrained_actor(key, observation_space, action_space, **options)
         for part in jax.tree.leaves(action_space.tree()):
             if not isinstance(part.high, jax.core.Tracer) and not np.all(part.high / 2 - part.low / 2 < 5e7):
@@ -83,7 +82,7 @@ class SACSettings(ActorAgent):
             raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
         sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
         inputs = (*actor.roles.critic, ACTION)
-        return Network(inputs, 1, 1.0, sizes, self.activation, self.layer_norm, encoder=self.critic_encoder)
+        return Network(inputs, NUM_ATOMS, 0.1, sizes, self.activation, layer_norm=True, encoder=self.critic_encoder)
 
     def steps_per_update(self, env: fenv.Env) -> int:
         num_steps, num_envs = self.batch_shape(env)
@@ -94,7 +93,7 @@ class SACSettings(ActorAgent):
         return self.buffer_size or min(self.total_steps, 1_000_000)
 
     def empty_buffer(self, env: fenv.Env, actor: Actor) -> ReplayBuffer:
-        """This device's share. A ring has room for one update's steps and their ends, however small `buffer_size` is."""
+        """This device's share. However small `buffer_size` is, a ring holds one update's steps and their ends."""
         capacity = max(self._buffer_size // self.batch_shape(env)[1], 2 * self.num_steps + self.n_steps + 1)
         flag, obs = jnp.zeros((), bool), {part.name: part.example() for part in actor.roles.parts}
         example = Step(obs, actor.head.low, jnp.zeros((), jnp.float32), flag, flag)  # type: ignore[arg-type]

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from paths import ROOT, TESTS
 from scipy import stats
-from toys import KEY, Counter, CounterSimulator, bridged_counter, count_compilations, looping
+from toys import KEY, Counter, CounterSimulator, Everything, bridged_counter, count_compilations, looping
 
 import fenv
 from fenv_agents import PPO, Range, load_policy, memory, sweep
@@ -279,3 +279,16 @@ def test_pbt_leaves_zero_reports_selections_that_cannot_happen_and_forgives_a_dr
     assert np.isfinite(result.scores).all()
     first = next(row for row in result.lineage if row["parent"] != 5)
     assert first["entropy_coef"] in (0.008, 0.0125) and first["gamma"] in (0.992, 0.9875)
+
+
+def test_a_point_that_reads_an_image_gets_a_cnn_although_the_base_reads_none(monkeypatch):
+    def stop(loop):
+        raise LookupError(
+            [part.name for part in loop.wave.members[0].agent.resolve(env).roles(*spaces).parts if part.is_image]
+        )
+
+    env = looping(Everything())
+    spaces = env.observation_space, env.action_space
+    monkeypatch.setattr(running.WaveLoop, "check", stop)
+    with pytest.raises(LookupError, match="sensors/camera"):
+        sweep(PPO(actor_keys="level"), env, {"actor_keys": [("sensors",)]})

@@ -65,6 +65,8 @@ def test_resuming_without_a_folder_takes_only_a_run_with_the_same_settings(tmp_p
     folders = [run(ppo=TINY.replace(gamma=gamma), resume=True).folder.name for gamma in (0.9, 0.5, 0.9, 0.5)]
     assert folders == ["Paying-v0-seed0", "Paying-v0-seed0-2"] * 2
     assert run(ppo=TINY.replace(gamma=0.5), resume=True, env_options={"pay": 2}).folder.name == "Paying-v0-seed0-3"
+    by_hand = [fit(TINY, fenv.make("Paying-v0", pay=pay), resume=True, **QUIET).folder.name for pay in (1, 2, 1)]
+    assert by_hand == ["Counter-seed0", "Counter-seed0-2", "Counter-seed0"]
 
 
 @pytest.mark.parametrize("eval_every", [32, None])
@@ -150,6 +152,9 @@ def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
     assert [path.name for path in checkpoints.finished(tmp_path / "waves" / "0")] == ["64"]
     assert search().scores.tolist() == [[4], [4]]
     assert runs.read(tmp_path / "best").settings["gamma"] == 0.5
+    shutil.rmtree(tmp_path / "waves")
+    with pytest.raises(FileNotFoundError, match="has results, but"):
+        search()
 
 
 def test_a_long_curve_is_drawn_from_as_few_points_as_a_short_one():

@@ -1,0 +1,63 @@
+"""Ranking a sweep's points. The env and its settings are conditions: they are compared within, and never chosen."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..statistics import estimate
+from .space import Point, choice_of, condition_of
+
+Row = dict[str, Any]
+
+
+def grouped_by(points: Sequence[Point], part: Any) -> list[list[int]]:
+    """The numbers of the points that have the same `part`, in order of first appearance."""
+    groups: dict[str, list[int]] = {}
+    for number, point in enumerate(points):
+        groups.setdefault(repr(part(point)), []).append(number)
+    return list(groups.values())
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """A row with fewer diverged seeds goes first, whatever the others scored."""
+    rows = sorted(rows, key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
+    return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
+
+
+def rank(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
+    """A row for each point, ranked within its condition. `scores` is `[points, seeds]`."""
+    rows = [{"point": number, **point, **estimate([scores[number]])} for number, point in enumerate(points)]
+    return [row for group in grouped_by(points, condition_of) for row in _ranked([rows[number] for number in group])]
+
+
+def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
+    """A row for each choice of settings, over all conditions. `point` is its first."""
+    conditions, choices = grouped_by(points, condition_of), grouped_by(points, choice_of)
+    if len(conditions) > 1 and np.isfinite(scores).any():
+        is_crossed = all(len({repr(choice_of(points[i])) for i in group}) == len(choices) for group in conditions)
+        scores = _normalized(scores, conditions) if is_crossed else _residuals(scores, points)
+    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(list(scores[group]))} for group in choices]
+    return _ranked(rows)
+
+
+def _normalized(scores: np.ndarray, conditions: list[list[int]]) -> np.ndarray:
+    """In each condition, the worst member scores 0 and the best 1."""
+    result = scores.copy()
+    for group in conditions:
+        low, high = np.fmin.reduce(scores[group], None), np.fmax.reduce(scores[group], None)
+        result[group] = (scores[group] - low) / (high - low or 1)
+    return result
+
+
+def _residuals(scores: np.ndarray, points: Sequence[Point]) -> np.ndarray:
+    """Where each choice met other conditions, a score counts by how far it is above their linear trend."""
+    columns: list[Any] = [np.ones(len(points))]
+    for name in condition_of(points[0]):
+        values = [point[name] for point in points]
+        is_numeric = all(isinstance(value, int | float) for value in values) and np.isfinite(values).all()
+        columns += [values] if is_numeric else [[value == one for value in values] for one in dict.fromkeys(values)]
+    inputs, finite = np.repeat(np.array(columns, float).T, scores.shape[1], axis=0), np.isfinite(scores.ravel())
+    return scores - (inputs @ np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]).reshape(
+        scores.shape
+    )
