@@ -12,7 +12,17 @@ from .env import Env, TimeStep
 from .evaluation import Evaluation, evaluate
 from .keys import fast_key
 from .policy import Policy, as_policy
-from .registry import from_gymnasium, from_isaaclab, make, register, registered
+from .registry import (
+    from_brax,
+    from_gymnasium,
+    from_gymnax,
+    from_isaaclab,
+    from_jumanji,
+    from_playground,
+    make,
+    register,
+    registered,
+)
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
 from .video import record
@@ -37,8 +47,12 @@ __all__ = [
     "envs",
     "evaluate",
     "fast_key",
+    "from_brax",
     "from_gymnasium",
+    "from_gymnax",
     "from_isaaclab",
+    "from_jumanji",
+    "from_playground",
     "make",
     "record",
     "register",

@@ -121,25 +121,31 @@ def _load_suite(prefix: str) -> ModuleType:
     return importlib.import_module(f".suites.{prefix[:-1]}", __package__)
 
 
-def _make_from_suite(
-    prefix: str,
+def _make_from_suite(prefix: str, name: str, /, num_envs: int | None = None, **options: Any) -> Env:
+    suite, env_id = _load_suite(prefix), prefix + name
+    if name not in suite.ids():
+        raise ValueError(f"Unknown env id {env_id!r}.{suggest(name, suite.ids())} `fenv list {prefix}` gives the ids.")
+    ours = {
+        key: options.pop(key)
+        for key in ("num_workers", "max_episode_steps", "frame_skip", "last_info")
+        if key in options
+    }
+    return _from_suite(env_id, lambda limit: suite.load(name, limit, options), num_envs, **ours)
+
+
+def _from_suite(
     name: str,
+    load: Callable[[int | None], Any],
     /,
     num_envs: int | None = None,
     num_workers: int = 0,
     max_episode_steps: int | None = None,
     frame_skip: int | None = None,
     last_info: tuple[str, ...] = (),
-    **options: Any,
 ) -> Env:
-    suite, env_id = _load_suite(prefix), prefix + name
-    if name not in suite.ids():
-        raise ValueError(f"Unknown env id {env_id!r}.{suggest(name, suite.ids())} `fenv list {prefix}` gives the ids.")
-    if max_episode_steps is not None:
-        max_episode_steps = check_count("max_episode_steps", max_episode_steps)
-    loaded = suite.load(name, max_episode_steps, options)
+    loaded = load(None if max_episode_steps is None else check_count("max_episode_steps", max_episode_steps))
     return _make_native(
-        env_id,
+        name,
         lambda: loaded.env,
         num_envs=num_envs,
         num_workers=num_workers,
@@ -147,6 +153,29 @@ def _make_from_suite(
         frame_skip=loaded.frame_skip if frame_skip is None else frame_skip,
         last_info=last_info,
     )
+
+
+def from_gymnax(env: Any, params: Any = None, **options: Any) -> Env:
+    """Your own env with gymnax's interface, such as Craftax, with any wrappers. `params` default to its own.
+
+    `options` are those that `make` takes for every env, as they are for the other libraries.
+    """
+    return _from_suite("This env", functools.partial(_load_suite("gymnax_like/").adopt, env, params), **options)
+
+
+def from_brax(env: Any, **options: Any) -> Env:
+    """Your own Brax env. Brax's training wrappers give way to fenv's, and any others stay."""
+    return _from_suite("This env", functools.partial(_load_suite("brax/").adopt, env), **options)
+
+
+def from_playground(env: Any, **options: Any) -> Env:
+    """Your own MuJoCo Playground env. Its training wrappers give way to fenv's, and any others stay."""
+    return _from_suite("This env", functools.partial(_load_suite("playground/").adopt, env), **options)
+
+
+def from_jumanji(env: Any, **options: Any) -> Env:
+    """Your own Jumanji env. Its auto-reset and vmap wrappers give way to fenv's, and any others stay."""
+    return _from_suite("This env", functools.partial(_load_suite("jumanji/").adopt, env), **options)
 
 
 def _load_bridge(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
-"""fenv's envs for other trainers: Gymnasium, Stable-Baselines3, TorchRL and skrl.
+"""fenv's envs for other trainers: Gymnasium, Stable-Baselines3, TorchRL, skrl, and those of gymnax and Brax.
 
-Each adapter translates one trainer's contract into calls of a `batch.Batch`, which holds the state.
+An adapter for a stateful trainer translates its contract into calls of a `batch.Batch`, which holds the state.
 A trainer's library is imported only when its adapter is built.
 """
 
@@ -8,8 +8,9 @@ from typing import Any
 
 from ..checks import require_extra
 from ..env import Env
+from ..wrappers.episodes import require_auto_reset
 
-__all__ = ["register_gymnasium", "to_gymnasium", "to_sb3", "to_skrl", "to_torchrl"]
+__all__ = ["register_gymnasium", "to_brax", "to_gymnasium", "to_gymnax", "to_sb3", "to_skrl", "to_torchrl"]
 
 
 def to_gymnasium(
@@ -72,3 +73,36 @@ def to_skrl(env: Env, num_envs: int | None = None, *, framework: str = "torch", 
     from .skrl import adapt
 
     return adapt(env, num_envs, framework, device)
+
+
+def to_gymnax(env: Env, *, allow_simulator: bool = False) -> tuple[Any, Any]:
+    """A gymnax env and its params, for Rejax and PureJaxRL. `step` returns what the installed gymnax's does.
+
+    Args:
+        allow_simulator: Say that the trainer steps only one batch, of the simulator's size, and evaluates nothing.
+    """
+    require_auto_reset(env)
+    if env.device and not allow_simulator:
+        raise ValueError(
+            "This env is a stateful simulator. Rejax's evaluator resets a batch of its own and replays finished "
+            "states, which would break the training episodes. Replace the trainer's eval_callback, give it "
+            f"num_envs={env.num_envs}, and pass allow_simulator=True."
+        )
+    require_extra("gymnax", "gymnax")
+    from .gymnax import GymnaxAdapter
+
+    return (adapter := GymnaxAdapter(env)), adapter.default_params
+
+
+def to_brax(env: Env) -> Any:
+    """A Brax env, for Brax's trainers. Actions from -1 to 1 are scaled to the env's bounds."""
+    require_auto_reset(env)
+    if env.device:
+        raise ValueError(
+            "This env is a stateful simulator. Brax's trainers restart an episode by selecting an old state, and "
+            "evaluate in a second batch, neither of which a simulator can do. Use fenv_agents, to_sb3 or to_gymnax."
+        )
+    require_extra("brax", "brax")
+    from .brax import BraxAdapter
+
+    return BraxAdapter(env)

@@ -14,8 +14,10 @@ from ..env import Env, TimeStep
 from ..keys import is_typed
 from ..spaces import Space, unbounded_like
 from ..struct import static
+from .layers import layers, rebuilt
 
 NO_LIMIT = 2**31 - 1
+_TRAINING_WRAPPERS = ("VmapWrapper", "EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper", "EvalWrapper")
 
 
 class Loaded(NamedTuple):
@@ -143,3 +145,12 @@ def info_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
     info: dict[str, Any] = {"log": dict(metrics)} if metrics else {}
     flags = [metrics[name] for name in ("success", "is_success", "reward/success") if name in metrics]
     return info | ({"success": jnp.asarray(flags[0]) > 0} if flags else {})
+
+
+def without_training_wrappers(env: Any, max_episode_steps: int | None) -> tuple[Any, int | None, int]:
+    """A Brax or Playground env with only the user's own wrappers, and the time limit and action repeat of the others."""
+    if randomizing := [type(layer).__name__ for layer in layers(env) if "DomainRandomization" in type(layer).__name__]:
+        raise ValueError(f"{randomizing[0]} is built for a fixed batch. Leave it out, and use RandomizePhysics.")
+    episodes = next((vars(layer) for layer in layers(env) if type(layer).__name__ == "EpisodeWrapper"), {})
+    limit, repeat = max_episode_steps or episodes.get("episode_length"), episodes.get("action_repeat", 1)
+    return rebuilt(env, without=_TRAINING_WRAPPERS), limit, repeat

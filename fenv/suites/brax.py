@@ -8,7 +8,8 @@ import numpy as np
 from ..checks import import_extra
 from ..env import TimeStep
 from ..spaces import Box, Space
-from .base import Loaded, SuiteEnv, info_of
+from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
+from .layers import check_single_agent
 from .old_clip import allow_old_clip
 from .options import build_once, check_options, keywords_of
 
@@ -57,3 +58,9 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
         raise ValueError(f"backend is {options['backend']!r}, but must be one of {list(_BACKENDS)}.")
     task = build_once(envs.get_environment, name, **options)
     return Loaded(BraxEnv(env_id, task, {}), max_episode_steps or _EPISODE_STEPS)
+
+
+def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
+    check_single_agent(env, "from_brax", ("reset", "step", "action_size"))
+    task, limit, repeat = without_training_wrappers(env, max_episode_steps)
+    return Loaded(BraxEnv(type(env.unwrapped).__name__, task, {}), limit or _EPISODE_STEPS, repeat)

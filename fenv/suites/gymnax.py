@@ -1,6 +1,5 @@
 """gymnax's envs, beneath its own auto-reset and time limit."""
 
-import dataclasses
 import importlib
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,14 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from .. import spaces
 from ..checks import import_extra
 from ..env import TimeStep
-from ..struct import Struct
-from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
+from .base import NO_LIMIT, Loaded
+from .gymnax_like import GymnaxLike, GymnaxState, Task, leaves_of, timestep_of
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
 
@@ -41,36 +37,16 @@ _PAINTERS = {
 }
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Task:
-    env: Any
-    defaults: Any
+class GymnaxEnv(GymnaxLike):
+    """One of gymnax's own envs, which has no wrappers and keeps its two kinds of end apart."""
 
-
-class GymnaxState(Struct):
-    inner: Any
-    key: jax.Array
-
-
-class GymnaxEnv(SuiteEnv):
     def default_params(self) -> Mapping[str, Any]:
-        return _leaves_of(self.task)
+        return _free_params(self.task)
 
     def _suite_params(self) -> Any:
-        params = self.task.defaults.replace(**self.params)
+        params = super()._suite_params()
         derived = _DERIVED.get(self.task.env.name, {})
         return params.replace(**{name: derive(params) for name, derive in derived.items()})
-
-    @property
-    def observation_space(self) -> spaces.Space:
-        declared = self.task.env.observation_space(self.task.defaults)
-        is_choice = isinstance(declared, gymnax.environments.spaces.Discrete)
-        return _convert(declared) if is_choice else super().observation_space
-
-    @property
-    def action_space(self) -> spaces.Space:
-        with jax.ensure_compile_time_eval():
-            return _convert(self.task.env.action_space(self._suite_params()))
 
     def start(self, key: jax.Array) -> tuple[GymnaxState, Any]:
         key, start_key = jax.random.split(key)
@@ -83,9 +59,7 @@ class GymnaxEnv(SuiteEnv):
         obs, inner, reward, ended, info = self.task.env.step_env(step_key, state.inner, action, params)
         # The time limit is left to `TimeLimit`, but an env may cut episodes short for reasons of its own.
         cut_short = self.task.env.is_truncated(inner, params.replace(**{_LIMIT: NO_LIMIT}))
-        reward, ended, cut_short = (jnp.reshape(value, ()) for value in (reward, ended, cut_short))
-        metrics = {name: value for name, value in info.items() if name != "discount"}  # which is `terminated` again
-        return GymnaxState(inner, key), TimeStep.of(obs, reward, ended, cut_short, info_of(metrics))
+        return GymnaxState(inner, key), timestep_of(obs, reward, ended, cut_short, info)
 
     def render(self, state: GymnaxState) -> jax.Array:
         kind = next((kind for kind, names in _PAINTERS.items() if self.task.env.name.endswith(names)), None)
@@ -100,37 +74,15 @@ class GymnaxEnv(SuiteEnv):
         return 20.0 if self.task.env.name in _PAINTERS["gym"] else 10.0
 
 
-def _convert(space: Any) -> spaces.Space:
-    theirs = gymnax.environments.spaces
-    if isinstance(space, theirs.Discrete):
-        return spaces.Discrete(int(space.n))
-    if isinstance(space, theirs.Box):
-        return spaces.Box(space.low, space.high, space.shape, space.dtype)
-    if isinstance(space, theirs.Dict):
-        return spaces.Dict({name: _convert(part) for name, part in space.spaces.items()})
-    return spaces.Tuple(map(_convert, space.spaces))
+def _free_params(task: Task) -> dict[str, Any]:
+    return {name: value for name, value in leaves_of(task).items() if name not in _DERIVED.get(task.env.name, {})}
 
 
-def _leaves_of(task: _Task) -> dict[str, Any]:
-    """The parameters that are plain numbers or arrays. A default such as `speed: float = 1` becomes a float."""
-    leaves = {}
-    for field in dataclasses.fields(task.defaults):
-        value = getattr(task.defaults, field.name)
-        is_own = field.name != _LIMIT and field.name not in _DERIVED.get(task.env.name, {})
-        if (
-            is_own
-            and field.metadata.get("pytree_node", True)
-            and isinstance(value, int | float | np.ndarray | jax.Array)
-        ):
-            leaves[field.name] = float(value) if field.type is float and isinstance(value, int) else value
-    return leaves
-
-
-def _build(name: str, limit: int | None, **settings: Any) -> _Task:
+def _build(name: str, limit: int | None, **settings: Any) -> Task:
     env, defaults = gymnax.make(name, **settings)
     # Some tasks show the agent how much of the episode is left.
     limit = type(getattr(defaults, _LIMIT))(limit or getattr(defaults, _LIMIT))
-    return _Task(env, defaults.replace(**{_LIMIT: limit}))
+    return Task(env, defaults.replace(**{_LIMIT: limit}))
 
 
 def _has_mnist() -> bool:
@@ -148,7 +100,7 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
         refuse_download(env_id, "the MNIST data set", f"import gymnax; gymnax.make({name!r})")
     keywords = keywords_of(gymnax.registration._registry[name])
     task = build_once(_build, name, max_episode_steps, **{key: options[key] for key in options if key in keywords})
-    env = GymnaxEnv(env_id, task, _leaves_of(task))
+    env = GymnaxEnv(env_id, task, _free_params(task))
     check_options(env_id, options, [*keywords, *env.params])
     env = env.replace(**{key: value for key, value in options.items() if key not in keywords})
     return Loaded(env, int(getattr(task.defaults, _LIMIT)))

@@ -14,6 +14,7 @@ from ..checks import import_extra
 from ..env import TimeStep
 from ..spaces import Box, Discrete, MultiDiscrete, Space
 from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
+from .layers import check_single_agent, layers, rebuilt
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
 
@@ -57,14 +58,15 @@ class JumanjiEnv(SuiteEnv):
         return state, TimeStep.of(self._observe(timestep), jnp.sum(timestep.reward), *flags, info)
 
     def render(self, state: Any) -> jax.Array:
-        viewers = {name: x for name, x in vars(self.task.env).items() if isinstance(x, jumanji.viewer.MatplotlibViewer)}
+        bare = layers(self.task.env)[-1]
+        viewers = {name: x for name, x in vars(bare).items() if isinstance(x, jumanji.viewer.MatplotlibViewer)}
         if not viewers:
             raise NotImplementedError(f"{self.name} has no Matplotlib viewer, so it cannot be drawn.")
         name, viewer = viewers.popitem()
 
         def paint(figure: Any, state: Any) -> None:
             # Jumanji's viewers open a window of their own, and several return no picture.
-            offscreen, env = copy.copy(viewer), copy.copy(self.task.env)
+            offscreen, env = copy.copy(viewer), copy.copy(bare)
             offscreen._get_fig_ax = lambda *_, **style: (figure, _axes_for(env, viewer, figure, style))
             offscreen._display = offscreen._clear_display = lambda *_: None
             setattr(env, name, offscreen)
@@ -122,9 +124,12 @@ def _without_time_limit(env: Any) -> Any:
 
 
 def _build(name: str, **settings: Any) -> _Task:
-    env = jumanji.make(name, **settings)
+    return _task_of(jumanji.make(name, **settings))
+
+
+def _task_of(env: Any) -> _Task:
     limit = getattr(env, "time_limit", None)
-    return _Task(env if limit is None else _without_time_limit(env), limit, *_actions_of(env))
+    return _Task(env if limit is None else rebuilt(env, _without_time_limit), limit, *_actions_of(env))
 
 
 def _has_sokoban_levels() -> bool:
@@ -146,3 +151,13 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
         options = options | {"time_limit": max_episode_steps}
     task = build_once(_build, name, **options)
     return Loaded(JumanjiEnv(env_id, task, {}), max_episode_steps or task.limit)
+
+
+def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
+    check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"))
+    task = _task_of(rebuilt(env, without=("AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper")))
+    if task.limit and max_episode_steps and max_episode_steps > task.limit:  # it sizes some tasks' arrays
+        raise ValueError(
+            f"max_episode_steps is above this env's time_limit, {task.limit}. Build it with the longer one."
+        )
+    return Loaded(JumanjiEnv(type(env.unwrapped).__name__, task, {}), max_episode_steps or task.limit)

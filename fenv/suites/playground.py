@@ -1,7 +1,6 @@
 """MuJoCo Playground's envs, on MJX."""
 
 import contextlib
-import copy
 import dataclasses
 import io
 from collections.abc import Callable, Mapping
@@ -15,7 +14,8 @@ from ..env import Env, TimeStep
 from ..spaces import Box, Space
 from ..struct import Struct, static
 from ..wrappers import RandomizePhysics
-from .base import Loaded, SuiteEnv, info_of, lenient_numpy
+from .base import Loaded, SuiteEnv, info_of, lenient_numpy, without_training_wrappers
+from .layers import check_single_agent, copy_of, layers, rebuilt
 from .old_clip import allow_old_clip
 from .options import build_once, check_options, refuse_download
 
@@ -40,8 +40,10 @@ class PlaygroundEnv(SuiteEnv):
         return _float_fields(model) | _float_fields(model.opt, "opt.")
 
     def _with_params(self) -> Any:
-        task = copy.copy(self.task)
-        task._mjx_model = task.mjx_model.tree_replace(jax.tree.map(jax.numpy.asarray, self.params))
+        model = self.task.mjx_model.tree_replace(jax.tree.map(jax.numpy.asarray, self.params))
+        task = rebuilt(self.task, lambda env: copy_of(env, _mjx_model=model))
+        if self.params and task.mjx_model is not model:
+            raise TypeError(f"{self.name}'s physics can change only if its mjx_model is its attribute _mjx_model.")
         return task
 
     def start(self, key: jax.Array) -> tuple[Any, Any]:
@@ -168,3 +170,13 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
     if randomizer:
         env = RandomizePhysics(env, _DrawModel(task, randomizer))
     return Loaded(env, limit, config.get("action_repeat", 1))
+
+
+def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
+    check_single_agent(env, "from_playground", ("reset", "step", "action_size", "mjx_model"))
+    task, limit, repeat = without_training_wrappers(env, max_episode_steps)
+    config = getattr(layers(env)[-1], "_config", {})
+    repeat = repeat if repeat > 1 else config.get("action_repeat", 1)
+    return Loaded(
+        PlaygroundEnv(type(layers(env)[-1]).__name__, task, {}), limit or config.get("episode_length"), repeat
+    )

@@ -31,6 +31,8 @@ def _checked(factory: Callable[[], Any]) -> Callable[[], Any]:
         if isinstance(env, gymnasium.vector.VectorEnv):
             env.close()
             raise TypeError("The factory returned a VectorEnv. Pass that VectorEnv itself to from_gymnasium.")
+        if hasattr(env, "possible_agents"):
+            raise ValueError("This is a multi-agent or turn-based env, and fenv supports neither.")
         if not all(hasattr(env, name) for name in ("reset", "step", "observation_space", "action_space")):
             raise TypeError(f"The factory returned {env!r}, but must return a Gymnasium env.")
         if any(getattr(env, "unwrapped", env) is other for other in made[-1:]):

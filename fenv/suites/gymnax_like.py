@@ -1,0 +1,114 @@
+"""Any env with gymnax's interface, old or new, such as Craftax. gymnax itself need not be installed."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import spaces
+from ..env import TimeStep
+from ..struct import Struct
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
+from .layers import check_single_agent, copy_of, rebuilt
+
+_LIMITS = ("max_steps_in_episode", "max_timesteps")
+_SAID_ELSEWHERE = ("discount", "terminated", "truncated", "final_observation")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Task:
+    """`stepper` is `env` without its auto-reset, and `limit` names the parameter that is its time limit."""
+
+    env: Any
+    defaults: Any
+    stepper: Any = None
+    limit: str | None = _LIMITS[0]
+
+
+class GymnaxState(Struct):
+    inner: Any
+    key: jax.Array
+
+
+class GymnaxLike(SuiteEnv):
+    def default_params(self) -> Mapping[str, Any]:
+        return leaves_of(self.task)
+
+    def _suite_params(self) -> Any:
+        return self.task.defaults.replace(**self.params) if self.params else self.task.defaults
+
+    @property
+    def observation_space(self) -> spaces.Space:
+        declared = self.task.env.observation_space(self.task.defaults)
+        return _convert(declared) if type(declared).__name__ == "Discrete" else super().observation_space
+
+    @property
+    def action_space(self) -> spaces.Space:
+        with jax.ensure_compile_time_eval():
+            return _convert(self.task.env.action_space(self._suite_params()))
+
+    def start(self, key: jax.Array) -> tuple[GymnaxState, Any]:
+        key, start_key = jax.random.split(key)
+        obs, inner = self.task.env.reset(start_key, self._suite_params())
+        return GymnaxState(inner, key), obs
+
+    def advance(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
+        (key, step_key), params = jax.random.split(state.key), self._suite_params()
+        obs, inner, reward, *flags, info = self.task.stepper.step(step_key, state.inner, action, params)
+        terminated = flags[0]
+        if self.task.limit:  # One flag may mean either kind of end. Only the task's own still comes without a limit.
+            endless = params.replace(**{self.task.limit: type(getattr(self.task.defaults, self.task.limit))(NO_LIMIT)})
+            terminated = flags[0] & self.task.stepper.step(step_key, state.inner, action, endless)[3]
+        return GymnaxState(inner, key), timestep_of(obs, reward, terminated, jnp.any(jnp.array(flags)), info)
+
+
+def timestep_of(obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> TimeStep:
+    reward, terminated, truncated = (jnp.reshape(value, ()) for value in (reward, terminated, truncated))
+    metrics = {name: value for name, value in info.items() if name not in _SAID_ELSEWHERE}
+    return TimeStep.of(obs, reward, terminated, jnp.logical_and(truncated, ~terminated.astype(bool)), info_of(metrics))
+
+
+def _convert(space: Any) -> spaces.Space:
+    if hasattr(space, "n"):
+        return spaces.Discrete(int(space.n))
+    if hasattr(space, "low"):
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    if isinstance(space.spaces, Mapping):
+        return spaces.Dict({name: _convert(part) for name, part in space.spaces.items()})
+    return spaces.Tuple(map(_convert, space.spaces))
+
+
+def leaves_of(task: Task) -> dict[str, Any]:
+    """The parameters that are plain numbers or arrays. A default such as `speed: float = 1` becomes a float."""
+    leaves = {}
+    for field in dataclasses.fields(task.defaults) if hasattr(task.defaults, "replace") else ():
+        value, is_traced = getattr(task.defaults, field.name), field.metadata.get("pytree_node", True)
+        if field.name != task.limit and is_traced and isinstance(value, int | float | np.ndarray | jax.Array):
+            leaves[field.name] = float(value) if field.type is float and isinstance(value, int) else value
+    return leaves
+
+
+def _without_auto_reset(env: Any) -> Any:
+    """A copy whose `step` "resets" to the state that it has just reached, so wrappers see the final observation."""
+    twin, reached = copy_of(env), []
+
+    def step_env(*arguments: Any, **keywords: Any) -> Any:
+        reached[:] = [type(env).step_env(twin, *arguments, **keywords)]
+        return reached[0]
+
+    vars(twin).update(step_env=step_env, reset_env=lambda *_, **__: reached.pop()[:2])
+    return twin
+
+
+def adopt(env: Any, params: Any, max_episode_steps: int | None) -> Loaded:
+    check_single_agent(env, "from_gymnax", ("step_env", "reset_env", "action_space"))
+    params = env.default_params if params is None else params
+    name = next((name for name in _LIMITS if hasattr(params, name)), None)
+    if name and max_episode_steps:
+        params = params.replace(**{name: type(getattr(params, name))(max_episode_steps)})
+    task = Task(env, params, rebuilt(env, _without_auto_reset), name)
+    limit = max_episode_steps or (name and int(getattr(params, name)))
+    return Loaded(GymnaxLike(type(env).__name__, task, {}), limit or None)
