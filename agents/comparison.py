@@ -119,8 +119,8 @@ def compare(sources: Sequence[Path], out: Path, metric: str) -> list[dict[str, A
     rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"])))
     if few := [row for row in rows if row["seeds"] - row["diverged"] < ENOUGH_SEEDS]:
         warnings.warn(
-            f"{len(few)} of {len(rows)} groups have fewer than {ENOUGH_SEEDS} scores, so their intervals are too narrow "
-            "to trust. Train more seeds.",
+            f"{len(few)} of {len(rows)} groups have fewer than {ENOUGH_SEEDS} scores, so their intervals are too "
+            "narrow to trust. Train more seeds.",
             stacklevel=1,
         )
 

@@ -25,7 +25,7 @@ def _by_condition(result: SweepResult) -> bool:
 
 
 def plot_curves(result: SweepResult, title: str, path: Path) -> None:
-    """A plot for each condition, and a curve for each choice of settings. Few keep their order; of many, the best lead."""
+    """A plot for each condition, and a curve for each choice of settings. Of many, only the best are named."""
     num_seeds, logs = result.scores.shape[-1], {}
     ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
     for number, point in enumerate(result.points):

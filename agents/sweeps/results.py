@@ -117,7 +117,7 @@ class SweepResult:
         """One member's share of the arrays under `prefix`. The log's first axis is the updates'."""
         (arrays, row), is_log = self._places[member], prefix == "log."
         own = {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
-        return {name: (x[:, row] if x.ndim > 1 else x) if is_log else x[row] for name, x in own.items()}
+        return {name: (x[:, row] if x.ndim > 1 else x) if is_log else x[row, ...] for name, x in own.items()}
 
     def _checkpoint(self, member: int) -> Checkpoint:
         prefixes = {"state.": "population.state.", "policy.": "policy."}

@@ -148,7 +148,7 @@ def info_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_training_wrappers(env: Any, max_episode_steps: int | None) -> tuple[Any, int | None, int]:
-    """A Brax or Playground env with only the user's own wrappers, and the time limit and action repeat of the others."""
+    """A Brax or Playground env with only the user's wrappers, and the time limit and action repeat of the others."""
     if randomizing := [type(layer).__name__ for layer in layers(env) if "DomainRandomization" in type(layer).__name__]:
         raise ValueError(f"{randomizing[0]} is built for a fixed batch. Leave it out, and use RandomizePhysics.")
     episodes = next((vars(layer) for layer in layers(env) if type(layer).__name__ == "EpisodeWrapper"), {})

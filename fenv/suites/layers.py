@@ -16,7 +16,7 @@ def layers(env: Any) -> list[Any]:
     return [env, *layers(vars(env)[name])] if (name := _inner_name(env)) else [env]
 
 
-def copy_of(env: Any, **attributes: Any) -> Any:
+def copy_of(env: Any, /, **attributes: Any) -> Any:
     """`copy.copy` recurses for ever in a wrapper that passes attributes on."""
     twin = object.__new__(type(env))
     vars(twin).update(vars(env), **attributes)

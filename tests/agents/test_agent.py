@@ -9,50 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import PQN, QUIET, SMALL, Stop, assert_same_run, stop_at
+from agent_toys import PQN, QUIET, SMALL, Drift, Linear, Stop, assert_same_run, stop_at
 from hypothesis import given
 from hypothesis import strategies as st
 from paths import ROOT
 from toys import KEY, bridged_counter
 
 import fenv
-from fenv_agents import PPO, Agent, TrainState, check_agent, export_onnx, fit, load_policy, preset, setting, sweep
+from fenv_agents import PPO, check_agent, export_onnx, fit, load_policy, preset, sweep
 from fenv_agents.cli import main
 from fenv_agents.settings import settings_of
-
-
-class Linear(fenv.Policy):
-    weights: jax.Array
-
-    def __call__(self, carry, key, obs):
-        return carry, (obs @ self.weights > 0).astype(jnp.int32)
-
-
-class Drifting(TrainState):
-    weights: jax.Array
-
-
-class Drift(Agent):
-    """The least agent. Its policy is no Actor, and its weights grow by `rate` at each update."""
-
-    total_steps: int = 64
-    num_envs: int | None = 2
-    num_steps: int = 8
-    unused: None | float = 0.5  # noqa: RUF036
-    rate: float = setting(1.0, "How fast the weights grow.", low=0)
-
-    def init(self, env, key):
-        if not isinstance(env.action_space, fenv.spaces.Discrete):
-            raise ValueError("It needs a choice.")
-        weights = jnp.zeros(env.observation_space.shape)
-        return Drifting(**self.start(env, Linear(weights), key), weights=weights)
-
-    def update(self, env, state):
-        state, _, metrics = self.collect(env, state, self.policy(state))
-        return state.replace(weights=state.weights + self.rate), metrics | {"is_early": state.update_count < 2}
-
-    def policy(self, state, deterministic=True):
-        return Linear(state.weights)
 
 
 def test_a_changed_default_keeps_the_rest_of_its_declaration():
@@ -73,7 +39,7 @@ def test_a_policy_that_is_no_actor_loads_once_its_agent_is_named(tmp_path):
         load_policy(tmp_path)
     fit(Drift(80, rate=0.5), "CartPole-v1", tmp_path, resume=True, **QUIET)
     assert load_policy(tmp_path, agent=Drift).weights.tolist() == [2.5] * 4
-    with pytest.raises(ValueError, match="agent was 'test_agent:Drift', and is now '.*Faster'"):
+    with pytest.raises(ValueError, match=r"agent was 'agent_toys:Drift', and is now '.*Faster'"):
         fit(type("Faster", (Drift,), {})(), "CartPole-v1", tmp_path, resume=True, **QUIET)
 
 

@@ -12,7 +12,7 @@ from paths import ROOT
 import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete
-from fenv_agents import PPO
+from fenv_agents import PPO, Agent, TrainState, setting
 from fenv_agents.storage import checkpoints
 
 train, init, update = jax.jit(PPO.train), jax.jit(PPO.init), jax.jit(PPO.update)
@@ -77,3 +77,37 @@ def assert_same_run(folder, other):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Linear(fenv.Policy):
+    weights: jax.Array
+
+    def __call__(self, carry, key, obs):
+        return carry, (obs @ self.weights > 0).astype(jnp.int32)
+
+
+class Drifting(TrainState):
+    weights: jax.Array
+
+
+class Drift(Agent):
+    """The least agent. Its policy is no Actor, and its weights grow by `rate` at each update."""
+
+    total_steps: int = 64
+    num_envs: int | None = 2
+    num_steps: int = 8
+    unused: None | float = 0.5  # noqa: RUF036
+    rate: float = setting(1.0, "How fast the weights grow.", low=0)
+
+    def init(self, env, key):
+        if not isinstance(env.action_space, fenv.spaces.Discrete):
+            raise ValueError("It needs a choice.")
+        weights = jnp.zeros(env.observation_space.shape)
+        return Drifting(**self.start(env, Linear(weights), key), weights=weights)
+
+    def update(self, env, state):
+        state, _, metrics = self.collect(env, state, self.policy(state))
+        return state.replace(weights=state.weights + self.rate), metrics | {"is_early": state.update_count < 2}
+
+    def policy(self, state, deterministic=True):
+        return Linear(state.weights)

@@ -21,12 +21,12 @@ from toys import KEY, Counter, CounterSimulator, Everything, bridged_counter, co
 import fenv
 from fenv_agents import PPO, Range, load_policy, memory, sweep
 from fenv_agents.cli import main
-from fenv_agents.settings import settings_of
+from fenv_agents.statistics import interquartile_mean
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
 from fenv_agents.sweeps import programs, running, waves
 from fenv_agents.sweeps.population import choose_parents
-from fenv_agents.sweeps.results import interquartile_mean, rank
+from fenv_agents.sweeps.ranking import rank
 from fenv_agents.sweeps.space import points_of
 from fenv_agents.training.scoring import score
 
@@ -58,9 +58,10 @@ def test_a_member_matches_its_solo_run_after_one_update():
         for name, value in metrics.items():
             np.testing.assert_allclose(curve[name][0], value, rtol=1e-5, atol=1e-5, err_msg=name)
         assert result.scores.flat[number] == pytest.approx(score(task, state.actor, seed, 16)["eval_return_mean"], 1e-3)
-        if result.scores.flat[number] == np.max(result.scores.reshape(-1, 2)[result.ranking[0]["point"]]):
-            winner = state.actor
-    chex.assert_trees_all_close(result.policy, winner, rtol=1e-5, atol=1e-5)
+        chex.assert_trees_all_close(result.policy_of(number), state.actor, rtol=1e-5, atol=1e-5)
+    winner = result.members[result.best_member]
+    assert winner.items() >= result.best.items() and "env.gravity" not in result.best
+    assert winner["score"] == result.scores.reshape(-1, 2)[result.best_member // 2].max()
 
 
 def test_plain_vmap_over_train_takes_every_leaf_with_one_compilation():
@@ -209,12 +210,12 @@ def test_a_parent_is_among_the_best_and_better_than_its_child(values, seed):
 @pytest.mark.parametrize("sampler", ["sobol", "random"])
 def test_draws_from_ranges(sampler):
     space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": [0.9, 0.99], "num_epochs": Range(1, 8)}
-    points, shape = points_of(space, settings_of(PPO), 256, sampler, seed=0)
+    points, shape = points_of(space, {"num_epochs"}, 256, sampler, seed=0)
     assert shape == (2, 256)
     assert (
         points
-        == points_of(space, settings_of(PPO), 256, sampler, 0)[0]
-        != points_of(space, settings_of(PPO), 256, sampler, 1)[0]
+        == points_of(space, {"num_epochs"}, 256, sampler, 0)[0]
+        != points_of(space, {"num_epochs"}, 256, sampler, 1)[0]
     )
     shares = (np.log10([point["learning_rate"] for point in points[:256]]) + 5) / 4
     assert stats.kstest(shares, "uniform").statistic < {"sobol": 0.005, "random": 0.1}[sampler]
@@ -289,6 +290,6 @@ def test_a_point_that_reads_an_image_gets_a_cnn_although_the_base_reads_none(mon
 
     env = looping(Everything())
     spaces = env.observation_space, env.action_space
-    monkeypatch.setattr(running.WaveLoop, "check", stop)
+    monkeypatch.setattr(running.WaveLoop, "shapes", property(stop))
     with pytest.raises(LookupError, match="sensors/camera"):
         sweep(PPO(actor_keys="level"), env, {"actor_keys": [("sensors",)]})
