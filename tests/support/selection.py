@@ -44,7 +44,7 @@ def pytest_runtest_setup(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     report = yield
-    return apply_skip_rules(report, collector, report.call.excinfo)
+    return apply_skip_rules(report, collector, report.call.excinfo) if hasattr(report, "call") else report  # --lf
 
 
 @pytest.hookimpl(wrapper=True)
