@@ -16,7 +16,7 @@ import jax
 import fenv
 from fenv_agents.registry import built_in
 
-KERNELS_SHOWN = 30
+KERNELS_SHOWN = 40
 
 
 def kernel_times(run):
@@ -46,7 +46,7 @@ def main(env_id, name, *pairs):
 
     print(f"{agent.total_steps / min(run() for _ in range(3)):,.0f} env steps/s")
     # A kernel's name, result and source. Loops and branches only hold other kernels.
-    lines = re.findall(r"%(\S+) = (\S+) (?!while|conditional)(.*)", program.as_text())
+    lines = re.findall(r"%(?!while|cond|call)(\S+) = (\S+) (.*)", program.as_text())
     kernels = {name: (shape, [*re.findall(r'op_name="([^"]*)', rest), ""][0]) for name, shape, rest in lines}
     seconds, calls = kernel_times(run)
     seconds = collections.Counter({name: seconds[name] for name in seconds.keys() & kernels.keys()})

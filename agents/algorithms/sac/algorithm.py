@@ -130,7 +130,9 @@ class SAC(SACSettings):
         first, second = map(jax.nn.softmax, self._logits(state.actor, state.targets, batch.next_obs, next_action))
         lower = jnp.where((first @ ATOMS < second @ ATOMS)[:, None], first, second)
         discount = jnp.where(jnp.logical_or(~batch.terminated, self.bootstrap_terminations), batch.discount, 0)
-        shift = batch.reward / state.reward_unit - discount * jnp.exp(state.log_alpha) * log_prob
+        # XLA stores a quotient of two arrays. Anything cheaper it would work out again for each atom, draws included.
+        unit = jnp.where(batch.valid, state.reward_unit, 1)
+        shift = (batch.reward - unit * discount * jnp.exp(state.log_alpha) * log_prob) / unit
         target = jax.vmap(projected)(lower, shift[:, None] + discount[:, None] * ATOMS[None])
 
         def loss(critics: Any) -> jax.Array:
