@@ -69,7 +69,7 @@ test-extras: $(UV)
 	bash scripts/test-install.sh $(EXTRAS)
 
 # `make bench BENCHMARKS="small wide"` runs some. CONTESTS is another name for that variable.
-bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp
+bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp .venv-sbx/stamp
 	for venv in .venv .venv-isaac; do $(INSTALL) $$venv "$(JAX)"; done
 	$(BIN)/python -m benchmarks.speed --out build/bench $(BENCHMARKS) $(CONTESTS)
 
@@ -110,6 +110,12 @@ $(UV): | .venv-uv/bin/python
 .venv-rejax/stamp: .venv/dev.stamp
 	$(PYTHON) -m venv --without-pip $(@D)
 	$(INSTALL) $(@D) rejax==0.1.3 gymnax==0.0.9 "$(JAX)==$$($(BIN)/python -c 'import jax; print(jax.__version__)')"
+	touch $@
+
+.venv-sbx/stamp: | $(UV)
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) "$(TORCH)"
+	$(INSTALL) $(@D) "$(TORCH)" sbx-rl "$(JAX)"
 	touch $@
 
 # Brax's PPO calls a function that JAX 0.10 dropped.

@@ -133,9 +133,11 @@ class Box(_ArraySpace):
         if self.dtype.kind in "iu":
             return _sample_integers(key, low, high)
         share = jax.random.uniform(key, self.shape, low.dtype)
+        between = jnp.clip(low * (1 - share) + high * share, low, high)
+        if not is_traced(self.low, self.high) and np.abs([self.low, self.high]).max(initial=0) < 2**15:
+            return between  # no dtype makes such bounds infinite
         normal = jax.random.normal(key, self.shape, low.dtype)
         has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-        between = jnp.clip(low * (1 - share) + high * share, low, high)
         cases = [has_low & has_high, has_low, has_high]
         return jnp.select(cases, [between, low + jnp.abs(normal), high - jnp.abs(normal)], normal)
 

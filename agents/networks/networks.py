@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .convolution import convolve
+from .products import convolve, product
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "swish": jax.nn.silu}
 Module = nn.Module
@@ -155,7 +155,7 @@ class Network:
 
     def _mlp(self, params: Any, x: jax.Array) -> jax.Array:
         for name in () if self.module else self._layers:
-            x = x @ params[name]["kernel"] + jnp.expand_dims(params[name]["bias"], range(x.ndim - 1))
+            x = product(x, params[name]["kernel"]) + jnp.expand_dims(params[name]["bias"], range(x.ndim - 1))
             x = jnp.asarray(nn.LayerNorm().apply({"params": params[name]["norm"]}, x)) if "norm" in params[name] else x
             x = x if name == "output" else ACTIVATIONS[self.activation](x)
         return x

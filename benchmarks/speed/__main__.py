@@ -1,6 +1,6 @@
 """fenv beside its peers. Run it on an idle machine: `make bench`, or `python -m benchmarks.speed NAME...`.
 
-Contenders take turns over several rounds. A ratio is the median of the rounds' ratios, so that a slow spell of
+Libraries take turns over several rounds. A ratio is the median of the rounds' ratios, so that a slow spell of
 the machine hits all alike. A compile time is what a process's first round takes beyond its later ones.
 """
 
@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import os
+import re
 import statistics
 import time
 from pathlib import Path
@@ -16,19 +17,19 @@ import jax
 import jax.numpy as jnp
 
 from . import report
-from .contests import contests
 from .process import Process
+from .table import benchmarks
 
 
-def _one_start(contest):
+def _one_start(benchmark):
     """Every set-up's turns, the first of which compiles. Only one process works at a time."""
     with contextlib.ExitStack() as stack:
         processes, turns = {}, {}
-        for name, setups in contest.contenders.items():
+        for name, setups in benchmark.libraries.items():
             for setup in setups:
                 processes[name, setup.label] = process = stack.enter_context(contextlib.closing(Process(setup)))
                 turns[name, setup.label] = [process.take_turn()]
-        for _ in range(contest.rounds):
+        for _ in range(benchmark.rounds):
             for who, process in processes.items():
                 turns[who].append(process.take_turn())
         return turns
@@ -48,10 +49,10 @@ def _figures(starts):
     }
 
 
-def measure(contest):
-    starts = [_one_start(contest) for _ in range(contest.starts)]
+def measure(benchmark):
+    starts = [_one_start(benchmark) for _ in range(benchmark.starts)]
     setups = [{"name": who[0], "setup": who[1], **_figures([turns[who] for turns in starts])} for who in starts[0]]
-    return {"work": contest.work, "targets": contest.targets, "setups": setups}
+    return {"work": benchmark.work, "targets": benchmark.targets, "setups": setups}
 
 
 def matmul_flops():
@@ -65,18 +66,26 @@ def matmul_flops():
     return 2 * size**3 / min(seconds)
 
 
+def processor():
+    """The accelerator's name, or the CPU's, with the number that tells its generations apart in a virtual machine."""
+    if jax.default_backend() != "cpu" or not Path("/proc/cpuinfo").exists():
+        return jax.devices()[0].device_kind
+    facts = dict(re.findall(r"^(.*?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{len(os.sched_getaffinity(0))} cores of {facts.get('model name')}, family {facts.get('cpu family')}"
+
+
 def main():
     jax.config.update("jax_enable_compilation_cache", False)
-    table, others = contests(jax.default_backend())
+    table, others = benchmarks(jax.default_backend())
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"By default: {' '.join(table)}. Also: {' '.join(others)}.")
-    parser.add_argument("--out", type=Path, help="A folder for speed.json and speed.png. Earlier contests are kept.")
+    parser.add_argument("--out", type=Path, help="A folder for speed.json and speed.png. Earlier benchmarks are kept.")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in table | others]:
-        parser.error(f"There is no contest {unknown[0]!r}. Choose from: {' '.join(table | others)}.")
+        parser.error(f"There is no benchmark {unknown[0]!r}. Choose from: {' '.join(table | others)}.")
 
     flops, stored = matmul_flops(), arguments.out and arguments.out / "speed.json"
-    machine = {"jax": jax.__version__, "device": jax.devices()[0].device_kind, "matmul_flops": flops}
+    machine = {"jax": jax.__version__, "device": processor(), "matmul_flops": flops}
     print(f"JAX {machine['jax']} on {machine['device']}; a large matmul reaches {flops / 1e9:.0f} GFLOP/s")
     results = json.loads(stored.read_text()) if stored and stored.exists() else {}
     for name in arguments.names or table:
@@ -90,5 +99,5 @@ def main():
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the contenders need the GPU's memory
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the libraries need the GPU's memory
     main()

@@ -1,4 +1,4 @@
-"""What every JAX contender shares, so that none is run differently."""
+"""What every JAX library shares, so that none is run differently."""
 
 import jax
 import jax.numpy as jnp

@@ -9,7 +9,7 @@ import tempfile
 import jax
 
 import fenv
-from fenv_agents import PPO, preset
+from fenv_agents import PPO, SAC, preset
 from fenv_agents.training.trainer import Trainer, training_mesh
 
 from . import batches
@@ -28,6 +28,12 @@ def ppo(stack, num_envs, num_steps, num_minibatches, updates, seeds=1):
         return steps
 
     return run
+
+
+def sac(stack, policy_delay, steps=200):
+    """One gradient step for each env step, as in the peers."""
+    agent = SAC(steps, num_envs=1, buffer_size=10_000, learning_starts=0, policy_delay=policy_delay)
+    return batches.repeated(SAC.train, agent, fenv.make("Pendulum-v1"), jax.random.key(0), steps=steps)
 
 
 def stepping(stack, env_id, num_envs, num_steps):

@@ -1,5 +1,6 @@
 """Other libraries on the same work. Each is imported where it is used, since they live in several venvs."""
 
+import importlib
 import queue
 import subprocess
 import sys
@@ -25,6 +26,38 @@ def rejax_ppo(stack, num_envs, num_steps, num_minibatches, updates, seeds=1):
         max_grad_norm=0.5,
     ).replace(eval_callback=lambda *_: ())
     return batches.over_seeds(lambda agent, key: agent.train(key)[0], agent, seeds, steps)
+
+
+def rejax_sac(stack, steps=200):
+    import rejax
+
+    from . import batches
+
+    agent = rejax.SAC.create(
+        env="Pendulum-v1",
+        hidden_layer_sizes=(256, 256),
+        agent_kwargs={"activation": "relu"},
+        num_envs=1,
+        num_epochs=1,
+        batch_size=256,
+        buffer_size=10_000,
+        fill_buffer=0,
+        total_timesteps=steps,
+        eval_freq=steps,
+        skip_initial_evaluation=True,
+    ).replace(eval_callback=lambda *_: ())
+    return batches.over_seeds(lambda agent, key: agent.train(key)[0], agent, 1, steps)
+
+
+def sb3_sac(stack, package, steps=200):
+    """SBX has SB3's interface. The defaults of both are 256 x 256, batches of 256, and a gradient step per env step."""
+    model = importlib.import_module(package).SAC("MlpPolicy", "Pendulum-v1", learning_starts=0, buffer_size=10_000)
+
+    def run():
+        model.learn(steps, reset_num_timesteps=False)
+        return steps
+
+    return run
 
 
 def _brax_cartpole():

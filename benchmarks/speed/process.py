@@ -1,6 +1,6 @@
-"""A contender in a process of its own, which works only when it is its turn.
+"""A library in a process of its own, which works only when it is its turn.
 
-A contender is a function that sets up, and returns `run`. One call of `run` does a round's work, waits for
+A library is a function that sets up, and returns `run`. One call of `run` does a round's work, waits for
 it, and returns the number of env steps.
 """
 
@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @dataclasses.dataclass(frozen=True)
 class Setup:
-    """One way to run a contender. `cores` pins it to so many, and `devices` splits the CPU for JAX."""
+    """One way to run a library. `cores` pins it to so many, and `devices` splits the CPU for JAX."""
 
     function: str
     options: dict

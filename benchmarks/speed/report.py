@@ -4,8 +4,8 @@ from statistics import median
 
 # Two networks of 4 x 64 x 64, with 2 and 1 outputs: one forward pass, then a forward and a backward in 4 epochs.
 PPO_FLOPS_PER_STEP = 2 * (2 * (4 * 64 + 64 * 64) + 3 * 64) * (1 + 3 * 4)
-_PPO_CONTESTS = "small", "wide", "sweep"
-_COMPILE_TARGET = 0.7
+_PPO_BENCHMARKS = "small", "wide", "sweep"
+_COMPILE_TARGET = 0.8
 
 
 def _best(result, name):
@@ -18,9 +18,9 @@ def _ratios(ours, theirs):
 
 def comparisons(name, result):
     """`(what, the rounds' ratios, target)`, where a higher ratio is better for fenv."""
-    contenders = dict.fromkeys(setup["name"] for setup in result["setups"])
+    libraries = dict.fromkeys(setup["name"] for setup in result["setups"])
     for peer, target in result["targets"].items():
-        for ours in (contender for contender in contenders if contender.startswith("fenv")):
+        for ours in (library for library in libraries if library.startswith("fenv")):
             ratios = _ratios(_best(result, ours)["speeds"], _best(result, peer)["speeds"])
             yield f"{ours} against {peer}", ratios, target
     if name == "small":
@@ -38,7 +38,7 @@ def describe(name, result):
         who, speeds = ", ".join(filter(None, (setup["name"], setup["setup"]))), setup["speeds"]
         rate = f"{median(speeds):,.0f} steps/s ({min(speeds):,.0f} to {max(speeds):,.0f})" * (name != "command")
         costs = f"{median(setup['seconds']):.2f} s a round, compile {median(setup['compile_seconds']):.1f} s"
-        share = f", {median(speeds) * PPO_FLOPS_PER_STEP / flops:.0%} of the matmul limit" * (name in _PPO_CONTESTS)
+        share = f", {median(speeds) * PPO_FLOPS_PER_STEP / flops:.0%} of the matmul limit" * (name in _PPO_BENCHMARKS)
         lines.append(f"  {who:28}{rate:50}{costs}, peak {setup['peak_mib']:,.0f} MiB{share}")
     for what, ratios, target in comparisons(name, result):
         verdict = f", target {target}x: {'met' if median(ratios) >= target else 'MISSED'}" if target else ""

@@ -21,8 +21,8 @@ def to_numpy(array: Any) -> np.ndarray:
     if not is_tensor(array):
         return np.asarray(array)
     try:
-        return array.numpy(force=True)
-    except TypeError:  # bfloat16, which NumPy lacks
+        return array.numpy(force=not array.is_cpu or array.requires_grad)  # forcing takes three times as long
+    except (TypeError, RuntimeError):  # bfloat16, which NumPy lacks, or a lazily negated view
         return array.float().numpy(force=True)
 
 
@@ -55,10 +55,11 @@ def write(target: Any, value: Any, name: str, rows: Any = None, add: bool = Fals
     """Copy `value` into the nested arrays of `target`, or add it. `rows` is a mask of the rows to write."""
     if rows is None and type(target) is np.ndarray:
         # The usual cases, told apart cheaply: this runs for every env on every step.
-        if type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31:
-            target[...] = value
-            return
-        array = value if type(value) is np.ndarray else to_numpy(value)
+        if type(array := value) is not np.ndarray:
+            if type(value) in _INTEGERS and target.dtype is _INT32 and not target.ndim and -(2**31) <= value < 2**31:
+                target[...] = value
+                return
+            array = to_numpy(value)
         same_kind = target.dtype is array.dtype or target.dtype.kind == array.dtype.kind == "f"
         target[...] = array if same_kind and target.shape == array.shape else _conform(target, value, name)
     elif isinstance(target, dict):

@@ -132,7 +132,7 @@ class Episodes:
     def _step(self, action: Any, out: dict[str, Any]) -> None:
         # `done` is wherever the outputs are, and `host_done` is the same in NumPy.
         done = self._record(self._call(self.simulator.step, self._copy(action)), out, None)
-        host_done, seeds = self.readback.read(done, self._seeds)
+        host_done, seeds = (done, None) if self._device is None else self.readback.read(done, self._seeds)
         for _ in range(self._options.frame_skip - 1):
             if host_done.all():
                 break
@@ -141,15 +141,15 @@ class Episodes:
             (host_done,) = self.readback.read(done)
         write(out["obs"], out["final_obs"], "observation")
         if np.count_nonzero(host_done):
-            write(out["obs"], self._restart(done, host_done != 0, seeds), "observation", done)
+            write(out["obs"], self._restart(done, host_done.astype(bool), seeds), "observation", done)
 
-    def _restart(self, done: Any, mask: np.ndarray, seeds: np.ndarray) -> Any:
+    def _restart(self, done: Any, mask: np.ndarray, seeds: Any) -> Any:
         """Begin the next episode of the envs that ended, and return the observations."""
+        if self._device is None:
+            self._seeds[mask], self._elapsed[mask] = _next_seeds(self._seeds[mask]), 0
+            return self._call(self.simulator.reset_rows, mask, self._seeds.astype(np.int32))
         seeds = np.where(mask, _next_seeds(seeds.astype(np.int64)), seeds).astype(np.int32)
         self._elapsed *= ~done
-        if self._device is None:
-            self._seeds[:] = seeds
-            return self._call(self.simulator.reset_rows, mask, seeds)
         write(self._seeds, _next_seeds(self._seeds), "seed", done)
         return self._call(self.simulator.reset_rows_on_device, self._copy(done), mask, seeds)
 

@@ -107,10 +107,16 @@ class Instances(Simulator):
         rewards: Any = self._reward.data  # a memoryview sets one element faster than an array does
         terminations, truncations = self._terminated.data, self._truncated.data
 
+        has_info, is_flat = bool(self._info), type(self._obs) is np.ndarray
+        dtype, shape = (self._obs.dtype, self._obs.shape[1:]) if is_flat else (None, None)
+
         def step(row: int) -> None:
             obs, reward, terminated, truncated, info = instances[row].step(actions[row])
-            write(obs_rows[row], obs, "observation")
-            if self._info:
+            if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
+                obs_rows[row][...] = obs
+            else:
+                write(obs_rows[row], obs, "observation")
+            if has_info:
                 write(self._info_rows[row], info, "info")
             rewards[row] = reward if type(reward) is float else _one_number(reward)
             terminations[row], truncations[row] = terminated, truncated

@@ -52,13 +52,12 @@ def _lower(ctx: Any, *operands: Any, call: _Call, batch: tuple[int, ...]) -> Any
     _check_batch(call, batch)
 
     def as_rows(arrays: Sequence[Any]) -> Sequence[Any]:
-        if len(batch) == 1:
-            return arrays
         return [array.reshape((call.num_envs, *array.shape[len(batch) :])) for array in arrays]
 
     def callback(inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
-        nested = call.inputs.unflatten(as_rows(inputs)), call.outputs.unflatten(as_rows(outputs))
-        handle.serve(call.operation, call.slot, *nested)
+        if len(batch) != 1:
+            inputs, outputs = as_rows(inputs), as_rows(outputs)
+        handle.serve(call.operation, call.slot, call.inputs.unflatten(inputs), call.outputs.unflatten(outputs))
 
     return transports.lower(ctx, operands, callback, call.transport, call.torch_device, call.slot is not None)
 

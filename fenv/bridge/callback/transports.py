@@ -116,7 +116,8 @@ def _lower_dlpack(
         if in_tensors:
             _call_with_tensors(callback, inputs, outputs[1:], context, names_stream)
         else:
-            callback([*map(np.asarray, inputs)], [*map(np.asarray, outputs[1:])])
+            # `np.asarray` tries other protocols first, which takes several times as long.
+            callback([buffer.__array__() for buffer in inputs], [buffer.__array__() for buffer in outputs[1:]])
 
     avals_in, avals_out = [_core.abstract_token, *ctx.avals_in], (_core.abstract_token, *ctx.avals_out)
 

@@ -147,7 +147,7 @@ class SingleEnv:
 
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self._step(action)
-        chosen = self._pick(info)
+        chosen = self._pick(info) if info or self.info_example else {}
         if self._score:
             chosen.update(self._score.after_step(terminated, truncated))
         if self._mask:

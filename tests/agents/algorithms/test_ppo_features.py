@@ -15,7 +15,7 @@ from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
 from fenv_agents import PPO, memory
 from fenv_agents.algorithms.shuffling import minibatch_rows
-from fenv_agents.networks import convolution
+from fenv_agents.networks import products
 from fenv_agents.networks.actions import ActionHead
 
 
@@ -166,7 +166,7 @@ def test_the_convolutions_gradient_is_that_of_xlas_own(size, stride):
     def gradients(function):
         return jax.jit(jax.grad(lambda *inputs: jnp.sin(function(*inputs, stride)).sum(), (0, 1)))(image, kernel)
 
-    chex.assert_trees_all_close(gradients(convolution.convolve), gradients(convolution._native), atol=1e-3)
+    chex.assert_trees_all_close(gradients(products.convolve), gradients(products._native), atol=1e-3)
 
 
 def test_catch_can_always_be_won_from_its_pictures():
@@ -324,3 +324,15 @@ class Logging(Counter):
 def test_an_envs_log_reaches_the_metrics():
     _, metrics = train(SMALL.replace(total_steps=512), looping(Logging()), KEY)
     np.testing.assert_array_equal(metrics["log/Reward/alive"], [np.nan, 7])
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5), (5, 1)])
+def test_a_dense_layers_gradient_is_that_of_a_plain_product(shape):
+    rng = np.random.default_rng(0)
+    x, kernels = (rng.normal(size=size).astype(np.float32) for size in [(7, shape[0]), (2, *shape)])
+
+    def gradients(function):
+        gradient = jax.grad(lambda *inputs: jnp.sin(function(*inputs)).sum(), (0, 1))
+        return jax.jit(jax.vmap(gradient, (None, 0)))(x, kernels)
+
+    chex.assert_trees_all_close(gradients(products.product), gradients(jnp.matmul), atol=1e-5)

@@ -1,8 +1,4 @@
-"""A convolution whose gradient is fast on a CPU too.
-
-Inside a loop, XLA's CPU back end runs the gradient of a convolution through naive code. There it is taken from the
-same sum written as a matrix product.
-"""
+"""The products of dense and convolutional layers, with gradients that are fast on a CPU too."""
 
 import functools
 
@@ -10,8 +6,27 @@ import jax
 import jax.numpy as jnp
 
 
+def product(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """`x @ kernel`. A CPU finds a narrowing kernel's gradient two or three times as fast with the narrow side first."""
+    narrows = 1 < kernel.shape[1] < kernel.shape[0]
+    return x @ (_with_transposed_gradient(kernel) if narrows and jax.default_backend() == "cpu" else kernel)
+
+
+@jax.custom_jvp
+def _with_transposed_gradient(kernel: jax.Array) -> jax.Array:
+    return kernel
+
+
+# The barrier keeps XLA from cancelling the two transposes.
+_with_transposed_gradient.defjvps(lambda tangent, *_: jax.lax.optimization_barrier(tangent.T).T)
+
+
 def convolve(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """`[height, width, in]` by `[rows, columns, in, out]`, unpadded. The kernel's sides are multiples of `stride`."""
+    """`[height, width, in]` by `[rows, columns, in, out]`, unpadded. The kernel's sides are multiples of `stride`.
+
+    Inside a loop, XLA's CPU back end runs the gradient of a convolution through naive code. There it is taken from the
+    same sum written as a matrix product.
+    """
     return (_on_cpu if jax.default_backend() == "cpu" else _native)(image, kernel, stride)
 
 
@@ -31,7 +46,7 @@ def _as_product(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
     rows, columns = kernel.shape[:2]
     height, width = image.shape[0] - rows + 1, image.shape[1] - columns + 1
     shifted = [image[i : i + height, j : j + width] for i in range(rows) for j in range(columns)]
-    return jnp.concatenate(shifted, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+    return product(jnp.concatenate(shifted, axis=-1), kernel.reshape(-1, kernel.shape[-1]))
 
 
 _on_cpu = jax.custom_jvp(_native, nondiff_argnums=(2,))
