@@ -29,7 +29,7 @@ class _Entry(NamedTuple):
     @property
     def task(self) -> dict[str, Any]:
         options = self.run.evaluation_options(self.run.env_options)
-        built = {} if self.run.env_id else {"built by hand": self.run.metadata.get("fingerprint")}
+        built = {} if self.run.env_id else {"built by hand": self.run.metadata.get("env_fingerprint")}
         return {name: value for name, value in options.items() if name != "action_mask"} | built
 
     @property
@@ -73,9 +73,8 @@ def _groups(entries: list[_Entry]) -> dict[tuple[str, str], list[_Entry]]:
     """By the task's name and the settings' name. Each says only what tells it from the others."""
     by_facts = collections.defaultdict(list)
     for entry in entries:
-        by_facts[json.dumps([entry.run.env_id, entry.task, entry.run.agent, entry.settings], sort_keys=True)].append(
-            entry
-        )
+        facts = entry.run.env_id, entry.task, entry.run.agent, entry.settings
+        by_facts[json.dumps(facts, sort_keys=True)].append(entry)
     groups, firsts = {}, [group[0] for group in by_facts.values()]
     for first, group in zip(firsts, by_facts.values(), strict=True):
         for seed, count in collections.Counter(entry.run.seed for entry in group).items():

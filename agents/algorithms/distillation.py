@@ -46,8 +46,8 @@ class _Taught(fenv.Policy):
         return self.student.init(), self.teacher.init()
 
     def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any, _Labelled]:
-        (memory, teacher_memory), seen = carry, [part.read(obs) for part in self.teacher_parts]
-        seen = obs if not seen else seen[0] if len(seen) == 1 else jnp.concatenate([*map(jnp.ravel, seen)])
+        (memory, teacher_memory), parts = carry, [part.read(obs) for part in self.teacher_parts] or [obs]
+        seen = parts[0] if len(parts) == 1 else jnp.concatenate([*map(jnp.ravel, parts)])
         teacher_memory, label, *_ = self.teacher(teacher_memory, key, seen)
         next_memory, action = self.student.replace(deterministic=False)(memory, key, obs)
         labelled = _Labelled(self.student.roles.read(obs), memory, self.student.head.from_env(label))

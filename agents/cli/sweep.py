@@ -60,7 +60,7 @@ class Sweep(Training):
             metadata.update(keywords["metadata"] | metadata)
             return base, keywords["env_options"]
 
-        keywords = {name: getattr(self, name) for name in _PASSED_ON.split()} | {"metadata": metadata}
+        keywords: Any = {name: getattr(self, name) for name in _PASSED_ON.split()} | {"metadata": metadata}
         with stored.hinting_imports(plan and plan.runs[0], self.modules):
             print(result := sweeps.sweep(preset, self.env, space, self.seeds, out=self.out or True, **keywords))
         if result.best is None:

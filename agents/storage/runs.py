@@ -53,6 +53,7 @@ class Run(NamedTuple):
         policy = policy and policy | {"explores": type(exploring) is Actor}
         options = as_json({name: value for name, value in options.items() if name != "num_workers"})
         metadata = as_json(metadata) | {"fingerprint": _fingerprint(agent, None if env_id else env)}
+        metadata |= {} if env_id else {"env_fingerprint": _checksum(env)}
         spaces = env.observation_space, env.action_space
         return cls(env_id, options, seed, name_of(type(agent)), settings, policy, *spaces, {}, metadata, [])
 
@@ -86,7 +87,11 @@ def _fingerprint(agent: Agent, env: fenv.Env | None) -> int:
     """Tells apart what a folder cannot record: envs built by hand, and code that has the same name."""
     code = jax.tree.leaves([getattr(agent, name) for name, one in settings_of(type(agent)).items() if one.is_code])
     bodies = [(one.__code__.co_code, one.__code__.co_consts) for one in code if hasattr(one, "__code__")]
-    return zlib.crc32(re.sub(r"0x\w+|handle_number=\d+", "", repr((env, code, bodies))).encode())
+    return _checksum((env, code, bodies))
+
+
+def _checksum(value: Any) -> int:
+    return zlib.crc32(re.sub(r"0x\w+|handle_number=\d+", "", repr(value)).encode())
 
 
 def as_json(options: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -26,14 +26,12 @@ def _by_condition(result: SweepResult) -> bool:
 
 def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     """A plot for each condition, and a curve for each choice of settings. Of many, only the best are named."""
-    num_seeds, logs = result.scores.shape[-1], {}
+    num_seeds, logs = result.scores.shape[-1], dict[tuple[str, str], list[Any]]()
     ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
     for number, point in enumerate(result.points):
         key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
         members = range(number * num_seeds, (number + 1) * num_seeds)
-        logs.setdefault(key, list[Any]()).extend(
-            result.curves[i] for i in members if np.isfinite(result.scores.flat[i])
-        )
+        logs.setdefault(key, []).extend(result.curves[i] for i in members if np.isfinite(result.scores.flat[i]))
     order = sorted(logs, key=lambda key: ranks.get(key[1], 0)) if len(ranks) > len(COLORS) else logs
     plot_bands({key: logs[key] for key in order}, "episode_return", path, title)
 

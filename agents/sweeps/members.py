@@ -93,7 +93,7 @@ def _envs(
     max_members: int | None,
 ) -> dict[int, fenv.Env]:
     """Each point's env. Physics are replaced in one env, so that they share a program. Other options make another."""
-    numbers, envs, first = list(agents), {}, None if isinstance(env, str) else env
+    numbers, envs, first = list(agents), dict[int, fenv.Env](), None if isinstance(env, str) else env
     for group in grouped_by([points[number] for number in numbers], env_settings):
         own, changes = [numbers[index] for index in group], env_settings(points[numbers[group[0]]])
         task = None

@@ -58,6 +58,5 @@ def _residuals(scores: np.ndarray, points: Sequence[Point]) -> np.ndarray:
         is_numeric = all(isinstance(value, int | float) for value in values) and np.isfinite(values).all()
         columns += [values] if is_numeric else [[value == one for value in values] for one in dict.fromkeys(values)]
     inputs, finite = np.repeat(np.array(columns, float).T, scores.shape[1], axis=0), np.isfinite(scores.ravel())
-    return scores - (inputs @ np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]).reshape(
-        scores.shape
-    )
+    slopes = np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]
+    return scores - (inputs @ slopes).reshape(scores.shape)

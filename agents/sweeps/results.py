@@ -50,9 +50,10 @@ class SweepResult:
     curves: list[dict[str, np.ndarray]]
     lineage: list[Row]
     folder: Path | None
+    confirmation: "SweepResult | None" = None
 
     def __init__(self, plan: Plan, waves: list[Arrays], folder: Path | None, live_policy: Callable | None = None):
-        self.folder, self.confirmation, self._plan, self._live_policy = folder, None, plan, live_policy
+        self.folder, self._plan, self._live_policy = folder, plan, live_policy
         places = {number: (waves[i], row) for i, numbers in enumerate(plan.waves) for row, number in enumerate(numbers)}
         self._places = [places[number] for number in range(len(places))]
         self.curves = [self._part(member, "log.") for member in range(len(places))]
@@ -175,7 +176,6 @@ def load_sweep(folder: str | os.PathLike) -> SweepResult:
         updates = np.arange(1, len(stored.arrays["log.seconds"]) + 1, dtype=np.int64)
         waves.append({"log.env_steps": updates * (stored.env_steps // len(updates))} | stored.arrays)
     result = SweepResult(plan, waves, folder)
-    result.confirmation = (
-        load_sweep(folder / "confirmation") if (folder / "confirmation" / "results.csv").exists() else None
-    )
+    if (folder / "confirmation" / "results.csv").exists():
+        result.confirmation = load_sweep(folder / "confirmation")
     return result

@@ -105,7 +105,9 @@ class WaveLoop(Loop):
         log = {name.removeprefix("log."): values for name, values in stored.arrays.items() if name.startswith("log.")}
         self.start_at(len(log["seconds"]), float(log["seconds"][-1]))
         self._chunks = [log | {"env_steps": self.batch * np.arange(1, self.done + 1, dtype=np.int64)}]
-        self._bar.update(self.done * self.batch * len(self.wave.members))
+        steps = self.done * self.batch * len(self.wave.members)
+        for counter in ("n", "last_print_n", "initial"):  # `update` would count these steps towards the speed
+            setattr(self._bar, counter, getattr(self._bar, counter, 0) + steps)
 
     def _restore(self, stored: Checkpoint) -> Population:
         # A setting that is newer than the checkpoint has the sweep's value.

@@ -128,10 +128,8 @@ def named(points: list[Point]) -> list[Point]:
 
     def name(value: Any) -> Any:
         if isinstance(value, Agent | fenv.Env | type) and id(value) not in names:
-            is_env = isinstance(value, fenv.Env)
-            word = (
-                type(value.unwrapped).__name__ if is_env else name_of(value if isinstance(value, type) else type(value))
-            )  # type: ignore[union-attr]
+            kind = value if isinstance(value, type) else type(value)
+            word = type(value.unwrapped).__name__ if isinstance(value, fenv.Env) else name_of(kind)
             count = sum(other.partition(" ")[0] == word for other in names.values())
             names[id(value)] = f"{word} #{count + 1}" if count else word
         return names.get(id(value), value)

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,13 +12,12 @@ import numpy as np
 
 import fenv
 
-from ..agent import Agent, without_envs
+from ..agent import Agent
 from ..checks import check_count
 from ..settings import settings_of
 from ..statistics import METRICS
 from ..storage import checkpoints, resuming
 from ..storage.folders import check_free, claim_default, latest_default, writing
-from ..storage.runs import Run
 from ..training.arguments import also_taking_ppo, announce, check_seconds, identify
 from ..training.loop import progress_bar
 from ..training.scoring import MAX_EPISODES, MAX_SEED
@@ -28,12 +25,11 @@ from . import waves
 from .folders import write_results
 from .members import Preset, agent_at, base_at, check_names, members_of
 from .plan import Plan
-from .population import PopulationBasedTraining
-from .ranking import grouped_by
+from .planning import agents_and_envs, population_training, resolved, runs_of, state_shapes, winner_and_default
 from .results import SweepResult
 from .running import WaveLoop
-from .space import MAX_MEMBERS, Point, Range, Space, choice_of, condition_of, named, points_of
-from .waves import Member, Wave
+from .space import MAX_MEMBERS, Point, Space, named, points_of
+from .waves import Member
 
 
 @also_taking_ppo
@@ -88,7 +84,7 @@ def sweep(
         metadata: Anything to keep in sweep.json.
     """
     base_of = functools.partial(base_at, agent, env, dict(env_options or {}))
-    bases = [base_of(point) for point in _alternatives(space)]
+    bases = [base_of(point) for point in agents_and_envs(space)]
     for base in bases:
         identify(base[0], base[1], base[2] if isinstance(base[1], str) or env_options else None)
     if metric not in METRICS:
@@ -115,15 +111,14 @@ def sweep(
 
     with contextlib.ExitStack() as stack:
         members = members_of(stack, base_of, points, seeds, max_members)
-        members = _resolved(
-            members, stored if stored and stored.points == named(points) and stored.seeds == seeds else None
-        )
+        has_same_members = stored and stored.points == named(points) and stored.seeds == seeds
+        members = resolved(members, stored if has_same_members else None)
         groups, classes = waves.grouped(members), [type(member.agent) for member in members[:: len(seeds)]]
         for group in groups:
             _check_metric(metric, group[0].env)
         # The copies that pad a wave must not evolve.
         sizes = [waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups]
-        runs, run_of_point = _runs(groups, points, len(seeds), metadata, is_stored=out is not None)
+        runs, run_of_point = runs_of(groups, points, len(seeds), metadata, is_stored=out is not None)
         plan = Plan(*search, runs, run_of_point, sizes, [])
         title = "" if "env" in points[0] else members[0].env_id or type(members[0].env.unwrapped).__name__
         if out is True and resume:
@@ -134,15 +129,14 @@ def sweep(
         sizes = (stored or plan).wave_sizes
         schedule = [wave for pair in zip(groups, sizes, strict=True) for wave in waves.waves_of(*pair)]
         plan = plan._replace(wave_sizes=sizes, waves=[[one.number for one in wave.members] for wave in schedule])
-        pbt = _pbt(space, points, schedule, pbt_every, search_seed) if pbt_every else None
+        pbt = population_training(space, points, schedule, pbt_every, search_seed) if pbt_every else None
         loops = [WaveLoop(wave, pbt, checkpoint_seconds) for wave in schedule]
         policy = jax.eval_shape(members[0].agent.policy, loops[0].shapes.state)
 
         if out is not None:
             stack.enter_context(writing(folder := folder or claim_default(f"{title or 'envs'}-sweep"), not stored))
-            if (folder / "results.csv").exists() and not all(
-                checkpoints.finished(folder / "waves" / str(i)) for i in range(len(loops))
-            ):
+            has_every_wave = all(checkpoints.finished(folder / "waves" / str(i)) for i in range(len(loops)))
+            if (folder / "results.csv").exists() and not has_every_wave:
                 raise FileNotFoundError(
                     f"Cannot resume {folder}: it has results, but not every wave's checkpoint. Use a new folder."
                 )
@@ -159,7 +153,7 @@ def sweep(
             write_results(folder, result, metric, title)
 
     if confirm_seeds and result.best is not None:
-        again = _winner_and_default(points, points[result.overall[0]["point"]], base_of)
+        again = winner_and_default(points, points[result.overall[0]["point"]], base_of)
         shared: dict[str, Any] = {
             "metric": metric,
             "stochastic": stochastic,
@@ -174,73 +168,14 @@ def sweep(
     return result
 
 
-def _alternatives(space: Space) -> list[Point]:
-    """Each agent with each env that the space names."""
-    points = [space] if isinstance(space, Mapping) else space if isinstance(space, Sequence) else []
-    outer = [
-        {name: one[name] for name in ("agent", "env") if name in one} for one in points if isinstance(one, Mapping)
-    ]
-    outer = points_of(outer[0], (), None, "", 0)[0] if isinstance(space, Mapping) else outer
-    return [outer[group[0]] for group in grouped_by(named(outer), dict)] or [{}]
-
-
-def _resolved(members: list[Member], stored: Plan | None) -> list[Member]:
-    """With automatic settings spelt out: as a stored sweep had them, or else once for each group of like members."""
-    resolved = {}
-    for group in waves.grouped(members):
-        _, agent, env, *_ = group[0]
-        run = stored.run_of(group[0].number) if stored else None
-        if run and run.metadata.get("may_be_a_subclass"):  # format 1 kept only the keys from before any point
-            run = run._replace(settings={"image_layout": run.settings["image_layout"]})
-        spelt = (resuming.inheriting(agent, run) if run else agent).resolve(env)
-        changes = {name: getattr(spelt, name) for name, one in settings_of(type(agent)).items() if one.static}
-        resolved |= {member.number: member._replace(agent=member.agent.replace(**changes)) for member in group}
-    return [resolved[member.number] for member in members]
-
-
-def _runs(
-    groups: list[list[Member]], points: list[Point], num_seeds: int, metadata: Any, is_stored: bool
-) -> tuple[list[Run], list[int]]:
-    """A run for the members of each group that differ only in the point's own settings, and each point's run."""
-    runs, run_of_point = list[Run](), [0] * len(points)
-    for group in groups:
-        state, firsts = _state_shapes(group[0]), group[::num_seeds]
-        own = [
-            named([points[member.number // num_seeds]])[0]
-            | {"agent": id(points[member.number // num_seeds].get("agent"))}
-            for member in firsts
-        ]
-        for alike in grouped_by(own, lambda point: (condition_of(point), point["agent"])):
-            _, agent, env, _, env_id, options = firsts[alike[0]]
-            runs.append(Run.of(agent, env, state, env_id, options if is_stored else {}, 0, metadata))
-            for index in alike:
-                run_of_point[firsts[index].number // num_seeds] = len(runs) - 1
-    return runs, run_of_point
-
-
-def _state_shapes(member: Member) -> Any:
-    return jax.eval_shape(lambda: without_envs(member.agent.init(member.env, jax.random.key(0))))
-
-
 def _is_same(stored: Plan | None, plan: Plan, classes: list[type]) -> bool:
     prints = [{run.metadata.get("fingerprint") for run in one.runs} for one in (stored, plan) if one]
     return stored is not None and prints[0] in ({None}, prints[1]) and not plan.differences(stored, classes)
 
 
 def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:
-    state = checkpoints.from_arrays(checkpoint, {"state": _state_shapes(members[number])})["state"]
+    state = checkpoints.from_arrays(checkpoint, {"state": state_shapes(members[number])})["state"]
     return agent_at(members[number].agent, point).policy(state, deterministic)
-
-
-def _winner_and_default(points: list[Point], winner: Point, base_of: Callable) -> list[Point]:
-    """Both, in every condition. The default is the first agent with none of its settings changed."""
-    again = []
-    for group in grouped_by(named(points), condition_of):
-        condition, first = condition_of(points[group[0]]), {"agent": points[0]["agent"]} if "agent" in winner else {}
-        base = base_of(condition | first)[0]
-        default = {name: getattr(base, name, value) for name, value in choice_of(winner).items()} | first
-        again += [choice_of(winner) | condition, default | condition][: 1 if default == choice_of(winner) else 2]
-    return again
 
 
 def _seed_list(seeds: Any) -> list[int]:
@@ -255,28 +190,3 @@ def _seed_list(seeds: Any) -> list[int]:
 def _check_metric(metric: str, env: fenv.Env) -> None:
     if metric.startswith("success") and "success" not in jax.eval_shape(lambda: env.reset(jax.random.key(0)))[1].info:
         raise ValueError(f"metric is {metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
-
-
-def _pbt(space: Space, points: list[Point], schedule: list[Wave], every: int, seed: int) -> PopulationBasedTraining:
-    wave, (_, agent, env, *_) = schedule[0], schedule[0].members[0]
-    evolving = [name for name, one in settings_of(type(agent)).items() if one.may_evolve]
-    if fixed := [name for name in points[0] if name not in evolving]:
-        raise ValueError(f"Population-based training cannot evolve {fixed}, only {evolving}.")
-    if len(schedule) > 1 or wave.size != len(wave.members) or wave.size < 2:
-        raise ValueError(
-            f"Population-based training needs 2 or more members that fill one wave, but a wave holds {wave.size} of "
-            f"the {sum(len(wave.members) for wave in schedule)}. Change the population, num_envs or max_members."
-        )
-    updates = max(1, round(every / math.prod(agent.batch_shape(env))))
-    if updates >= agent.num_updates(env):
-        raise ValueError(f"pbt_every is {every:,}, but must be below total_steps for any member to be replaced.")
-
-    def bounds(name: str) -> tuple[float, float]:
-        given = space[name] if isinstance(space, Mapping) else None
-        values = (given.low, given.high) if isinstance(given, Range) else [point[name] for point in points]
-        if min(values) == max(values):
-            warnings.warn(f"{name} has one value, and PBT stays within the values given. Give a range.", stacklevel=1)
-        return float(min(values)), float(max(values))
-
-    limits = {name: bounds(name) for name in points[0]}
-    return PopulationBasedTraining(updates, agent.num_updates(env), limits, jax.random.key(seed))

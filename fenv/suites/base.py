@@ -151,6 +151,6 @@ def without_training_wrappers(env: Any, max_episode_steps: int | None) -> tuple[
     """A Brax or Playground env with only the user's wrappers, and the time limit and action repeat of the others."""
     if randomizing := [type(layer).__name__ for layer in layers(env) if "DomainRandomization" in type(layer).__name__]:
         raise ValueError(f"{randomizing[0]} is built for a fixed batch. Leave it out, and use RandomizePhysics.")
-    episodes = next((vars(layer) for layer in layers(env) if type(layer).__name__ == "EpisodeWrapper"), {})
+    episodes: Any = next((vars(layer) for layer in layers(env) if type(layer).__name__ == "EpisodeWrapper"), {})
     limit, repeat = max_episode_steps or episodes.get("episode_length"), episodes.get("action_repeat", 1)
     return rebuilt(env, without=_TRAINING_WRAPPERS), limit, repeat

@@ -93,7 +93,7 @@ def leaves_of(task: Task) -> dict[str, Any]:
 
 def _without_auto_reset(env: Any) -> Any:
     """A copy whose `step` "resets" to the state that it has just reached, so wrappers see the final observation."""
-    twin, reached = copy_of(env), []
+    twin, reached = copy_of(env), list[Any]()
 
     def step_env(*arguments: Any, **keywords: Any) -> Any:
         reached[:] = [type(env).step_env(twin, *arguments, **keywords)]

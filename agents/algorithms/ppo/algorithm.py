@@ -79,9 +79,8 @@ class PPO(PPOSettings):
         key, model, running_return = self.update_key(state), state.model, state.episodes.discounted_reward
         state, steps, metrics = self.collect(env, state, model, keep=model.transition)
         state, learning_metrics = self._learn(state, model.with_values(steps), running_return, key)
-        return state, metrics | {
-            name: jnp.float32(getattr(self, name)) for name in self.schedules or ()
-        } | learning_metrics
+        scheduled = {name: jnp.float32(getattr(self, name)) for name in self.schedules or ()}
+        return state, metrics | scheduled | learning_metrics
 
     def _scheduled(self, env: fenv.Env, state: PPOState) -> Self:
         """The settings of this update. A schedule of the learning rate takes the place of annealing."""
@@ -133,9 +132,8 @@ class PPO(PPOSettings):
             "approx_kl": jnp.expm1(log_ratio) - log_ratio,
             "clip_fraction": clipped != ratio,
         }
-        return terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms[
-            "entropy"
-        ], terms
+        loss = terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms["entropy"]
+        return loss, terms
 
     def _sgd_epochs(self, state: PPOState, samples: Transition, rows: jax.Array) -> tuple[PPOState, Metrics]:
         """One gradient step on each minibatch of `rows`. A step that gives a NaN or an infinity is dropped."""

@@ -149,9 +149,8 @@ class SAC(SACSettings):
             "q_value": state.reward_unit * _mean(target @ ATOMS, batch),
             "critics_dropped": dropped,
         }
-        return state.replace(
-            critics=critics, targets=targets, optimizer=state.optimizer._replace(critics=moments)
-        ), metrics
+        optimizer = state.optimizer._replace(critics=moments)
+        return state.replace(critics=critics, targets=targets, optimizer=optimizer), metrics
 
     def _actor_step(self, state: SACState, batch: Sample, key: jax.Array) -> tuple[SACState, Metrics]:
         """The actor climbs the lower soft value, and alpha moves the entropy towards its target."""

@@ -83,5 +83,12 @@ class ReplayBuffer(fenv.Struct):
         def at(ring: Any, offset: Any) -> Any:
             return jax.tree.map(lambda leaf: leaf[envs, (starts + offset) % self.capacity], ring)
 
-        first, last = at((rows.obs, rows.action), 0), (at(rows.terminated, length - 1), at(rows.obs, length))
-        return Sample(*first, rewards.sum(axis=1), jnp.float32(gamma) ** length, *last, length > 0)
+        return Sample(
+            obs=at(rows.obs, 0),
+            action=at(rows.action, 0),
+            reward=rewards.sum(axis=1),
+            discount=jnp.float32(gamma) ** length,
+            terminated=at(rows.terminated, length - 1),
+            next_obs=at(rows.obs, length),
+            valid=length > 0,
+        )
