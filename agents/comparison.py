@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .registry import BUILT_IN, built_in
+from .settings import settings_of, to_json
 from .statistics import ENOUGH_SEEDS, METRICS, area_under_curve, estimate
 from .storage import folders, metrics, plots, runs
 from .storage.files import read_json
 from .sweeps.folders import write_table
+from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
 from .sweeps.space import label
 
@@ -25,41 +28,69 @@ class _Entry(NamedTuple):
     run: runs.Run
     scores: dict[str, Any]
     log: dict[str, Any]
+    is_sampled: bool
 
     @property
     def task(self) -> dict[str, Any]:
-        options = self.run.evaluation_options(self.run.env_options)
-        built = {} if self.run.env_id else {"built by hand": self.run.metadata.get("env_fingerprint")}
-        return {name: value for name, value in options.items() if name != "action_mask"} | built
+        """What the score was earned on."""
+        facts = {
+            "evaluated in": self.run.reporting.get("eval_env") if self._has_own_eval_env else None,
+            "built by hand": self.run.metadata.get("env_fingerprint"),
+            "action_mask": None,
+        }
+        return _comparable(self.run.evaluation_options(self.run.env_options) | facts)
 
     @property
     def settings(self) -> dict[str, Any]:
-        trained_in = {
-            f"env.{name}": value
-            for name, value in self.run.env_options.items()
-            if self.task.get(name) != value and name != "action_mask"
-        }
-        return self.run.settings | trained_in | {"init_from": self.run.metadata.get("init_from", {}).get("run")}
+        """A setting that is newer than the run has its default."""
+        declared = settings_of(built_in(self.run.agent)) if self.run.agent in BUILT_IN else {}
+        options, metadata = _comparable(self.run.env_options | {"action_mask": None}), self.run.metadata
+        return _comparable(
+            {name: to_json(one.default) for name, one in declared.items()}
+            | self.run.settings
+            | {f"env.{name}": value for name, value in options.items() if self.task.get(name) != value}
+            | (metadata.get("policies") or {"code": metadata.get("code_fingerprint")})
+            | {"init_from": metadata.get("init_from", {}).get("run"), "sampled actions": self.is_sampled or None}
+        )
+
+    @property
+    def _has_own_eval_env(self) -> bool:
+        return self.run.reporting.get("eval_env") != self.run.env_id
+
+
+def _comparable(facts: dict[str, Any]) -> dict[str, Any]:
+    """With one spelling for each value: 5.0 is 5, and None is left out."""
+    plain = json.loads(json.dumps(facts), parse_float=lambda x: int(float(x)) if float(x).is_integer() else float(x))
+    return {name: value for name, value in plain.items() if value is not None}
 
 
 def _entries(folder: Path, may_be_parent: bool = True) -> Iterator[_Entry]:
-    if (folder / "sweep.json").is_file():
-        result = load_sweep(folder)
+    if plan := Plan.read(folder):
+        if plan.pbt_every:
+            raise ValueError(f"The members of {folder} copied each other, so they are no seeds. Give {folder}/best.")
+        result, entries = load_sweep(folder), dict[str, _Entry]()
         for row, log in zip(result.members, result.curves, strict=True):
-            scores = row if "eval_episodes" in row else {}
-            yield _Entry(f"member {row['member']} of {folder}", result.run_of(row["member"]), scores, log)
+            run, scores = result.run_of(row["member"]), row if "eval_episodes" in row else {}
+            entry = _Entry(f"member {row['member']} of {folder}", run, scores, log, plan.stochastic)
+            entries.setdefault(f"{_key(entry)} {run.seed}", entry)  # an agent may lack a setting that was varied
+        yield from entries.values()
     elif runs.exists(folder):
         run, rows = runs.read(folder), metrics.read_rows(folder)
         if not ((has_diverged := run.metadata.get("diverged")) or (rows and (folder / "summary.json").is_file())):
             raise ValueError(f"{folder} is unfinished, or has lost its summary or metrics. Finish it with --resume.")
         log = {name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ())}
-        yield _Entry(str(folder), run, {} if has_diverged else read_json(folder / "summary.json", dict), log)
+        scores = {} if has_diverged else read_json(folder / "summary.json", dict)
+        yield _Entry(str(folder), run, scores, log, bool(scores.get("eval_stochastic")))
     elif may_be_parent and (
         children := sorted({path.parent for path in folder.glob("*/*.json") if path.stem in ("config", "sweep")})
     ):
         yield from (entry for child in children for entry in _entries(child, False))
     else:
         raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
+
+
+def _key(entry: _Entry) -> str:
+    return json.dumps([entry.run.env_id, entry.task, entry.run.agent, entry.settings], sort_keys=True)
 
 
 def _differing(own: dict[str, Any], others: list[dict[str, Any]]) -> list[str]:
@@ -73,9 +104,8 @@ def _groups(entries: list[_Entry]) -> dict[tuple[str, str], list[_Entry]]:
     """By the task's name and the settings' name. Each says only what tells it from the others."""
     by_facts = collections.defaultdict(list)
     for entry in entries:
-        facts = entry.run.env_id, entry.task, entry.run.agent, entry.settings
-        by_facts[json.dumps(facts, sort_keys=True)].append(entry)
-    groups, firsts = {}, [group[0] for group in by_facts.values()]
+        by_facts[_key(entry)].append(entry)
+    groups, firsts = dict[tuple[str, str], list[_Entry]](), [group[0] for group in by_facts.values()]
     for first, group in zip(firsts, by_facts.values(), strict=True):
         for seed, count in collections.Counter(entry.run.seed for entry in group).items():
             if count > 1:
@@ -84,7 +114,10 @@ def _groups(entries: list[_Entry]) -> dict[tuple[str, str], list[_Entry]]:
         same_env = [other for other in firsts if other.run.env_id == first.run.env_id]
         peers = [other.settings for other in same_env if other.run.agent == first.run.agent]
         task = ", ".join([first.run.env_id or "an env", *_differing(first.task, [other.task for other in same_env])])
-        groups[task, ", ".join([first.run.agent, *_differing(first.settings, peers)])] = group
+        name = ", ".join([first.run.agent, *_differing(first.settings, peers)])
+        while (task, name) in groups:  # they differ beyond the digits shown
+            name += "'"
+        groups[task, name] = group
     return groups
 
 

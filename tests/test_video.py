@@ -49,6 +49,7 @@ def test_each_tile_shows_one_episode_and_dims_at_its_end(tmp_path, name):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Dropped")
+@pytest.mark.slow
 def test_real_envs_move_in_their_tiles(tmp_path, env_id, options):
     with fenv.make(env_id, **options) as made:
         env = fenv.wrappers.FrameStack(made, 2)
@@ -91,6 +92,7 @@ def test_a_notebook_gets_the_file_itself(tmp_path, suffix):
     assert "script" not in html
 
 
+@pytest.mark.slow
 def test_frames_stream_to_the_file(tmp_path):
     env = fenv.make("Pendulum-v1")
     policy = random_policy(env)

@@ -203,6 +203,7 @@ WRAPPED = {
 
 
 @pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.slow
 def test_conformance(name):
     fenv.check_env(WRAPPED[name](fenv.make("Pendulum-v1", max_episode_steps=10)), num_steps=20)
 

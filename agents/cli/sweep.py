@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import sweeps
 from ..agent import Agent
-from ..settings import to_json
+from ..settings import settings_of, to_json
 from ..storage.runs import Run
 from ..sweeps.plan import Plan
 from . import stored
@@ -45,6 +45,9 @@ class Sweep(Training):
         space = {name: _values(values) for name, values in (_dotted(self.space or {}) | dict(pairs)).items()}
         plan = Plan.read(self.out.expanduser()) if self.resume and self.out else None
         metadata: dict[str, Any] = {}
+        env = self.env
+        if plan and not env and "env" not in space:
+            env = stored.env_id_of(plan.runs[0], None, "as the first argument")
 
         def preset(env_id: str, agent: str | None = None) -> tuple[Agent, dict[str, Any]]:
             """What `fenv train` would use with these flags, or what the stored sweep did."""
@@ -62,7 +65,7 @@ class Sweep(Training):
 
         keywords: Any = {name: getattr(self, name) for name in _PASSED_ON.split()} | {"metadata": metadata}
         with stored.hinting_imports(plan and plan.runs[0], self.modules):
-            print(result := sweeps.sweep(preset, self.env, space, self.seeds, out=self.out or True, **keywords))
+            print(result := sweeps.sweep(preset, env, space, self.seeds, out=self.out or True, **keywords))
         if result.best is None:
             raise FloatingPointError("Every member diverged. Try lower learning rates, or fenv.check_env on the env.")
         print(f"The best policy is in {result.folder}/best")
@@ -70,11 +73,8 @@ class Sweep(Training):
 
 def _before_any_point(run: Run, fresh: Agent, space: dict[str, Any]) -> Run:
     """A stored member's run, without what the search varies and what followed from that."""
-    automatic = {
-        name: None
-        for name in run.settings
-        if getattr(fresh, name, 0) is None and not isinstance(run.settings[name], dict)
-    }
+    fixed = [name for name, one in settings_of(type(fresh)).items() if not (one.may_change or one.is_code)]
+    automatic = {name: None for name in fixed if getattr(fresh, name) is None}  # each member inherits its own
     varied = {name: to_json(getattr(fresh, name)) for name in space if name in run.settings}
     options = {name: value for name, value in run.env_options.items() if f"env.{name}" not in space}
     return run._replace(settings=run.settings | automatic | varied, env_options=options)
@@ -85,7 +85,9 @@ def varied_agents(arguments: list[str], entries: dict[str, Any]) -> list[str]:
     words = [word.removeprefix("--vary=") for word in arguments]
     given = [word.removeprefix("agent=") for word in words if word.startswith("agent=")]
     from_file = entries["vary"].get("agent") if isinstance(entries.get("vary"), dict) else None
-    return _values(given[-1] if given else from_file or [])
+    if not isinstance(names := _values(given[-1] if given else from_file or []), list):
+        raise ValueError("Agents are varied by a list of names, as in agent=ppo,sac.")
+    return names
 
 
 def _dotted(space: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ..registry import default_env_options, preset_of
 from ..settings import from_json, settings_of
 from ..storage import runs
 from ..storage.policies import load_policy, stored_agent
-from ..storage.transfer import POLICY_SHAPE
+from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
 from ..training.fitting import fit
 from . import flags, stored
 from .flags import Imports, Name, OptionalCount, Pairs, Seconds, Table
@@ -54,6 +54,8 @@ class Training:
             known = {name: value for name, value in run.settings.items() if name in vars(self.settings)}
             settings, options = from_json(known, given), stored.env_options_of(run, env, options)
         elif env := self.env:
+            if source and (unused := [name for name in given if name.startswith("initial_")]):
+                raise ValueError(f"{unused[0]} has no effect with --init-from, which brings the run's. Leave it out.")
             preset = preset_of(agent_class, self.preset or env, None, options | {"num_envs": given.get("num_envs")})
             settings = preset.settings | (_shapes_of(source, agent_class) if source else {}) | given
             is_suited = not self.preset or _takes_options_of(env, self.preset)
@@ -66,8 +68,7 @@ class Training:
 
 def _shapes_of(source: runs.Run, agent_class: type[Agent]) -> dict[str, Any]:
     """The settings that the networks of a run to start from were built with."""
-    names = {*POLICY_SHAPE, "image_keys", "image_layout", "raw_keys", "normalize_observations", "normalize_rewards"}
-    names |= {"critic_hidden_sizes", "critic_keys", "share_encoder"}
+    names = {*POLICY_SHAPE, "image_keys", "image_layout", "raw_keys", "normalize_observations", *CRITIC_SHAPE}
     return {name: source.settings[name] for name in names & source.settings.keys() & settings_of(agent_class).keys()}
 
 
@@ -101,9 +102,8 @@ class Train(Training):
             join_processes(*job)
         out = self.out and self.out.expanduser()
         run = runs.read(out) if self.resume and out and runs.exists(out) else None
-        agent, env, keywords = self.starting_point(
-            run, runs.read(self.init_from.expanduser()) if self.init_from and not run else None
-        )
+        source = runs.read(self.init_from.expanduser()) if self.init_from and not run else None
+        agent, env, keywords = self.starting_point(run, source)
         own: dict[str, Any] = vars(self) | {"tensorboard": self.tensorboard or None}
         given = {name: own[name] for name in (*runs.REPORTING, "seed", "init_from") if own[name] is not None}
         options = flags.parse_env_options(self.eval_env_option, self.eval_env_options, "--eval-env-option")

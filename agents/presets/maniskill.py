@@ -37,7 +37,7 @@ def preset(task: str, device: str | None, options: dict[str, Any]) -> Preset:
     state_row = _PUBLISHED["state"].get(task, {})
     base = _TABLE["shared"] | {name: state_row[name] for name in _TASK_SPECIFIC if name in state_row}
     if (device or default_device(options)) == "cpu":
-        return _on_cpu(task, base | _TABLE["cpu"], bool(sensors))
+        return with_num_envs(_on_cpu(task, base | _TABLE["cpu"], bool(sensors)), options.get("num_envs"))
     kind = "RGB" if sensors else "state"
     settings = base | _PUBLISHED[kind].get(task, _PUBLISHED[kind][_FALLBACK])
     source = f"ManiSkill's published PPO settings for {task} ({kind})"

@@ -53,7 +53,9 @@ class Run(NamedTuple):
         policy = policy and policy | {"explores": type(exploring) is Actor}
         options = as_json({name: value for name, value in options.items() if name != "num_workers"})
         metadata = as_json(metadata) | {"fingerprint": _fingerprint(agent, None if env_id else env)}
+        has_code = any(isinstance(value, dict) for value in settings.values())
         metadata |= {} if env_id else {"env_fingerprint": _checksum(env)}
+        metadata |= {"code_fingerprint": _fingerprint(agent, None)} if has_code else {}
         spaces = env.observation_space, env.action_space
         return cls(env_id, options, seed, name_of(type(agent)), settings, policy, *spaces, {}, metadata, [])
 

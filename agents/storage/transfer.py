@@ -17,6 +17,7 @@ from .checkpoints import Checkpoint
 
 # What must be equal for the same weights to mean the same, beyond their shapes.
 POLICY_SHAPE = ("hidden_sizes", "activation", "layer_norm", "squash", "memory_size", "actor_keys", "mask_keys")
+CRITIC_SHAPE = ("critic_hidden_sizes", "critic_keys", "share_encoder", "normalize_rewards")
 _CODE = ("actor_encoder", "actor_network", "distribution")
 _SHARE_OF_HISTORY = 0.1  # the source's statistics count as at most this share of the new run's steps
 
@@ -46,9 +47,12 @@ class Source(NamedTuple):
             return {"action_space": without_bounds(run.action_space), **shape, **parts}
 
         before, after = facts(self.run), facts(run)
-        if changed := [
-            f"{name} was {old}, and is {after.get(name)}" for name, old in before.items() if old != after.get(name)
-        ]:
+        for name in self.run.settings.keys() & run.settings.keys() & set(CRITIC_SHAPE):
+            before[name], after[name] = self.run.settings[name], run.settings[name]
+        changed = [f"{name} was {x}, and is {after.get(name)}" for name, x in before.items() if x != after.get(name)]
+        if before["squash"] != after["squash"]:
+            changed.append("SAC's policy is of another kind than other agents', so distil it with --agent distill")
+        if changed:
             raise ValueError(f"Cannot start from {self.folder}: {'; '.join(changed)}.")
 
     def transferred(self, agent: Agent, state: Any) -> Any:

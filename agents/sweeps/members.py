@@ -97,8 +97,11 @@ def _envs(
     for group in grouped_by([points[number] for number in numbers], env_settings):
         own, changes = [numbers[index] for index in group], env_settings(points[numbers[group[0]]])
         task = None
-        with contextlib.suppress(TypeError) if isinstance(env, str) else contextlib.nullcontext():
-            task = first and first.replace(**changes)
+        if not isinstance(env, str):
+            task = env.replace(**changes)
+        elif first and "max_episode_steps" not in changes:  # some tasks are built around their time limit
+            with contextlib.suppress(TypeError):
+                task = first.replace(**changes)
         if task is None:
             size = _simulator_size([agents[number] for number in own], num_seeds, max_members)
             task = stack.enter_context(fenv.make(str(env), num_envs=size, **options | changes))

@@ -36,7 +36,9 @@ def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
     conditions, choices = grouped_by(points, condition_of), grouped_by(points, choice_of)
     if len(conditions) > 1 and np.isfinite(scores).any():
         is_crossed = all(len({repr(choice_of(points[i])) for i in group}) == len(choices) for group in conditions)
-        scores = _normalized(scores, conditions) if is_crossed else _residuals(scores, points)
+        envs = grouped_by(points, lambda point: point.get("env"))
+        scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
+        scores = scores if is_crossed else _residuals(scores, points)
     rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(list(scores[group]))} for group in choices]
     return _ranked(rows)
 

@@ -111,7 +111,7 @@ class SweepResult:
         if condition_of(self.points[0]) and choice_of(self.points[0]):
             parts.append(f"Over all conditions, with scores relative to each one's:\n{as_table(self.overall)}")
         if self.confirmation:
-            parts.append(f"The winner and the default, on fresh seeds:\n{self.confirmation!r}")
+            parts.append(f"The winner and the default, on fresh seeds:\n{as_table(self.confirmation.ranking)}")
         return "\n\n".join(parts)
 
     def _part(self, member: int, prefix: str) -> Arrays:
@@ -133,7 +133,8 @@ class SweepResult:
         if self._part(member, "population.diverged")[""]:
             return {}
         episodes = self._part(member, "evaluation.")
-        return summarize(fenv.Evaluation(*(episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation))))  # type: ignore[arg-type]
+        fields: Any = [episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation)]
+        return summarize(fenv.Evaluation(*fields)) | ({"eval_stochastic": True} if self._plan.stochastic else {})
 
     def _row(self, member: int) -> Row:
         scores, seeds = self._evaluation(member), self._plan.seeds

@@ -56,11 +56,10 @@ class BraxAdapter(base.Env):
         # Under Brax's action_repeat, steps go on after an end. They count for nothing.
         is_over = (state.done > 0) | (state.info.get("steps", 0) >= _PAST_ANY_LIMIT)
         info, done = state.info | {_OWN: (inner, start_key)}, timestep.done
-        if "steps" in info:  # Brax calls an end a time-out only if its own limit is reached
-            info["steps"], done = (
-                jnp.where(timestep.truncated & ~is_over, _PAST_ANY_LIMIT, info["steps"]),
-                timestep.terminated,
-            )
+        # Brax calls an end a time-out only at its own limit. Its evaluator, which adds "reward", needs the true count.
+        if "steps" in info and "reward" not in state.metrics:
+            info["steps"] = jnp.where(timestep.truncated & ~is_over, _PAST_ANY_LIMIT, info["steps"])
+            done = timestep.terminated
         if "first_obs" in info:
             info["first_obs"] = self._observe(self._env.reset(start_key)[1].obs)
         outcome = self._observe(timestep.final_obs), timestep.reward, done.astype(jnp.float32)

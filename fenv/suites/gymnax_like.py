@@ -1,6 +1,7 @@
 """Any env with gymnax's interface, old or new, such as Craftax. gymnax itself need not be installed."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 from .. import spaces
 from ..env import TimeStep
 from ..struct import Struct
-from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
-from .layers import check_single_agent, copy_of, rebuilt
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of, lenient_numpy
+from .layers import check_single_agent, copy_of, layers, rebuilt
 
 _LIMITS = ("max_steps_in_episode", "max_timesteps")
 _SAID_ELSEWHERE = ("discount", "terminated", "truncated", "final_observation")
@@ -58,11 +59,11 @@ class GymnaxLike(SuiteEnv):
     def advance(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
         (key, step_key), params = jax.random.split(state.key), self._suite_params()
         obs, inner, reward, *flags, info = self.task.stepper.step(step_key, state.inner, action, params)
-        terminated = flags[0]
         if self.task.limit:  # One flag may mean either kind of end. Only the task's own still comes without a limit.
             endless = params.replace(**{self.task.limit: type(getattr(self.task.defaults, self.task.limit))(NO_LIMIT)})
-            terminated = flags[0] & self.task.stepper.step(step_key, state.inner, action, endless)[3]
-        return GymnaxState(inner, key), timestep_of(obs, reward, terminated, jnp.any(jnp.array(flags)), info)
+            own = self.task.stepper.step(step_key, state.inner, action, endless)[3:-1]
+            flags = [*map(jnp.logical_and, flags, own)]
+        return GymnaxState(inner, key), timestep_of(obs, reward, flags[0], jnp.any(jnp.array(flags)), info)
 
 
 def timestep_of(obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> TimeStep:
@@ -91,16 +92,37 @@ def leaves_of(task: Task) -> dict[str, Any]:
     return leaves
 
 
-def _without_auto_reset(env: Any) -> Any:
+def _without_auto_reset(env: Any, reached: list[Any]) -> Any:
     """A copy whose `step` "resets" to the state that it has just reached, so wrappers see the final observation."""
-    twin, reached = copy_of(env), list[Any]()
+    twin = copy_of(env)
 
     def step_env(*arguments: Any, **keywords: Any) -> Any:
-        reached[:] = [type(env).step_env(twin, *arguments, **keywords)]
-        return reached[0]
+        reached[:] = [None, type(env).step_env(twin, *arguments, **keywords)]  # the first stays, as a trace of the call
+        return reached[1]
 
-    vars(twin).update(step_env=step_env, reset_env=lambda *_, **__: reached.pop()[:2])
+    vars(twin).update(step_env=step_env, reset_env=lambda *_, **__: reached.pop(1)[:2])
     return twin
+
+
+def _stepper(env: Any, params: Any) -> Any:
+    """`env` without the auto-reset, which is in the outermost layer whose own `step_env` a step calls."""
+
+    def step(stepper: Any, key: jax.Array) -> Any:
+        action = _convert(space).sample(key)
+        return stepper.step(key, env.reset(key, params)[1], action, params)
+
+    space = env.action_space(params)
+    for layer in (layer for layer in layers(env) if hasattr(type(layer), "step_env")):
+        reached: list[Any] = []
+        stepper = rebuilt(env, functools.partial(_without_auto_reset, reached=reached), at=layer)
+        with lenient_numpy():
+            jax.eval_shape(functools.partial(step, stepper), jax.random.key(0))
+        if reached:
+            return stepper
+    raise ValueError(
+        f"{type(env).__name__}.step reaches no step_env that fenv can find, so final observations would be lost. "
+        "A wrapper must keep its env in the attribute _env."
+    )
 
 
 def adopt(env: Any, params: Any, max_episode_steps: int | None) -> Loaded:
@@ -109,6 +131,6 @@ def adopt(env: Any, params: Any, max_episode_steps: int | None) -> Loaded:
     name = next((name for name in _LIMITS if hasattr(params, name)), None)
     if name and max_episode_steps:
         params = params.replace(**{name: type(getattr(params, name))(max_episode_steps)})
-    task = Task(env, params, rebuilt(env, _without_auto_reset), name)
+    task = Task(env, params, _stepper(env, params), name)
     limit = max_episode_steps or (name and int(getattr(params, name)))
     return Loaded(GymnaxLike(type(env).__name__, task, {}), limit or None)

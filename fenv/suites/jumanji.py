@@ -13,7 +13,7 @@ import numpy as np
 from ..checks import import_extra
 from ..env import TimeStep
 from ..spaces import Box, Discrete, MultiDiscrete, Space
-from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of, lenient_numpy
 from .layers import check_single_agent, layers, rebuilt
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
@@ -154,8 +154,16 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
 
 
 def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
-    check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"))
-    task = _task_of(rebuilt(env, without=("AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper")))
+    def single(env: Any) -> Any:
+        return rebuilt(env, without=("AutoResetWrapper", "VmapWrapper", "VmapAutoResetWrapper"))
+
+    def pays_several(env: Any) -> bool:
+        """A team with one reward is one agent with several choices."""
+        with lenient_numpy():
+            return jax.eval_shape(single(env).reset, jax.random.key(0))[1].reward.size > 1
+
+    check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"), pays_several)
+    task = _task_of(single(env))
     if task.limit and max_episode_steps and max_episode_steps > task.limit:  # it sizes some tasks' arrays
         raise ValueError(
             f"max_episode_steps is above this env's time_limit, {task.limit}. Build it with the longer one."

@@ -8,7 +8,9 @@ _MANY_AGENTS = ("agents", "possible_agents")
 
 
 def _inner_name(env: Any) -> str | None:
-    return next((name for name in _INNER if hasattr(vars(env).get(name), "reset")), None)
+    """A wrapper that passes attributes on may hold its env under any name."""
+    names = [*_INNER, *(vars(env) if hasattr(type(env), "__getattr__") else ())]
+    return next((name for name in names if all(hasattr(vars(env).get(name), x) for x in ("reset", "step"))), None)
 
 
 def layers(env: Any) -> list[Any]:
@@ -23,21 +25,27 @@ def copy_of(env: Any, /, **attributes: Any) -> Any:
     return twin
 
 
-def rebuilt(env: Any, change: Callable[[Any], Any] = lambda env: env, without: Collection[str] = ()) -> Any:
-    """The chain around `change(innermost env)`, less the wrappers of the classes named in `without`."""
-    if not (name := _inner_name(env)):
+def rebuilt(env: Any, change: Callable = lambda env: env, without: Collection[str] = (), at: Any = None) -> Any:
+    """The chain around `change` of the layer `at`, or of the innermost, less the wrapper classes named in `without`."""
+    if env is at or not (name := _inner_name(env)):
         return change(env)
-    inner = rebuilt(vars(env)[name], change, without)
+    inner = rebuilt(vars(env)[name], change, without, at)
     return inner if type(env).__name__ in without else copy_of(env, **{name: inner})
 
 
-def check_single_agent(env: Any, function: str, methods: Collection[str]) -> None:
-    count = max(getattr(env, name, 1) or 1 for name in ("num_agents", "num_players"))
-    if count > 1 or any(len(getattr(env, name, ())) > 1 for name in _MANY_AGENTS):
+def has_several_agents(env: Any) -> bool:
+    if counts := [count for name in ("num_agents", "num_players") if (count := getattr(env, name, None))]:
+        return counts[0] > 1
+    return any(len(getattr(env, name, ())) > 1 for name in _MANY_AGENTS)
+
+
+def check_single_agent(env: Any, function: str, methods: Collection[str], is_several: Any = has_several_agents) -> None:
+    missing = [name for name in methods if not hasattr(env, name)]
+    if not isinstance(env, type) and (has_several_agents if missing else is_several)(env):
         raise ValueError(
             f"{type(env).__name__} has several agents or players. fenv supports neither multi-agent nor turn-based "
-            "envs: wrap it so that one policy makes every decision, and gets one reward."
+            "envs: wrap it so that one policy makes every decision and gets one reward, with num_agents = 1."
         )
-    if isinstance(env, type) or (missing := [name for name in methods if not hasattr(env, name)]):
+    if isinstance(env, type) or missing:
         problem = "is a class" if isinstance(env, type) else f"has no {missing[0]}"
         raise TypeError(f"{function} takes an env of that library, already built, but {env!r} {problem}.")

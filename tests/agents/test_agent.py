@@ -33,6 +33,7 @@ def test_train_counts_env_steps():
     assert (metrics["env_steps"].tolist(), state.weights.tolist()) == ([16, 32, 48, 64], [4] * 4)
 
 
+@pytest.mark.slow
 def test_a_policy_that_is_no_actor_loads_once_its_agent_is_named(tmp_path):
     fit(Drift(rate=0.5), "CartPole-v1", tmp_path, eval_every=32, **QUIET)
     with pytest.raises(ValueError, match="may not choose what is imported"):
@@ -52,6 +53,7 @@ def test_a_policy_that_is_no_actor_exports(tmp_path):
     assert session.run(None, {"obs": np.float32([[2, 1], [1, 2]])})[0].tolist() == [1, 0]
 
 
+@pytest.mark.slow
 def test_weights_that_turn_to_nan_end_a_run_and_lose_a_member_its_score(tmp_path):
     class Unguarded(Drift):
         def update(self, env, state):
@@ -65,6 +67,7 @@ def test_weights_that_turn_to_nan_end_a_run_and_lose_a_member_its_score(tmp_path
 
 
 @pytest.mark.parametrize("agent", [Drift(), PQN(num_envs=4, hidden_sizes=(4,)), SMALL], ids=["least", "pqn", "ppo"])
+@pytest.mark.slow
 def test_sound_agents_pass(agent):
     check_agent(agent, fenv.make("CartPole-v1") if agent is SMALL else None)
 
@@ -101,6 +104,7 @@ FAULTS: dict[str, dict[str, Any]] = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
+@pytest.mark.slow
 def test_each_fault_is_named(message):
     with pytest.raises(AssertionError, match=message):
         check_agent(type("Faulty", (Drift,), FAULTS[message])())

@@ -249,6 +249,7 @@ def run_on_two_devices(program):
     return subprocess.run([sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_sharded_inputs_are_refused_rather_than_crashing_xla():
     program = """
 import jax, numpy as np, toys
@@ -262,6 +263,7 @@ with toys.bridged_counter() as (env, _):
     assert "one process per device" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_learner_may_be_on_any_of_jaxs_devices():
     program = """
 import jax, numpy as np, toys

@@ -230,19 +230,26 @@ BACKENDS = {
 }
 
 
+# Workers, transports and frame skip know no back end. These meet every combination, and the others each of them once.
+THOROUGH = ("simulator", "gym-messy")
+
+
 def cases(*limits_and_skips):
-    """Parametrises a test's `case` over every back end."""
+    """Parametrises a test's `case` and `transport` over every back end."""
     params = [
         pytest.param(
             (name, workers, limit, skip),
-            id=f"{name}-{workers}workers-limit{limit}-skip{skip}",
+            transport,
+            id=f"{transport}-{name}-{workers}workers-limit{limit}-skip{skip}",
             marks=pytest.mark.simulator(backend.package),
         )
         for limit, skip in limits_and_skips
         for name, backend in BACKENDS.items()
         for workers in ([0, 2] if backend.has_workers else [0])
+        for transport in ("auto", "host")
+        if name in THOROUGH or (workers, transport) == ((2 * backend.has_workers, "host") if skip > 1 else (0, "auto"))
     ]
-    return pytest.mark.parametrize("case", params, indirect=True)
+    return pytest.mark.parametrize(("case", "transport"), params, indirect=["case"])
 
 
 PLAIN, SKIPPING = (3, 1), (7, 3)

@@ -175,6 +175,7 @@ if order == "env first":
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("order", ["env first", "JAX first"])
+@pytest.mark.slow
 def test_torch_can_take_half_the_device_or_the_user_is_told_what_to_set(device, order):
     warned = "XLA_PYTHON_CLIENT_PREALLOCATE=false" in run_python(SHARING, device, order)
     assert warned == (device != "cpu" and order == "JAX first")
@@ -205,6 +206,7 @@ def test_preallocation_is_prevented_or_reported(pool_bytes, settings, outcome, m
         assert ("warns" if warned else os.environ.get(devices.PREALLOCATE)) == outcome
 
 
+@pytest.mark.slow
 def test_this_file_and_the_benchmark_need_no_package_beyond_jax_torch_and_pytest():
     program = """
 import sys

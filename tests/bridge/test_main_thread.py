@@ -165,6 +165,7 @@ def test_a_worker_needs_no_serving():
         assert heavy_rollout(env, 3).reward.sum() == 6
 
 
+@pytest.mark.slow
 def test_fit_and_sweep_serve_the_main_thread_without_being_asked(tmp_path):
     ppo = PPO(num_steps=4, num_epochs=1, num_minibatches=1, total_steps=32, hidden_sizes=())
     with bridged_counter(kind=Kit, ends_at=3) as (env, _):

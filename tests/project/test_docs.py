@@ -17,6 +17,7 @@ def test_links_lead_to_files():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))

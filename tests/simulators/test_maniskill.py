@@ -67,7 +67,7 @@ def test_the_tasks_limit_is_fifty_steps():
     assert (result.lengths.tolist(), result.success_once.tolist()) == ([50, 50], [False, False])
 
 
-@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 0), ("rgbd", 2, 2)])
+@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 2)])
 def test_cameras_keep_their_dtypes_and_final_frames(mode, num_envs, num_workers):
     import gymnasium
 

@@ -68,6 +68,38 @@ def test_an_old_style_env_keeps_its_wrapper_its_final_observation_and_its_kind_o
     assert first_env(getattr(steps, kind)) == first_env(steps.done) == [False, False, True, False]
 
 
+class DoublingItsBase(Doubling):
+    def __init__(self, env):
+        self.base = env
+
+    def __getattr__(self, name):
+        return getattr(self.base, name) if name != "_env" else self.base
+
+
+class Composed(OldStyle):
+    def __init__(self, env):
+        self.env = env
+
+    def reset_env(self, key, params):
+        return self.env.reset_env(key, params)
+
+    def step_env(self, *arguments):
+        obs, *rest = self.env.step_env(*arguments)
+        return 2 * obs, *rest
+
+
+@pytest.mark.parametrize("outer", [DoublingItsBase, Composed])
+def test_final_observations_survive_any_way_of_holding_an_env_and_a_raised_limit(outer):
+    steps = rollout(fenv.from_gymnax(outer(OldStyle())).replace(max_episode_steps=4), IDLE, KEY, 1, 5)
+    assert (first_env(steps.final_obs), first_env(steps.truncated)) == ([2, 4, 6, 8, 2], [0, 0, 0, 1, 0])
+
+
+def test_a_wrapper_that_hides_its_env_is_refused():
+    hidden = OldStyle()
+    with pytest.raises(ValueError, match="final observations would be lost"):
+        fenv.from_gymnax(type("Hiding", (OldStyle,), {"step": lambda self, *arguments: hidden.step(*arguments)})())
+
+
 @pytest.mark.parametrize("attributes", [{"agents": ["a", "b"]}, {"num_players": 2}])
 def test_several_agents_are_refused(attributes):
     with pytest.raises(ValueError, match="neither multi-agent nor turn-based"):
@@ -125,6 +157,26 @@ def test_a_jumanji_env_loses_its_auto_reset_and_times_out():
     env = fenv.from_jumanji(AutoResetWrapper(jumanji.environments.Snake(time_limit=2)))
     steps = rollout(env, fenv.as_policy(lambda key, obs: obs["action_mask"].argmax()), KEY, 1, 3)
     assert (first_env(steps.truncated), first_env(steps.final_obs["step_count"])) == ([False, True, False], [1, 2, 1])
+
+
+@pytest.mark.simulator("jumanji")
+def test_a_jumanji_team_needs_one_reward():
+    import jumanji
+    from jumanji.wrappers import MultiToSingleWrapper
+
+    with pytest.raises(ValueError, match="several agents"):
+        fenv.from_jumanji(team := jumanji.environments.LevelBasedForaging())
+    assert fenv.from_jumanji(MultiToSingleWrapper(team)).action_space.shape == (2,)
+
+
+@pytest.mark.simulator("brax")
+def test_braxs_evaluator_sees_the_true_length():
+    from brax.envs.wrappers import training
+    from brax.training.acting import Evaluator
+
+    env, idle = training.wrap(to_brax(looping(Rising(), 3)), 5), lambda obs, key: (jnp.zeros((2, 1)), {})
+    metrics = Evaluator(env, lambda _: idle, 2, 5, 1, jax.random.PRNGKey(0)).run_evaluation(None, {})
+    assert (metrics["eval/avg_episode_length"], metrics["eval/episode_reward"]) == (3, 60)
 
 
 @pytest.mark.simulator("gymnax")

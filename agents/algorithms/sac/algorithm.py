@@ -13,7 +13,7 @@ from ...keys import cheap
 from ...networks.actor import Actor
 from ...networks.normalization import Normalizer
 from ...networks.observations import Parts
-from ...reductions import largest, num_devices
+from ...reductions import largest, mean_where, num_devices
 from ..returns import follow_returns
 from .atoms import ATOMS, LIMIT, projected
 from .replay import Sample, Step
@@ -79,23 +79,26 @@ class SAC(SACSettings):
         buffer, start, (_, num_envs) = state.buffer, without_envs(state), self.batch_shape(env)
 
         def step(learner: SACState, inputs: tuple) -> tuple[SACState, Metrics]:
-            index, envs, rows, key = inputs
+            trains_actor, envs, rows, key = inputs
             batch, (critic_key, actor_key) = buffer.windows(envs, rows, self.n_steps, self.gamma), jax.random.split(key)
             learner, critic_metrics = self._critic_step(learner, batch, critic_key)
             no_metrics = {"actor_loss": jnp.float32(0), "entropy": jnp.float32(0), "actor_dropped": jnp.array(False)}
             branches = lambda: self._actor_step(learner, batch, actor_key), lambda: (learner, no_metrics)
-            learner, actor_metrics = jax.lax.cond(index % self.policy_delay == 0, *branches)
+            learner, actor_metrics = jax.lax.cond(trains_actor, *branches)
             return learner, critic_metrics | actor_metrics
 
         count = self.steps_per_update(env)
         draws = buffer.draw(draw_key, (count, -(-self.batch_size // num_devices(self.axis_name))))
-        learner, log = jax.lax.scan(step, start, (jnp.arange(count), *draws, jax.random.split(noise_key, count)))
+        # Where every update begins with an actor's step, the branch is the same for all members of a sweep.
+        carried = count % self.policy_delay and count * (state.update_count % self.policy_delay)
+        trains_actor = (carried + jnp.arange(count)) % self.policy_delay == 0
+        learner, log = jax.lax.scan(step, start, (trains_actor, *draws, jax.random.split(noise_key, count)))
         # Masked rather than branched: under vmap, a branch would copy the buffer.
         is_ready = largest(buffer.size.max(), self.axis_name) >= min(self.learning_starts // num_envs, buffer.capacity)
         learner = jax.tree.map(lambda new, old: jnp.where(is_ready, new, old), learner, start)
 
         metrics |= {name: log[name].mean() for name in ("critic_loss", "q_value")}
-        metrics |= {name: log[name][:: self.policy_delay].mean() for name in ("actor_loss", "entropy")}
+        metrics |= {name: mean_where(log[name], trains_actor, None) for name in ("actor_loss", "entropy")}
         dropped = jnp.sum(is_ready & (log["critics_dropped"] | log["actor_dropped"]), dtype=jnp.int32)
         metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped}
         return with_envs_of(state, learner), metrics

@@ -59,6 +59,7 @@ class SACSettings(ActorAgent):
     critic_encoder: Module | None = shared("critic_encoder")
 
     presets = "sac"
+    not_transferred = ("optimizer", "return_normalizer", "largest_return")  # the scale of returns is the new task's
     default_num_envs: ClassVar[int] = 4
 
     def resolve(self, env: fenv.Env) -> Self:

@@ -81,6 +81,7 @@ class Squashed(Normal):
         return jnp.tanh(sample)
 
 
+@pytest.mark.slow
 def test_whole_networks_and_another_distribution_learn_and_must_be_given_again(tmp_path):
     code = {"actor_network": Whole(), "distribution": Squashed}
     result = fit(SMALL.replace(critic_network=Whole(), **code), ENV, tmp_path, **QUIET)

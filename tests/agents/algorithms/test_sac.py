@@ -17,7 +17,7 @@ from fenv_agents.storage import checkpoints
 from fenv_agents.training import trainer
 
 TINY = SAC(2048, 4, 8, gradient_steps=2, batch_size=32, learning_starts=64, hidden_sizes=(16,), learning_rate=1e-2)
-TINY = TINY.replace(gamma=0.8, tau=0.1, n_steps=3, initial_alpha=1e-8, buffer_size=512)
+TINY = TINY.replace(gamma=0.8, tau=0.1, n_steps=3, policy_delay=3, initial_alpha=1e-8, buffer_size=512)
 train = jax.jit(SAC.train)
 
 
@@ -35,6 +35,7 @@ class Blind(Counter):
     ("ends_at", "limit", "bootstraps", "pay", "value"),
     [(99, 2, False, 1, 5), (1, 99, False, 1, 1), (1, 99, True, 1, 5), (99, 2, False, -1000, -5000)],
 )
+@pytest.mark.slow
 def test_a_time_out_is_not_a_death_at_any_scale(ends_at, limit, bootstraps, pay, value):
     sac = TINY.replace(bootstrap_terminations=bootstraps)
     state, _ = train(sac, looping(Blind(ends_at, pay=pay), limit), KEY)
@@ -44,6 +45,7 @@ def test_a_time_out_is_not_a_death_at_any_scale(ends_at, limit, bootstraps, pay,
 def test_it_finds_the_best_action_and_holds_the_entropy():
     sac = TINY.replace(initial_alpha=0.1, entropy_per_dimension=-1.0, gamma=0.0)
     state, metrics = train(sac, looping(Blind(1, marked=0)), KEY)
+    assert (state.optimizer.critics[0].count, state.optimizer.actor[0].count) == (63 * 16, 336)  # every third step
     assert sac.policy(state)((), KEY, jnp.ones(1))[1][0] == pytest.approx(5, abs=0.2)
     assert metrics["entropy"][-8:].mean() == pytest.approx(-1, abs=0.4)
     assert metrics["alpha"][0] == pytest.approx(0.1) != float(metrics["alpha"][1])  # learning starts at 64 steps
@@ -104,6 +106,7 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
 SHORT = TINY.replace(total_steps=256, buffer_size=128)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit_with_its_buffer(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 200)
     fit(SHORT, "Pendulum-v1", tmp_path / "whole", eval_every=160, **QUIET)
@@ -132,6 +135,7 @@ def test_it_evolves_exports_and_its_best_member_goes_on_with_a_new_buffer(tmp_pa
     assert further.state.buffer.size.tolist() == [8] * 4
 
 
+@pytest.mark.slow
 def test_a_simulators_buffer_survives_a_resume_and_joins_no_episodes(tmp_path):
     kind, sac = (
         type("Continuous", (CounterSimulator,), {"action_space": Box(-1, 1, (1,))}),

@@ -39,6 +39,7 @@ def read_metrics(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_cartpole_is_solved_and_the_folder_is_whole(cartpole):
     summary, rows = json.loads((cartpole / "summary.json").read_text()), read_metrics(cartpole)
     assert summary["eval_return_mean"] >= 495
@@ -83,6 +84,7 @@ def test_list(capsys):
     assert {"CartPole-v1", "maniskill/<id>"} <= set(capsys.readouterr().out.split())
 
 
+@pytest.mark.slow
 def test_an_earlier_run_is_never_overwritten(cartpole, tmp_path, capsys):
     before = {path: path.stat().st_mtime_ns for path in cartpole.rglob("*")}
     assert main(["train", "CartPole-v1", "--out", str(cartpole)]) == 1
@@ -162,6 +164,7 @@ def test_a_run_folder_cannot_name_a_module_in_an_option_or_plant_a_package(tmp_p
         ("sweep CartPole-v1 --vary env.gravty=1,2", "no setting 'gravty'"),
         ("sweep CartPole-v1 --vary num_minibatches=2,7", "does not split into 7"),
         ("sweep CartPole-v1 --vary gamma=0.9..1 --samples 60000", "the limit is 65,536"),
+        ("sweep CartPole-v1 --vary agent=0..1", "a list of names"),
         ("sweep CartPole-v1 --metric success_once", "reports no success"),
         ("sweep CartPole-v1 --vary gamma=0.9 --vary gamma=0.99", "names gamma twice"),
         ("train CartPole-v1 --agent dqn", "There is no agent"),

@@ -33,6 +33,7 @@ print(json.dumps([events.count("cache_hits"), events.count("cache_misses"), jax.
 """
 
 
+@pytest.mark.slow
 def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(tmp_path):
     sizes = "--total-steps 64 --num-envs 2 --num-steps 16 --hidden-sizes 2 --eval-episodes 1"
     program = SPYING.format(arguments=repr(f"sweep CartPole-v1 --vary gamma=0.5,0.9 --seeds 1 {sizes}"))
@@ -46,6 +47,7 @@ def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(t
 
 
 @pytest.mark.parametrize("why", ["switched off", "no folder can be made"])
+@pytest.mark.slow
 def test_a_command_does_without_the_cache(why, tmp_path):
     (tmp_path / "file").touch()
     variables = {"XDG_CACHE_HOME": str(tmp_path / "file")}

@@ -17,6 +17,7 @@ from fenv_agents import PPO, load_policy
 from fenv_agents.storage import checkpoints, runs
 
 
+@pytest.mark.slow
 def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
     task = Matching(offset=1000)
     env, ppo = looping(task), SMALL.replace(total_steps=5000)

@@ -49,6 +49,7 @@ def compared(tmp_path_factory, rows):
     return sweep(Drift(), "PaysAction-v0", SPACE, 2, confirm_seeds=3, callback=rows.append, out=folder, **QUIET)
 
 
+@pytest.mark.slow
 def test_agents_and_env_options_are_varied_and_no_condition_wins(compared):
     assert compared.scores[..., 0].tolist() == [[[4, 4], [400, 400]], [[7, 6], [700, 600]]]
     assert compared.best == {"agent": "agent_toys:Drift"}
@@ -149,6 +150,25 @@ def test_compare_groups_seeds_labels_by_what_differs_and_counts_the_diverged(tmp
         "table.csv",
         "table.png",
     }
+
+
+@pytest.mark.parametrize(
+    ("changes", "seeds"),
+    [
+        ({"env_options": {"gravity": 5.0}}, ["2"]),
+        ({"settings": {"gamma": 0.98 + 1e-9}}, ["1", "1"]),
+        ({"reporting": {"eval_env": "gymnax/CartPole-v1"}}, ["1", "1"]),
+        ({"metadata": {"policies": {"teacher": "another"}}}, ["1", "1"]),
+        ({"metadata": {"code_fingerprint": 7}}, ["1", "1"]),
+    ],
+)
+def test_compare_pools_runs_only_if_nothing_but_the_seed_differs(changes, seeds, tmp_path):
+    same = {"env_options": {"gravity": 5}, "metadata": {}}
+    first, second = copy_of_run(tmp_path / "a", 1, 0, **same), copy_of_run(tmp_path / "b", 1, 1, **same | changes)
+    settings = json.loads((first / "config.json").read_text())["settings"]
+    edit_config(first, settings={name: x for name, x in settings.items() if name != "reward_scale"})  # as before it
+    assert main(["compare", str(first), str(second), "--out", str(tmp_path / "out")]) == 0
+    assert [row["seeds"] for row in read_csv(tmp_path / "out" / "table.csv")] == seeds
 
 
 def test_compare_takes_a_sweeps_members(compared, tmp_path):

@@ -45,6 +45,7 @@ def searched(tmp_path_factory):
     return sweep(SHORT, looping(Matching()), RATES, 2, out=tmp_path_factory.mktemp("sweep"), **QUIET)
 
 
+@pytest.mark.slow
 def test_a_member_matches_its_solo_run_after_one_update():
     ppo, env = PPO(num_envs=4, num_steps=16, total_steps=64, hidden_sizes=(8,)), fenv.make("Pendulum-v1")
     space = {"learning_rate": [1e-3, 1e-2], "normalize_rewards": [True, False], "env.gravity": [3, 12]}
@@ -64,6 +65,7 @@ def test_a_member_matches_its_solo_run_after_one_update():
     assert winner["score"] == result.scores.reshape(-1, 2)[result.best_member // 2].max()
 
 
+@pytest.mark.slow
 def test_plain_vmap_over_train_takes_every_leaf_with_one_compilation():
     ppo, env = PPO(num_envs=2, num_steps=4, total_steps=8, hidden_sizes=(2,)), fenv.make("Pendulum-v1")
     train, keys = jax.jit(jax.vmap(PPO.train)), jax.random.split(KEY, 2)
@@ -77,6 +79,7 @@ def test_plain_vmap_over_train_takes_every_leaf_with_one_compilation():
     assert len({*losses.ravel().tolist(), *other.ravel().tolist()}) == 4
 
 
+@pytest.mark.slow
 def test_the_ranking_and_the_folder(searched):
     assert [row["learning_rate"] for row in searched.ranking] == [1e-2, 0, 1e9]
     assert [row["diverged"] for row in searched.ranking] == [0, 0, 2]
@@ -101,6 +104,7 @@ def test_a_member_that_diverges_harms_no_other_and_new_values_compile_nothing(se
     np.testing.assert_array_equal(calm.scores[:2], searched.scores[:2])
 
 
+@pytest.mark.slow
 def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(searched, monkeypatch, tmp_path):
     env = looping(Matching())
     monkeypatch.setattr(memory, "capacity", lambda: 2.5 * 3.5 * sum(SHORT.memory_needed(env, KEY).values()))
@@ -111,6 +115,7 @@ def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(sear
     np.testing.assert_allclose(result.scores[:3, 0], searched.scores[:, 1], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_settings_that_change_shapes_are_grouped():
     before = programs.advance._cache_size()
     space = {"gamma": [0.5, 0.9], "hidden_sizes": [(2,), (3,)]}
@@ -121,6 +126,7 @@ def test_settings_that_change_shapes_are_grouped():
     assert len({float(curve["value_loss"][0]) for curve in result.curves}) == 4
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass
@@ -155,6 +161,7 @@ class PaysItsRow(CounterSimulator):
         return obs, np.arange(self.num_envs), *rest
 
 
+@pytest.mark.slow
 def test_members_split_one_simulator():
     ppo = PPO(num_steps=8, total_steps=32, hidden_sizes=(2,))
     with bridged_counter(8, kind=PaysItsRow, ends_at=2) as (env, simulator):
@@ -181,6 +188,7 @@ def test_the_command_ranks_a_learning_rate_of_0_last_on_envpool(tmp_path, capsys
     assert json.loads(capsys.readouterr().out)["eval_return_mean"] > 100
 
 
+@pytest.mark.slow
 def test_population_based_training_rescues_the_worst_and_records_how(tmp_path):
     rates = {"learning_rate": [1e-6, 1e-2, 1e9]}
     result = sweep(SHORT, looping(Matching()), rates, 2, pbt_every=512, out=tmp_path, **QUIET)
@@ -251,8 +259,8 @@ def test_the_optuna_example_tells_each_trial_its_own_score():
 def test_a_sweep_stored_in_the_released_format_gives_its_results_again(tmp_path):
     stored = TESTS / "stored_sweeps" / "format-1"
     folder = shutil.copytree(stored, tmp_path / "sweep", ignore=shutil.ignore_patterns("*.csv"))
-    flags = "--total-steps 2048 --hidden-sizes 4 --vary learning_rate=0,1e-2 --seeds 2 --eval-episodes 4 --resume"
-    assert main(["sweep", "CartPole-v1", *flags.split(), "--out", str(folder)]) == 0
+    flags = "--vary learning_rate=0,1e-2 --seeds 2 --eval-episodes 4 --resume"  # the env and the settings are stored
+    assert main(["sweep", *flags.split(), "--out", str(folder)]) == 0
     assert read_csv(folder / "members.csv") == read_csv(stored / "members.csv")
     assert [path.name for path in (folder / "waves" / "0").iterdir()] == ["2049"]
 
@@ -272,6 +280,7 @@ class StumblesOnce(PPO):
         return state, metrics | {"nonfinite_gradients": (state.update_count == 2).astype(jnp.int32)}
 
 
+@pytest.mark.slow
 def test_pbt_leaves_zero_reports_selections_that_cannot_happen_and_forgives_a_dropped_step():
     ppo = StumblesOnce(256, 2, 8, 1, 1, (2,))
     with pytest.warns(UserWarning, match="A selection copied nothing.*Raise pbt_every"):

@@ -31,6 +31,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("name", [".config.json.draft", ".metrics.csv.draft", "metrics.csv", "learning_curve.png"])
+@pytest.mark.slow
 def test_a_linked_file_is_replaced_and_its_target_left_alone(folder, tmp_path, name):
     (target := tmp_path / "mine").write_bytes(text := (folder / "metrics.csv").read_bytes())
     (folder / name).unlink(missing_ok=True)
@@ -60,6 +61,7 @@ def test_a_run_whose_checkpoints_were_deleted_is_refused(folder, pattern):
     assert contents(folder) == before
 
 
+@pytest.mark.slow
 def test_resuming_without_a_folder_takes_only_a_run_with_the_same_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folders = [run(ppo=TINY.replace(gamma=gamma), resume=True).folder.name for gamma in (0.9, 0.5, 0.9, 0.5)]
@@ -142,6 +144,7 @@ def test_a_signal_ends_an_endless_periodic_evaluation_and_the_run_is_saved(tmp_p
     assert load_policy(tmp_path).normalizers["obs"].count == 32
 
 
+@pytest.mark.slow
 def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
     def search():
         return sweep(TINY, "Paying-v0", {"gamma": [0.5, 0.9]}, out=tmp_path, resume=True, **QUIET)

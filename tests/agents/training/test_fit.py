@@ -46,6 +46,7 @@ def halfway(tmp_path):
     return tmp_path / "run"
 
 
+@pytest.mark.slow
 def test_half_a_run_and_a_new_process_equal_the_whole_bit_for_bit(unbroken, halfway):
     command = ["train", "--out", halfway, "--resume"]
     assert command_line(*command).wait() == 0
@@ -99,6 +100,7 @@ def test_a_full_disk_loses_only_the_last_interval(unbroken, halfway, monkeypatch
     assert_same_run(halfway, unbroken.folder)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
     ppo, folder = PENDULUM.replace(total_steps=1_000_000), tmp_path / "run"
     with pytest.raises(Stop):
@@ -131,6 +133,7 @@ def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
     np.testing.assert_equal(one, other)
 
 
+@pytest.mark.slow
 def test_a_run_can_be_extended_and_records_what_changed(unbroken, tmp_path):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
     assert resume(folder, PENDULUM.replace(total_steps=1536, clip_range=0.1)).summary["env_steps"] == 1536
@@ -159,6 +162,7 @@ def test_a_change_that_cannot_be_resumed_is_refused_by_name(unbroken, tmp_path, 
     assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_the_step_count_passes_two_to_the_31(tmp_path):
     env, start = looping(Counter(), 7), 2**31 - 100
     ppo = PPO(num_envs=2, num_steps=2, num_minibatches=1, hidden_sizes=(2,), total_steps=start + 1000)
@@ -179,6 +183,7 @@ def test_the_step_count_passes_two_to_the_31(tmp_path):
     assert normalizer.count >= np.float32(start) and 0 < normalizer.variance < 1 and 0 < normalizer.mean < 1
 
 
+@pytest.mark.slow
 def test_a_bridged_run_evaluates_in_its_own_simulator_and_says_that_it_restarted(tmp_path):
     ppo = PPO(num_steps=8, total_steps=128, hidden_sizes=(2,))
     with bridged_counter(4, ends_at=5) as (env, _), pytest.raises(Stop):
@@ -192,6 +197,7 @@ def test_a_bridged_run_evaluates_in_its_own_simulator_and_says_that_it_restarted
     ] * 4
 
 
+@pytest.mark.slow
 def test_the_best_policy_the_callback_and_tensorboard(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 

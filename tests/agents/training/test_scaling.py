@@ -39,12 +39,14 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.slow
 def test_two_devices_match_one(tmp_path):
     ((output, errors, status),) = finish(start("-m", "scaling_cases", "devices", tmp_path))
     assert status == 0, errors
     assert output.split() == ["update", "run", "sweep"]
 
 
+@pytest.mark.slow
 def test_two_processes_train_native_and_bridged_envs_to_identical_weights(tmp_path):
     address = free_address()
     results = finish(*(start("-m", "scaling_cases", "processes", tmp_path / str(i), address, i) for i in range(2)))
@@ -59,6 +61,7 @@ def test_two_processes_train_native_and_bridged_envs_to_identical_weights(tmp_pa
     assert first["bridged"]["seeds"] != second["bridged"]["seeds"]
 
 
+@pytest.mark.slow
 def test_a_lost_process_ends_the_other_and_the_run_resumes(tmp_path):
     def launch(*flags):
         common = f"-m fenv_agents train Pendulum-v1 --resume --coordinator {free_address()} --num-processes 2"

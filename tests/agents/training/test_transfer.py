@@ -11,8 +11,9 @@ from stored import STORED
 from toys import KEY, looping
 
 import fenv
-from fenv_agents import SAC, Distillation, fit, load_policy
+from fenv_agents import PPO, SAC, Distillation, fit, load_policy
 from fenv_agents.cli import main
+from fenv_agents.settings import from_json
 from fenv_agents.storage import runs
 
 ENV = looping(Matching())
@@ -25,12 +26,14 @@ def student(tmp_path_factory):
     return fit(agent, ENV, tmp_path_factory.mktemp("student"), **QUIET).folder
 
 
+@pytest.mark.slow
 def test_a_student_learns_discrete_and_continuous_labels(student):
     for sign in (-1, 1):
         _, action = load_policy(student)((), KEY, Matching().observe(sign))
         assert (action["gear"], float(action["throttle"][0])) == (sign, pytest.approx(3 + sign, abs=0.05))
 
 
+@pytest.mark.slow
 def test_ppo_leaves_a_policy_with_no_critic_alone_until_it_has_one(student, tmp_path):
     before, ppo = contents(student), SMALL.replace(total_steps=2560)
     result = fit(ppo, ENV, tmp_path, init_from=student, **QUIET)
@@ -44,6 +47,7 @@ def test_ppo_leaves_a_policy_with_no_critic_alone_until_it_has_one(student, tmp_
     assert contents(student) == before
 
 
+@pytest.mark.slow
 def test_a_run_of_the_same_agent_gives_its_critic_too_and_its_statistics_can_move(tmp_path):
     ppo = SMALL.replace(total_steps=2560)
     source = fit(ppo, ENV, tmp_path / "a", **QUIET).state
@@ -64,10 +68,18 @@ def test_a_run_of_the_same_agent_gives_its_critic_too_and_its_statistics_can_mov
         (SAC(), "Pendulum-v1", "action_space was Dict.*squash was None"),
     ],
 )
+@pytest.mark.slow
 def test_what_does_not_fit_is_refused_by_name(student, tmp_path, agent, env, message):
     with pytest.raises(ValueError, match=message):
         fit(agent, env, tmp_path / "new", init_from=student, **QUIET)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("changes", [{"normalize_rewards": False}, {"critic_hidden_sizes": (3,)}])
+def test_another_kind_of_critic_is_refused_by_name(tmp_path, changes):
+    ppo = PPO(**from_json(runs.read(STORED / "format-3").settings, {}) | changes)
+    with pytest.raises(ValueError, match=f"{next(iter(changes))} was"):
+        fit(ppo, "CartPole-v1", tmp_path, init_from=STORED / "format-3", **QUIET)
 
 
 def test_a_teacher_that_cannot_read_the_observation_is_refused():
@@ -76,6 +88,7 @@ def test_a_teacher_that_cannot_read_the_observation_is_refused():
         jax.eval_shape(agent.train, fenv.make("CartPoleNoVel-v1"), KEY)
 
 
+@pytest.mark.slow
 def test_a_recurrent_teacher_labels_with_its_own_memory():
     teacher, env = load_policy(STORED / "format-2"), fenv.make("CartPole-v1")
     agent = Distillation(128, 4, teacher=teacher, hidden_sizes=(8,), activation="tanh", memory_size=4, learning_rate=0)
