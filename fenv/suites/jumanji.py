@@ -159,11 +159,11 @@ def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
 
     def pays_several(env: Any) -> bool:
         """A team with one reward is one agent with several choices."""
-        with lenient_numpy():
-            return jax.eval_shape(single(env).reset, jax.random.key(0))[1].reward.size > 1
+        return jax.eval_shape(single(env).reset, jax.random.key(0))[1].reward.size > 1
 
-    check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"), pays_several)
-    task = _task_of(single(env))
+    with lenient_numpy():
+        check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"), pays_several)
+        task = _task_of(single(env))
     if task.limit and max_episode_steps and max_episode_steps > task.limit:  # it sizes some tasks' arrays
         raise ValueError(
             f"max_episode_steps is above this env's time_limit, {task.limit}. Build it with the longer one."

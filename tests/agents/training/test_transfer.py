@@ -75,7 +75,7 @@ def test_what_does_not_fit_is_refused_by_name(student, tmp_path, agent, env, mes
     assert not (tmp_path / "new").exists()
 
 
-@pytest.mark.parametrize("changes", [{"normalize_rewards": False}, {"critic_hidden_sizes": (3,)}])
+@pytest.mark.parametrize("changes", [{"normalize_rewards": True}, {"critic_hidden_sizes": (3,)}])
 def test_another_kind_of_critic_is_refused_by_name(tmp_path, changes):
     ppo = PPO(**from_json(runs.read(STORED / "format-3").settings, {}) | changes)
     with pytest.raises(ValueError, match=f"{next(iter(changes))} was"):
