@@ -18,7 +18,7 @@ from .storage.files import read_json
 from .sweeps.folders import write_table
 from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
-from .sweeps.space import label
+from .sweeps.space import caption
 
 
 class _Entry(NamedTuple):
@@ -97,7 +97,7 @@ def _differing(own: dict[str, Any], others: list[dict[str, Any]]) -> list[str]:
     names = dict.fromkeys(
         name for other in others for name in other if any(other[name] != one.get(name) for one in others)
     )
-    return [f"{name}={label(own.get(name, 'default'))}" for name in names]
+    return [f"{name}={caption(own.get(name, 'default'))}" for name in names]
 
 
 def _groups(entries: list[_Entry]) -> dict[tuple[str, str], list[_Entry]]:

@@ -8,12 +8,12 @@ import numpy as np
 from ..storage.plots import COLORS, count_steps, panels, plot_bands, save_figure
 from .ranking import grouped_by
 from .results import SweepResult
-from .space import Point, choice_of, condition_of, label
+from .space import Point, caption, choice_of, condition_of
 
 
 def _name(part: Point) -> str:
     words = (
-        label(value) if name in ("agent", "env") else f"{name.removeprefix('env.')}={label(value)}"
+        caption(value) if name in ("agent", "env") else f"{name.removeprefix('env.')}={caption(value)}"
         for name, value in part.items()
     )
     return ", ".join(words)
@@ -79,7 +79,7 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
         if np.isfinite(values).all() and (len(distinct) > 8 or _is_logarithmic(values)):
             axes.set_xscale("log" if _is_logarithmic(values) else "linear")
             return np.array(values, float)
-    axes.set_xticks(range(len(distinct)), list(map(label, distinct)), parse_math=False)
+    axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)
     shifts = [(values[:index].count(value) + 0.5) / values.count(value) - 0.5 for index, value in enumerate(values)]
     return np.array([distinct.index(value) for value in values]) + 0.6 * np.array(shifts)

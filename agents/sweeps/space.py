@@ -114,6 +114,12 @@ def env_settings(point: Point) -> dict[str, Any]:
     return {name.removeprefix(ENV_PREFIX): value for name, value in point.items() if name.startswith(ENV_PREFIX)}
 
 
+def caption(value: Any) -> str:
+    """As `label`, but layer sizes read as they do in a paper."""
+    is_sizes = isinstance(value, tuple | list) and all(isinstance(size, int) for size in value)
+    return label(value).replace(" ", "x") if is_sizes else label(value)
+
+
 def condition_of(point: Point) -> Point:
     return {name: value for name, value in point.items() if name == "env" or str(name).startswith(ENV_PREFIX)}
 
