@@ -73,6 +73,7 @@ def test_eval_repeats_the_final_evaluation_and_takes_other_settings(cartpole, ca
     assert evaluate("--env", "gymnasium/CartPole-v1", "--episodes", "2")["eval_return_mean"] >= 475
 
 
+@pytest.mark.simulator("imageio_ffmpeg")
 def test_record(cartpole):
     assert main(["record", str(cartpole), "--out", "clip.gif", "--max-steps", "3", "--tile-size", "32"]) == 0
     with Image.open("clip.gif") as gif:

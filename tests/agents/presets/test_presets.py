@@ -50,11 +50,12 @@ def test_maniskill_on_a_cpu_keeps_the_tasks_discount_and_its_failures():
         ({"sim_kwargs": {"sim_backend": "gpu"}}, 4096),
         ({"sim_backend": "physx_cpu"}, 16),
         ({"num_workers": 2}, 16),
-        ({"num_envs": 1}, 16),
+        ({"num_envs": 1}, 1),
     ],
 )
 def test_the_env_options_choose_the_device(options, num_envs):
-    assert preset_for("maniskill/PickCube-v1", None, options).settings["num_envs"] == num_envs
+    found = preset_for("maniskill/PickCube-v1", None, options)
+    assert (found.settings["num_envs"], "for a CPU" in found.source) == (num_envs, num_envs < 4096)
 
 
 @pytest.mark.simulator("torch")
