@@ -17,8 +17,10 @@ def _with_transposed_gradient(kernel: jax.Array) -> jax.Array:
     return kernel
 
 
-# The barrier keeps XLA from cancelling the two transposes.
-_with_transposed_gradient.defjvps(lambda tangent, *_: jax.lax.optimization_barrier(tangent.T).T)
+@_with_transposed_gradient.defjvp
+def _transpose_twice(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+    # The barrier keeps XLA from cancelling the two. The value gets them too, or JAX 0.7 finds its sharding different.
+    return primals[0].T.T, jax.lax.optimization_barrier(tangents[0].T).T
 
 
 def convolve(image: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
