@@ -11,10 +11,12 @@ from paths import SUPPORT
 # The size of XLA's machine code for a small program, which differs with each of the settings that conftest changes.
 MEASURE = """
 import jax
-limit = jax.config.jax_traceback_in_locations_limit
-jax.config.update("jax_traceback_in_locations_limit", 0)  # or the callers' names count too
+# The callers' names and the disk cache's folder would count too.
+plain = {"jax_traceback_in_locations_limit": 0, "jax_persistent_cache_enable_xla_caches": "none"}
+former = {name: jax.config.values[name] for name in plain}
+list(map(jax.config.update, plain, plain.values()))
 program = jax.jit(lambda x: jax.lax.tanh(x * x)).lower(jax.ShapeDtypeStruct((1000,), "float32")).compile()
-jax.config.update("jax_traceback_in_locations_limit", limit)
+list(map(jax.config.update, former, former.values()))
 size = len(jax.devices()[0].client.serialize_executable(program.runtime_executable()))
 """
 
