@@ -43,7 +43,8 @@ def test_a_scanned_batch_takes_the_steps_that_the_cpu_takes(env_id, timed):
 
 def test_ppo_solves_cartpole(timed):
     env, num_envs = fenv.make("CartPole-v1"), 64 if QUICK else 1024
-    ppo = PPO(num_envs * 32 * 60, num_envs, 32, learning_rate=3e-3, hidden_sizes=(16,) if QUICK else (64, 64))
+    rate, sizes = (1e-2, (16,)) if QUICK else (3e-3, (64, 64))
+    ppo = PPO(num_envs * 32 * 60, num_envs, 32, learning_rate=rate, hidden_sizes=sizes)
     state, _ = timed(f"PPO on CartPole, {num_envs:,} envs", ppo.total_steps, jax.jit(PPO.train), ppo, env, KEY)
     assert fenv.evaluate(env, ppo.policy(state), KEY).returns.mean() >= 475
 
