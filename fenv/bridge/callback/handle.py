@@ -98,9 +98,9 @@ class Handle:
         """Returns the new tokens."""
         host, expected = self._open_host(), self._current_tickets
         arrived: list[np.ndarray] = []
-        if checks_later := type(tickets) is not np.ndarray:
+        if checks_later := is_tensor(tickets):
             host.readback.request(tickets, arrived.append)
-        elif tickets.tobytes() != expected:
+        else:
             self._check_tickets(operation, tickets, expected)
         if operation == "render":
             write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
