@@ -177,11 +177,8 @@ class Agent(fenv.Struct, abc.ABC):
         episodes, metrics = follow_episodes(state.episodes, reports, self.axis_name)
         if env.is_pure and env.device is None:  # a simulator's envs cannot be reset singly from here
             key = like(state.key, device_key(jax.random.fold_in(next_key, 0), self.axis_name))
-            fresh = (
-                fenv.start_rollout(env, policy, key, len(episodes.length)),
-                EpisodeTotals.zeros(len(episodes.length)),
-            )
-            rollout, episodes = jax.vmap(_select)(episodes.diverged, fresh, (rollout, episodes))
+            restart = functools.partial(_restart_diverged, env, policy, key)
+            rollout, episodes = jax.lax.cond(episodes.diverged.any(), restart, lambda *same: same, rollout, episodes)
         common = {"key": like(state.key, next_key), "update_count": state.update_count + 1}
         return state.replace(rollout=rollout, episodes=episodes, **common), trajectory, metrics
 
@@ -203,6 +200,11 @@ class Agent(fenv.Struct, abc.ABC):
         is_finite = jnp.isfinite(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(next_params)))
         params, optimizer_state = _select(is_finite, (next_params, next_state), (params, optimizer_state))
         return params, optimizer_state, ~is_finite
+
+
+def _restart_diverged(env: fenv.Env, policy: fenv.Policy, key: jax.Array, rollout: Any, episodes: EpisodeTotals) -> Any:
+    fresh = fenv.start_rollout(env, policy, key, len(episodes.length)), EpisodeTotals.zeros(len(episodes.length))
+    return jax.vmap(_select)(episodes.diverged, fresh, (rollout, episodes))
 
 
 def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

@@ -3,7 +3,7 @@
 The public API is what the `__all__` of this package and of its listed submodules name.
 """
 
-from . import adapters, bridge, envs, spaces, wrappers
+from . import adapters, bridge, envs, physics, spaces, wrappers
 from .bridge.callback.main_thread import run
 from .diagnostics.conformance import EnvCheckError, check_env
 from .diagnostics.doctor import doctor
@@ -54,6 +54,7 @@ __all__ = [
     "from_jumanji",
     "from_playground",
     "make",
+    "physics",
     "record",
     "register",
     "registered",

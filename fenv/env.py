@@ -2,14 +2,18 @@
 
 import abc
 import copy
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
 from .checks import suggest
+from .engines import Engine
 from .spaces import Space
 from .struct import Struct, field_names, set_fields
+
+# The entries of a description that a wrapper may make untrue.
+DESCRIBES_VALUES = ("observation", "action", "control_hz")
 
 
 class TimeStep(Struct):
@@ -124,11 +128,55 @@ class Env(Struct, abc.ABC):
         """
         return self
 
+    def replace(self, **changes: Any) -> Self:
+        """Return a copy with some fields changed. An env that holds a `MuJoCo` takes its parameters too."""
+        fields = {name: value for name, value in changes.items() if name in field_names(self)}
+        for field, engine in self._engines().items():
+            engine, names = fields.get(field, engine), engine.parameter_names()
+            if parameters := {name: changes.pop(name) for name in changes.keys() - fields.keys() if name in names}:
+                changes[field] = engine.replace(**parameters)
+        return super().replace(**changes)
+
+    def describe(self) -> dict[str, Any]:
+        """What a robot needs to run a policy, as plain data. Runs store it, and exports carry it.
+
+        Add what you know to `super().describe()`: `control_hz`; `joints` and `actuators`, in order; `observation`,
+        with a list of `(name, size)` for each part; and `action`, with its `meaning`, `offset` and `scale`.
+        """
+        description = {key: value for engine in self._engines().values() for key, value in engine.describe().items()}
+        knows_rate = description and type(self).render_fps is not Env.render_fps
+        return description | ({"control_hz": float(self.render_fps)} if knows_rate else {})
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Call a method of every copy of a simulator's task, and return each one's result. Not under `jit`."""
+        return self._reach_tasks("call", name, args, kwargs)
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        """An attribute of every copy of a simulator's task."""
+        return self._reach_tasks("get_attr", name, (), {})
+
+    def set_attr(self, name: str, value: Any) -> None:
+        """Set an existing attribute of every copy of a simulator's task to `value`."""
+        self._reach_tasks("set_attr", name, (value,), {})
+
+    def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if operation == "get_attr":
+            return (self._setting(name),)
+        raise TypeError(
+            f"{type(self).__name__} is a pure function, and has no running task for {operation} to change. "
+            "Make a changed copy instead, as in env = env.replace(gravity=3.7)."
+        )
+
+    def _engines(self) -> dict[str, Engine]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Engine)}
+
     def _setting(self, name: str) -> Any:
         """The value that `replace` would change."""
-        if name not in field_names(self):
-            raise AttributeError(f"{type(self).__name__} has no setting {name!r}.{suggest(name, field_names(self))}")
-        return getattr(self, name)
+        owners = {key: engine for engine in self._engines().values() for key in engine.parameter_names()}
+        owners |= dict.fromkeys(field_names(self), self)  # type: ignore[arg-type]
+        if name not in owners:
+            raise AttributeError(f"{type(self).__name__} has no setting {name!r}.{suggest(name, owners)}")
+        return getattr(owners[name], name)
 
     def close(self) -> None:
         """Release the simulator, if there is one."""
@@ -144,6 +192,7 @@ class Wrapper(Env):
     """An env around another. It passes on whatever a subclass does not override."""
 
     env: Env
+    _keeps: ClassVar[tuple[str, ...]] = ()  # those of DESCRIBES_VALUES that stay true through this wrapper
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -191,6 +240,16 @@ class Wrapper(Env):
         wrapper = copy.copy(self)  # a subclass's constructor may take other arguments than its fields
         set_fields(wrapper, env=inner)
         return wrapper
+
+    def describe(self) -> dict[str, Any]:
+        """The inner env's description, less the layout, the actions' meaning and the rate, which may have changed."""
+        inner = self.env.describe()
+        return {key: value for key, value in inner.items() if key in self._keeps or key not in DESCRIBES_VALUES}
+
+    def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if operation == "get_attr" and name in field_names(self) and not self.unwrapped.auto_resets:
+            return (getattr(self, name),)
+        return self.env._reach_tasks(operation, name, args, kwargs)
 
     def close(self) -> None:
         self.env.close()

@@ -13,7 +13,7 @@ from .checks import check_count, require_extra, suggest
 from .env import Env
 from .envs.cartpole import CartPoleNoVelocity
 from .envs.catch import Catch
-from .struct import check_field_names
+from .struct import field_names
 from .wrappers import ActionRepeat, AutoReset, TimeLimit
 
 
@@ -25,7 +25,7 @@ class _Entry:
 
 _ENTRIES: dict[str, _Entry] = {}
 _PACKAGES_OF_EXTRAS = {"envpool": "envpool", "gymnasium": "gymnasium", "maniskill": "mani_skill"}
-_SUITES = ("brax/", "gymnax/", "jumanji/", "playground/")
+_SUITES = ("brax/", "gymnax/", "jumanji/", "mujoco/", "playground/")
 
 
 def register(
@@ -100,8 +100,11 @@ def _make_native(
     if num_workers != 0:
         raise ValueError(f"{env_id} runs inside JAX and has no workers. Leave num_workers={num_workers} out.")
     if isinstance(factory, type) and issubclass(factory, Env):
-        check_field_names(factory, physics)
-    env = factory(**physics)
+        fields = {name: physics.pop(name) for name in field_names(factory) if name in physics}
+        env: Any = factory(**fields)
+        env = env.replace(**physics) if physics else env  # the rest may be its engine's
+    else:
+        env = factory(**physics)
     if not isinstance(env, Env):
         raise TypeError(f"The factory of {env_id} returned {env!r}, but must return a fenv.Env.")
     if max_episode_steps is not None:

@@ -16,6 +16,8 @@ declare -A uses=(
   [playground]='train playground/CartpoleBalance'
   [gymnax]='train gymnax/Breakout-MinAtar'
   [jumanji]='train jumanji/Snake-v1'
+  [mujoco]='train mujoco/ArmReach --env-option engine=mjx'
+  [go1]='train mujoco/Go1Walk'
   [tensorboard]='train CartPole-v1 --tensorboard'
   [video]='stored record --episodes 2 --max-steps 5'
   [onnx]='stored export'

@@ -15,7 +15,7 @@ import jax
 
 import fenv
 
-SUITES = ["gymnax/", "jumanji/", "brax/", "playground/"]
+SUITES = ["gymnax/", "jumanji/", "brax/", "playground/", "mujoco/"]
 
 
 def trace(env):

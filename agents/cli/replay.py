@@ -98,5 +98,9 @@ class Export(Loading):
     out: Path | None = None  # An .onnx file. By default, policy.onnx in the run folder.
 
     def run(self) -> None:
-        path, space = self.out or self.folder / "policy.onnx", runs.read(self.folder.expanduser()).observation_space
-        print(json.dumps({"path": str(path)} | export_onnx(self.policy(), path, space), indent=2))
+        path, run = self.out or self.folder / "policy.onnx", runs.read(self.folder.expanduser())
+        written = export_onnx(self.policy(), path, run.observation_space, description=run.description())
+        lines = [
+            f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in ({"path": str(path)} | written).items()
+        ]
+        print("{", ",\n".join(lines), "}", sep="\n")

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ from fenv.spaces import Box, Space
 from ..checks import import_extra
 from ..networks.actor import Actor, actor_in
 from ..networks.observations import Part, parts_of
+from . import runs
 from .files import replace_file
+from .policies import load_policy
 
 _OPSET = 18
 # Of an action's or a memory's size, or of 1 if that is smaller.
@@ -28,12 +31,28 @@ _TOLERANCE = 1e-4
 _TIES = 0.002
 
 
-def export_onnx(policy: fenv.Policy, path: str | os.PathLike, observation_space: Space | None = None) -> dict[str, Any]:
+def export_onnx(
+    policy: fenv.Policy | str | os.PathLike,
+    path: str | os.PathLike,
+    observation_space: Space | None = None,
+    *,
+    description: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
     """Write a deterministic policy, from raw observations to env-ready actions.
 
-    A policy that is no `Actor` needs its `observation_space`. Returns the model's inputs and outputs in order, and the
-    largest difference that the check saw.
+    Args:
+        policy: A policy, or a run folder, which gives the other two arguments as well.
+        path: An .onnx file.
+        observation_space: Needed for a policy that is no `Actor`.
+        description: What the model's metadata says about the task, such as `env.describe()`.
+
+    Returns:
+        The model's metadata, with its inputs and outputs in order, and the largest difference that the check saw.
     """
+    if isinstance(policy, str | os.PathLike):
+        run = runs.read(Path(policy).expanduser())
+        description = run.description() | dict(description or {})
+        policy, observation_space = load_policy(policy), run.observation_space
     if isinstance(policy, Actor):
         policy, parts = policy.replace(deterministic=True), policy.roles.named(policy.roles.actor + policy.roles.mask)
     elif isinstance(policy, fenv.Policy) and observation_space is not None:
@@ -68,7 +87,12 @@ def export_onnx(policy: fenv.Policy, path: str | os.PathLike, observation_space:
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(jax.vmap(act))(*examples))
     model = _convert(converter, act, examples, inputs, outputs)
-    interface = {"inputs": _describe(inputs, examples), "outputs": _describe(outputs, expected)}
+    interface: dict[str, Any] = dict(description or {}) | {
+        "inputs": _describe(inputs, examples),
+        "outputs": _describe(outputs, expected),
+    }
+    if layout := interface.pop("observation", None):  # a robot need not measure what only the critic saw
+        interface["observation"] = {name: entries for name, entries in layout.items() if name in inputs}
     model.metadata_props.add(key="fenv", value=json.dumps(interface))
     serialized = model.SerializeToString()
 

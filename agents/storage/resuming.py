@@ -40,7 +40,9 @@ def differences(stored: Run, given: Run, agent_class: type[Agent]) -> dict[str, 
 def is_same(stored: Run, given: Run, agent_class: type[Agent]) -> bool:
     """Whether the same command began both."""
     former = {"fingerprint": given.metadata["fingerprint"]} | stored.metadata  # older formats have none
-    has_same_sources = all(former.get(name) == given.metadata.get(name) for name in ("init_from", "fingerprint"))
+    has_same_sources = all(
+        former.get(name) == given.metadata.get(name) for name in ("init_from", "fingerprint", "curriculum")
+    )
     return has_same_sources and not differences(stored, given, agent_class)
 
 
@@ -58,6 +60,10 @@ def continued(folder: Path, stored: Run, given: Run, agent_class: type[Agent]) -
         *(name for name, one in settings.items() if one.may_change or name not in stored.settings),
     }
     refuse(folder, {name: pair for name, pair in changed.items() if name not in allowed})
+    if stored.metadata.get("curriculum") and not given.metadata.get("curriculum"):
+        raise ValueError(
+            f"Cannot resume {folder}: it was trained with a curriculum, which a folder cannot hold. Give it to fit."
+        )
     checkpoint = runs.newest_checkpoint(folder / runs.CHECKPOINTS, stored.observation_space)
     # A run's first update is saved at once.
     if checkpoint is None and (len(metrics.read_rows(folder)) > 1 or (folder / "summary.json").exists()):

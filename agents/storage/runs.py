@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import numpy as np
 
 import fenv
 from fenv.spaces import Space
@@ -53,6 +54,7 @@ class Run(NamedTuple):
         policy = policy and policy | {"explores": type(exploring) is Actor}
         options = as_json({name: value for name, value in options.items() if name != "num_workers"})
         metadata = as_json(metadata) | {"fingerprint": _fingerprint(agent, None if env_id else env)}
+        metadata |= {"description": _description(env)}
         has_code = any(isinstance(value, dict) for value in settings.values())
         metadata |= {} if env_id else {"env_fingerprint": _checksum(env)}
         metadata |= {"code_fingerprint": _fingerprint(agent, None)} if has_code else {}
@@ -78,11 +80,22 @@ class Run(NamedTuple):
             env_options = {name: env_options[name] for name in kept & env_options.keys()}
         return env_options | self.reporting.get("eval_env_options", {})
 
+    def description(self) -> dict[str, Any]:
+        """What an export says about the task."""
+        env = {"env_id": self.env_id, "env_options": self.env_options} if self.env_id else {}
+        return env | dict(self.metadata.get("description", {}))
+
     def config(self) -> dict[str, Any]:
         installed = {name: one.version for name in _VERSIONED for one in importlib.metadata.distributions(name=name)}
         versions = {"fenv": fenv.__version__, "python": platform.python_version(), **installed}
         spaces = {name: getattr(self, name).to_json() for name in _SPACES}
         return {"format_version": FORMAT_VERSION, **self._asdict(), **spaces, "versions": versions}
+
+
+def _description(env: fenv.Env) -> dict[str, Any]:
+    description = fenv.run(env.describe)
+    is_ours = isinstance(description, dict)  # an env may have had a method of that name before fenv did
+    return json.loads(json.dumps(description, default=lambda value: np.asarray(value).tolist())) if is_ours else {}
 
 
 def _fingerprint(agent: Agent, env: fenv.Env | None) -> int:

@@ -20,8 +20,10 @@ from ..checks import check_count, import_extra
 from ..storage import checkpoints, folders, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.files import without_nan
+from ..storage.metrics import read_rows
 from ..storage.transfer import Source
 from .arguments import also_taking_ppo, announce, check_seconds, identify
+from .curriculum import Curriculum
 from .running import RunLoop
 from .scoring import MAX_EPISODES, MAX_SEED, check_spaces
 from .trainer import Trainer, training_mesh
@@ -54,6 +56,8 @@ def fit(
     checkpoint_seconds: float = 60.0,
     tensorboard: bool = False,
     callback: Callable[[dict[str, Any]], object] | None = None,
+    curriculum: Callable[[fenv.Env, dict[str, Any]], fenv.Env | None] | None = None,
+    curriculum_every: int | None = None,
     progress: bool = True,
     data_parallel: bool = False,
     metadata: Mapping[str, Any] | None = None,
@@ -75,6 +79,9 @@ def fit(
         checkpoint_seconds: The time between checkpoints.
         tensorboard: Also log to the folder's tensorboard/.
         callback: Called with each row of metrics.csv, as a dict without missing values. It may raise `StopTraining`.
+        curriculum: Called with the env and a row that covers the episodes since its last call. It returns the env to go
+            on with, such as `env.replace(gravity=5.0)`, or changes a simulator with `env.call` or `env.set_attr`.
+        curriculum_every: Env steps between its calls, rounded to whole updates. By default a hundredth of the run.
         progress: Say what is trained and where, and show a progress bar.
         data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included.
         metadata: Anything to keep in config.json.
@@ -90,6 +97,11 @@ def fit(
         "checkpoint_seconds": check_seconds(checkpoint_seconds),
         "tensorboard": bool(tensorboard and import_extra("tensorboardX", "tensorboard")),
     }
+    if not (curriculum is None or callable(curriculum)):
+        raise TypeError(f"curriculum is {curriculum!r}, but must be a function of the env and a row of metrics.")
+    if curriculum_every is not None:
+        curriculum_every = check_count("curriculum_every", curriculum_every, most=2**53)
+    metadata = {**(metadata or {}), **({"curriculum": True} if curriculum else {})}
     folder = None if out is None else Path(out).expanduser()
     stored = runs.read(folder) if resume and folder and runs.exists(folder) else None
     if folder and not stored:
@@ -99,7 +111,7 @@ def fit(
     if init_from is not None and not stored:
         source = Source.read(Path(init_from).expanduser().resolve())
         origin = {"run": str(source.folder), "env_steps": source.checkpoint.env_steps}
-        agent, metadata = agent.transferring(source.has), {**(metadata or {}), "init_from": origin}
+        agent, metadata = agent.transferring(source.has), metadata | {"init_from": origin}
 
     with contextlib.ExitStack() as stack:
         # Whatever can be wrong with the settings shows here, before anything is written.
@@ -112,14 +124,21 @@ def fit(
         assert not isinstance(eval_env, str)
         _check_evaluation(env, eval_env, eval_every)
 
-        folder, run, state = _open(stack, trainer, run, folder, resume)
+        folder, run, state, checkpoint = _open(stack, trainer, run, folder, resume)
+        levels = None
+        if curriculum:
+            steps = curriculum_every or agent.total_steps / 100
+            levels = Curriculum(curriculum, max(1, round(steps / math.prod(agent.batch_shape(env)))), env)
+            if checkpoint:
+                trainer = dataclasses.replace(trainer, env=levels.resume(checkpoint, read_rows(folder)))
+        del checkpoint
         env_steps, progress = (
             int(state.update_count) * math.prod(agent.batch_shape(env)),
             progress and trainer.is_primary,
         )
         start = f"Resuming {folder} at step {env_steps:,}" if env_steps else f"Training into {folder}"
         announce(start, run, env, jax.eval_shape(agent.policy, trainer.shapes), progress)
-        setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env)
+        setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env, levels)
         scores = loop.finish(callback, progress)
 
         summary = {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores, "eval_env_id": eval_id}
@@ -158,8 +177,8 @@ def _check_evaluation(env: fenv.Env, eval_env: fenv.Env | None, eval_every: int 
 
 def _open(
     stack: contextlib.ExitStack, trainer: Trainer, run: runs.Run, folder: Path | None, resume: bool
-) -> tuple[Path, runs.Run, Any]:
-    """The folder, held for writing, with the run as it now records it, and the state to start from."""
+) -> tuple[Path, runs.Run, Any, Checkpoint | None]:
+    """The folder, held for writing, with the run as it now records it, the state to start from, and its source."""
     stem, kind = f"{run.env_id or type(trainer.env.unwrapped).__name__}-seed{run.seed}", type(trainer.agent)
     if resume and folder is None:
         folder = folders.latest_default(stem, lambda one: resuming.is_same(runs.read(one), run, kind))
@@ -170,7 +189,7 @@ def _open(
         run, checkpoint = resuming.continued(folder, runs.read(folder), run, kind)
     state = _first_state(trainer, run, checkpoint)
     if not trainer.is_primary:
-        return folder or folders.latest_default(stem) or Path("runs"), run, state
+        return folder or folders.latest_default(stem) or Path("runs"), run, state, checkpoint
     folder = folder or folders.claim_default(stem)
     if is_new:
         stack.enter_context(folders.writing(folder, is_new))
@@ -178,7 +197,7 @@ def _open(
     checkpoints.set_aside_after(folder / runs.CHECKPOINTS, checkpoint.env_steps if checkpoint else 0)
     if int(state.update_count) < trainer.agent.num_updates(trainer.env):
         (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
-    return folder, run, state
+    return folder, run, state, checkpoint
 
 
 def _first_state(trainer: Trainer, run: runs.Run, checkpoint: Checkpoint | None) -> Any:

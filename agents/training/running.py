@@ -1,6 +1,7 @@
 """A run in progress: what happens between its chunks."""
 
 import contextlib
+import dataclasses
 import math
 import sys
 import warnings
@@ -15,6 +16,7 @@ import fenv
 from ..agent import Metrics, without_envs
 from ..storage import checkpoints, resuming, runs
 from ..storage.metrics import MetricsLogger, Row, rows_of
+from .curriculum import Curriculum
 from .loop import MAX_STALLED_UPDATES, Log, Loop, is_stalled, progress_bar
 from .scoring import score
 from .trainer import Trainer
@@ -31,10 +33,19 @@ class StopTraining(Exception):
 
 
 class RunLoop(Loop):
-    def __init__(self, trainer: Trainer, run: runs.Run, folder: Path, state: Any, eval_env: fenv.Env | None):
+    def __init__(
+        self,
+        trainer: Trainer,
+        run: runs.Run,
+        folder: Path,
+        state: Any,
+        eval_env: fenv.Env | None,
+        curriculum: Curriculum | None,
+    ):
         super().__init__(trainer.agent, trainer.env, run.reporting["checkpoint_seconds"])
         self.trainer, self.run, self.folder, self.state, self._eval_env = trainer, run, folder, state, eval_env
         self._every, self._stalled, self._warned = run.reporting["eval_every"], 0, set[str]()
+        self._curriculum = curriculum
         self._best: float | None = None
         self._scores: dict[int, Row] = {}
 
@@ -58,6 +69,9 @@ class RunLoop(Loop):
         return self._scores.get(self.done) or self._evaluate()
 
     def next_pause(self) -> int:
+        return min(self._next_evaluation(), self._curriculum.next_call(self.done) if self._curriculum else self.total)
+
+    def _next_evaluation(self) -> int:
         """The first update to reach the next multiple of `eval_every`."""
         due = (self.done * self.batch // self._every + 1) * self._every if self._every else self.total * self.batch
         return min(self.total, -(-due // self.batch))
@@ -80,7 +94,7 @@ class RunLoop(Loop):
                 if self.trainer.is_primary:  # so that a comparison counts it
                     runs.write_config(self.folder, self.run._replace(metadata=self.run.metadata | {"diverged": True}))
                 raise FloatingPointError(f"By step {steps:,}, training met only NaN or infinite {cause}.")
-        self.state, self._is_evaluation_due = state, self._every and self.done + count == self.next_pause()
+        self.state, self._is_evaluation_due = state, self._every and self.done + count == self._next_evaluation()
         return metrics
 
     def report(self, log: Log) -> None:
@@ -94,6 +108,10 @@ class RunLoop(Loop):
                     }
                 if self._eval_env is None and not env.is_pure and self.done < self.total:
                     self.state = self.trainer.restart(self.state)  # the evaluation has used the simulator
+            if self._curriculum:
+                is_due = self.done % self._curriculum.every == 0 and self.done < self.total
+                if (changed := self._curriculum.follow(env, rows, is_due)) is not env:
+                    self.trainer = dataclasses.replace(self.trainer, env=changed)
         finally:
             try:
                 if self._logger:
@@ -105,6 +123,7 @@ class RunLoop(Loop):
         state = self.trainer.gathered(resuming.storable(self.state, self.trainer.env.is_pure))
         if self.trainer.is_primary:
             arrays = runs.checkpoint_arrays(self.trainer.agent, state)
+            arrays |= self._curriculum.arrays(self.trainer.env) if self._curriculum else {}
             checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
 
     def rescue(self) -> None:

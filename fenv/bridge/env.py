@@ -71,6 +71,20 @@ class BridgedEnv(Env):
         frame = jax.ShapeDtypeStruct(handle.find(int(self.handle_number)).frame_shape(), np.uint8)
         return self._call("render", state.token, {"snapshot": self._snapshot_of(state)}, frame=frame)["frame"]
 
+    def describe(self) -> dict[str, Any]:
+        return self._reach_tasks("describe", "", (), {})[0]
+
+    def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if transports.is_tracing():
+            raise ValueError(f"{operation} would act once, as this is traced. Use it between programs, not under jit.")
+        if not isinstance(name, str):
+            raise TypeError(f"{operation} takes the name of an attribute or a method, but got {name!r}.")
+        if operation == "set_attr" and isinstance(args[0], list | tuple):
+            operation, args = "set_each", tuple(args[0])
+        transports.wait_for_calls()  # so that a program which was launched earlier sees the task as it was
+        args, kwargs = tuple(map(_without_jax, args)), {key: _without_jax(value) for key, value in kwargs.items()}
+        return tuple(handle.find(int(self.handle_number)).reach(operation, name, args, kwargs))
+
     def close(self) -> None:
         try:
             transports.wait_for_calls()
@@ -128,6 +142,10 @@ class BridgedEnv(Env):
     @property
     def has_curriculum(self) -> bool:
         return self.spec.has_curriculum
+
+
+def _without_jax(value: Any) -> Any:
+    return np.array(value)[()] if isinstance(value, jax.Array) else value
 
 
 def seed_from_key(key: jax.Array) -> jax.Array:

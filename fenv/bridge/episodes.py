@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ..spaces import Dict, Space
-from ..wrappers.episodes import LAST_SUCCESS, check_info_names
+from ..wrappers.episodes import LAST_SUCCESS, check_info_names, with_repeats
 from . import devices, streams, validation
 from .arrays import as_rgb, device_of, own_copy, to_numpy, write
 from .simulator import Simulator
@@ -36,6 +36,9 @@ class Host(Protocol):
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         """Fill every array of `outputs`. Rendering returns its frames instead."""
+
+    def reach(self, *request: Any) -> list[Any]:
+        """Each task's answer to the arguments of `Simulator._reach`."""
 
     def close(self) -> None: ...
 
@@ -85,6 +88,12 @@ class Episodes:
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         return self._on_own_stream(self._run, operation, inputs, outputs)
+
+    def reach(self, *request: Any) -> list[Any]:
+        results = self._on_own_stream(self._call, self.simulator._reach, *request)
+        if request[0] == "describe" and isinstance(results[0], dict):
+            return [with_repeats(results[0], self._options.frame_skip)]
+        return results
 
     def close(self) -> None:
         self.simulator.close()

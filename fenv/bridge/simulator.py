@@ -1,11 +1,13 @@
 """What a stateful simulator implements to join fenv."""
 
 import abc
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ..spaces import Dict, Space
+from .workers.guest import tasks
 
 
 class Simulator(abc.ABC):
@@ -89,6 +91,19 @@ class Simulator(abc.ABC):
     def restore(self, snapshot: Any) -> None:
         """Put every env in the state of its row of `snapshot`, which may have come from another row."""
         raise NotImplementedError("this simulator cannot save and restore its state")
+
+    def task_copies(self) -> Sequence[Any]:
+        """The objects that `env.call`, `env.get_attr` and `env.set_attr` reach. By default, the simulator itself."""
+        return [self]
+
+    def describe(self) -> dict[str, Any]:
+        """What `env.describe` says of the task. `control_hz` counts simulator steps."""
+        return {}
+
+    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        if operation == "describe":
+            return [self.describe()]
+        return tasks.reach(self.task_copies(), operation, name, args, kwargs)
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the simulator holds."""

@@ -50,6 +50,7 @@ def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None =
 
     _check_declarations(env)
     _check_types(env)
+    _check_description(env)
     _check_runs(env, key, batch)
     run(_check_repeatable, env, key, batch)
     if env.is_pure:
@@ -82,6 +83,18 @@ def _check_declarations(env: Env) -> None:
     for path, leaf in jax.tree.leaves_with_path(env):
         is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float)
         _require(is_number, f"env{jax.tree_util.keystr(path)} is {leaf!r}. Mark it with fenv.static()")
+
+
+def _check_description(env: Env) -> None:
+    with _reporting("describe"):
+        description, shape = run(env.describe), env.observation_space.shape
+        layouts = description.get("observation", {}) if isinstance(description, dict) else {}
+        sizes = {part: sum(size for _, size in layout) for part, layout in layouts.items()}
+    for part, size in sizes.items():
+        actual = (shape if isinstance(shape, dict) else {"obs": shape}).get(part)
+        _require(
+            actual and actual[-1] == size, f"describe() lays out {size} numbers in {part}, whose shape is {actual}"
+        )
 
 
 def _types(tree: Any) -> dict[str, str]:
@@ -139,6 +152,15 @@ def _check_types(env: Env) -> None:
 
 def _equal(one: Any, other: Any) -> jax.Array:
     return jnp.all(jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other)), bool))
+
+
+def _equal_but_for_rounding(one: Any, other: Any) -> jax.Array:
+    """XLA may compute one value in two kernels, which need not round alike."""
+
+    def same(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.allclose(a, b, rtol=1e-6, atol=1e-6) if a.dtype.kind == "f" else jnp.array_equal(a, b)
+
+    return jnp.all(jnp.array(jax.tree.leaves(jax.tree.map(same, one, other)), bool))
 
 
 def _close(one: Any, other: Any) -> bool:
@@ -220,7 +242,7 @@ def _observe_steps(env: Env, key: jax.Array, num_steps: int) -> dict[str, jax.Ar
             "not_finite": ~jnp.array(finite).all(),
             "obs_outside": ~space.contains(ts.obs),
             "final_obs_outside": ~space.contains(ts.final_obs),
-            "final_obs_differs": ~ts.done & ~_equal(ts.obs, ts.final_obs),
+            "final_obs_differs": ~ts.done & ~_equal_but_for_rounding(ts.obs, ts.final_obs),
             "done": ts.done,
             "final_is_next": _equal(ts.final_obs, ts.obs),
             "final_is_previous": _equal(ts.final_obs, before),

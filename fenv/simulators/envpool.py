@@ -115,6 +115,9 @@ class EnvPoolSimulator(Simulator):
             raise NotImplementedError("To draw an EnvPool env, make it with render_mode='rgb_array'.")
         return self._pool.render(env_ids=np.arange(self.num_envs))
 
+    def task_copies(self) -> list[Any]:
+        raise NotImplementedError("EnvPool's tasks are C++, and out of reach. Use a gymnasium/ id, or make a new env.")
+
     def close(self) -> None:
         self._pool.close()
         del self._pool  # its threads end when it is freed

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..checks import import_extra
 from ..env import TimeStep
+from ..physics.model import describe_model
 from ..spaces import Box, Space
 from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
 from .layers import check_single_agent
@@ -34,7 +35,7 @@ class BraxEnv(SuiteEnv):
         return state, TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
 
     def render(self, state: Any) -> jax.Array:
-        from .mujoco_camera import draw_model
+        from ..physics.camera import draw_model
 
         if not hasattr(self.task, "sys"):
             raise NotImplementedError(f"{self.name} has no bodies, so it cannot be drawn.")
@@ -45,6 +46,10 @@ class BraxEnv(SuiteEnv):
         if not hasattr(self.task, "sys"):
             return super().render_fps
         return 1 / float(np.asarray(self.task.sys.opt.timestep) * self.task._n_frames)
+
+    def describe(self) -> dict[str, Any]:
+        model = getattr(getattr(self.task, "sys", None), "mj_model", None)
+        return {} if model is None else describe_model(model) | {"control_hz": self.render_fps}
 
 
 def ids() -> list[str]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from ..checks import import_extra
 from ..env import Env, TimeStep
+from ..physics.model import describe_model
 from ..spaces import Box, Space
 from ..struct import Struct, static
 from ..wrappers import RandomizePhysics
@@ -72,7 +73,7 @@ class PlaygroundEnv(SuiteEnv):
         return state.replace(data=state.data.replace(_impl=blank._impl))
 
     def render(self, state: Any) -> jax.Array:
-        from .mujoco_camera import draw_model
+        from ..physics.camera import draw_model
 
         pose = {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
         return draw_model(self.task.mj_model, pose)
@@ -80,6 +81,10 @@ class PlaygroundEnv(SuiteEnv):
     @property
     def render_fps(self) -> float:
         return 1 / self.task.dt
+
+    def describe(self) -> dict[str, Any]:
+        model = getattr(self.task, "mj_model", None)
+        return {} if model is None else describe_model(model) | {"control_hz": float(self.render_fps)}
 
 
 def _with_running_clock(task: Any, state: Any, info_before: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checks import is_traced
-from ..env import TimeStep, Wrapper
+from ..env import DESCRIBES_VALUES, TimeStep, Wrapper
 from ..spaces import Box
 from ..struct import as_pytree_function, set_fields
 
@@ -25,6 +25,7 @@ class ClipAction(Wrapper):
 
     low: Any = None
     high: Any = None
+    _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +53,7 @@ class RescaleAction(Wrapper):
 
     low: Any = -1.0
     high: Any = 1.0
+    _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,11 +77,21 @@ class RescaleAction(Wrapper):
         overshoot = jnp.where(is_inside, scaled - jnp.clip(scaled, inner.low, inner.high), 0)
         return self.env.step(state, scaled - jax.lax.stop_gradient(overshoot))
 
+    def describe(self) -> dict[str, Any]:
+        description, outer, inner = super().describe(), self.action_space, _continuous_actions(self)
+        action = description.pop("action", {})
+        if {"offset", "scale"} <= action.keys():
+            factor = ((inner.high - inner.low) / (outer.high - outer.low)).ravel()
+            offset = action["offset"] + action["scale"] * (inner.low.ravel() - outer.low.ravel() * factor)
+            description["action"] = action | {"offset": offset.tolist(), "scale": (action["scale"] * factor).tolist()}
+        return description
+
 
 class TransformReward(Wrapper):
     """Apply a JAX function to each step's reward."""
 
     function: Callable[[jax.Array], jax.Array]
+    _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count, is_traced
-from ..env import Env, TimeStep, Wrapper
+from ..engines import engine_states, needed_only_if
+from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
 from ..keys import split
 from ..struct import Struct, select, set_fields, static
 
@@ -25,6 +26,7 @@ class AutoReset(Wrapper):
     """Start a fresh episode in the step that ends one. `final_obs` keeps the observation it ended on."""
 
     default_batch: int | None = static(default=None)
+    _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,8 +56,11 @@ class AutoReset(Wrapper):
 
     def step(self, state: AutoResetState, action: Any) -> tuple[AutoResetState, TimeStep]:
         inner, timestep = self.env.step(state.inner, self.action_space.cast(action, "action"))
+        for simulation in engine_states(inner):
+            timestep = timestep.replace(truncated=timestep.truncated | simulation.diverged.any())
         # The key moves on only at an episode's end, so the n-th start does not depend on the actions.
-        fresh_state, fresh = self.reset(state.key)
+        with needed_only_if(timestep.done):
+            fresh_state, fresh = self.reset(state.key)
         going_on = AutoResetState(inner, state.key), timestep.obs
         state, obs = select(timestep.done, (fresh_state, fresh.obs), going_on)
         return state, timestep.replace(obs=obs, truncated=timestep.truncated & ~timestep.terminated)
@@ -63,6 +68,8 @@ class AutoReset(Wrapper):
 
 class EpisodeWrapper(Wrapper):
     """A wrapper that works within one episode. Given an `AutoReset`, it goes just beneath it."""
+
+    _keeps = DESCRIBES_VALUES
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(env, AutoReset):
@@ -164,6 +171,9 @@ class ActionRepeat(EpisodeWrapper):
     def render_fps(self) -> float:
         return self.env.render_fps / self.repeats
 
+    def describe(self) -> dict[str, Any]:
+        return with_repeats(super().describe(), self.repeats)
+
     def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
         return _with_last_success(*self.env.reset(key))
 
@@ -183,6 +193,10 @@ class ActionRepeat(EpisodeWrapper):
         first = _with_last_success(*self.env.step(state, action))
         check_info_names("last_info", self.last_info, first[1].info)
         return jax.lax.scan(repeat, first, length=self.repeats - 1)[0]
+
+
+def with_repeats(description: dict[str, Any], repeats: int) -> dict[str, Any]:
+    return description | {key: description[key] / repeats for key in description.keys() & {"control_hz"}}
 
 
 def _with_last_success(state: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:

@@ -10,13 +10,15 @@ import numpy as np
 
 from .. import spaces
 from ..checks import check_count, suggest
-from ..env import TimeStep, Wrapper
+from ..env import DESCRIBES_VALUES, TimeStep, Wrapper
 from ..spaces import Space
 from ..struct import Struct, as_pytree_function, select, set_fields, static
 from .episodes import as_names
 
 
 class _MapObservation(Wrapper):
+    _keeps = ("action", "control_hz")
+
     @abc.abstractmethod
     def _map(self, obs: Any) -> Any: ...
 
@@ -88,6 +90,12 @@ class SelectObservation(_MapObservation):
     def observation_space(self) -> Space:
         return spaces.from_tree(self._map(self.env.observation_space.tree()))
 
+    def describe(self) -> dict[str, Any]:
+        inner = self.env.describe().get("observation", {})
+        names = {"obs": self.keys} if isinstance(self.keys, str) else {key: key for key in self.keys}
+        layout = {name: inner[key] for name, key in names.items() if key in inner}
+        return super().describe() | ({"observation": layout} if layout else {})
+
 
 def _look_up(obs: Any, path: str) -> Any:
     if not isinstance(obs, dict):
@@ -112,6 +120,7 @@ class FrameStack(Wrapper):
     """
 
     size: int = static()
+    _keeps = DESCRIBES_VALUES  # a layout is that of the last axis
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -65,6 +65,14 @@ class TestBothWorkflows:
         survived = steps.info["log"]["Metrics/success_rate"]
         assert (survived[steps.terminated].max(), survived[steps.truncated].min()) == (0, 1)
 
+    def test_the_task_is_reached_and_described(self, env):
+        description = env.describe()
+        assert (description["control_hz"], env.get_attr("cfg.decimation")) == (pytest.approx(60), (2,))
+        if "action" in description:  # only a manager-based task declares these
+            assert (description["action"]["scale"], description["joints"][0]) == ([100], "slider_to_cart")
+            assert description["observation"] == {"policy": [("joint_pos_rel", 2), ("joint_vel_rel", 2)]}
+        assert ("action" in description) == ("ManagerBased" in type(env.get_attr("unwrapped")[0]).__name__)
+
     def test_staggering_shortens_only_the_first_episodes(self, env):
         idle = np.zeros((50, 4, 1), np.float32)
         state, _ = jax.vmap(env.staggered().reset)(keys(4))

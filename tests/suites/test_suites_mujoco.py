@@ -101,7 +101,7 @@ def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episod
 
 @pytest.fixture
 def opengl():
-    camera = importlib.import_module("fenv.suites.mujoco_camera")
+    camera = importlib.import_module("fenv.physics.camera")
     try:
         camera.require_opengl()
     except RuntimeError as error:

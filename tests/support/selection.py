@@ -1,8 +1,10 @@
 """A pytest plugin that decides which tests run: what a missing package means, and what has run already."""
 
+import ctypes
 import functools
 import importlib.util
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
         passed = set(path.read_text().splitlines())
         config.hook.pytest_deselected(items=[item for item in items if item.nodeid in passed])
         items[:] = [item for item in items if item.nodeid not in passed]
+
+
+def pytest_collection_finish(session):
+    # The software Vulkan driver cannot load once MuJoCo has drawn with the system's Mesa, so it is loaded first.
+    if any(marker.args[0] == "mani_skill" for item in session.items for marker in item.iter_markers("simulator")):
+        for driver in Path(sys.prefix).glob("vulkan/lib/libvulkan_lvp.so"):
+            ctypes.CDLL(str(driver))
 
 
 def pytest_runtest_setup(item):

@@ -81,6 +81,9 @@ class Handle:
             self._frame_shape, self.frame_dtype = frames.shape[1:], frames.dtype
         return self._frame_shape
 
+    def reach(self, *request: Any) -> list[Any]:
+        return self._in_turn(lambda: self._open_host().reach(*request))
+
     def close(self) -> None:
         self._in_turn(self._close)
 

@@ -78,6 +78,29 @@ def lower(
     return results
 
 
+def call_pure(fill: Callable[[Any, Any], None], inputs: Any, like: Any) -> Any:
+    """Arrays shaped like `like`, which `fill(inputs, outputs)` writes on the host. XLA may drop or reorder the call.
+
+    Each vmap around it adds a leading axis to every array, of length 1 for an input that it does not map.
+    """
+    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
+
+    def on_buffers(_context: Any, outputs: Any, inputs: Any) -> None:
+        fill(*jax.tree.map(lambda buffer: buffer.__array__(), (inputs, outputs)))
+
+    def on_copies(inputs: Any, marker: Any) -> Any:
+        inputs = jax.tree.map(np.asarray, inputs)
+        batch = np.broadcast_shapes(*(leaf.shape[: marker.ndim] for leaf in jax.tree.leaves(inputs)))
+        fill(inputs, outputs := jax.tree.map(lambda leaf: np.empty(batch + leaf.shape, leaf.dtype), shapes))
+        return outputs
+
+    return jax.lax.platform_dependent(
+        inputs,
+        cpu=lambda inputs: buffer_callback(on_buffers, shapes, vmap_method="expand_dims")(inputs),
+        default=lambda inputs: jax.pure_callback(on_copies, shapes, inputs, np.int32(0), vmap_method="expand_dims"),
+    )
+
+
 def _check_one_device_per_process(axes: Any) -> None:
     """XLA crashes on partitioning a callback, and two devices would both step this process's simulator."""
     if (mesh := getattr(axes, "mesh", None)) is None:

@@ -1,7 +1,6 @@
 """A simulator in workers under another Python, which has neither JAX nor fenv. Its side is in `guest`."""
 
 import dataclasses
-import json
 import os
 import re
 import shutil
@@ -19,7 +18,7 @@ from ..simulator import Simulator
 from ..spec import scalar, shapes
 from . import guest
 from .group import WorkerGroup
-from .guest.job import COMMANDS, STEP_RESULTS
+from .guest.job import COMMANDS, STEP_RESULTS, Json
 
 # Loading the folder by path keeps this interpreter's packages out of the other's sight.
 _BOOT = (
@@ -43,16 +42,7 @@ class Recipe:
     folder: Path | None = None
 
     def message(self, num_envs: int) -> bytes:
-        try:
-            return json.dumps([self.entry, dict(self.keywords), num_envs, self.folder], default=_as_plain).encode()
-        except TypeError as error:
-            raise TypeError(f"Only numbers, text, lists and dicts can go to another Python, not {error}.") from None
-
-
-def _as_plain(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic | os.PathLike):
-        raise TypeError(repr(value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else value.tolist()
+        return Json.dumps([self.entry, dict(self.keywords), num_envs, self.folder])
 
 
 def as_recipe(factory: Any) -> Recipe:
@@ -134,6 +124,9 @@ class ForeignSimulator(Simulator):
     def render(self) -> np.ndarray:
         shares = self._workers.request(COMMANDS.index("render"), {})
         return np.concatenate([np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in shares])
+
+    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        return self._workers.reach(Json, operation, name, args, kwargs)
 
     def close(self) -> None:
         self._workers.close()

@@ -16,13 +16,17 @@ import numpy as np
 
 from ..arrays import write
 from ..spec import scalar
-from .guest.link import DONE, map_arrays
+from .guest.link import DONE, REACH, map_arrays
+from .guest.tasks import check_one_each
 from .shared_memory import anonymous_file, reserve
 
 _START_SECONDS = 300.0
 _CLOSE_SECONDS = 5.0
 _POLL_MILLISECONDS = 200
-_PASSED_ON = {kind.__name__: kind for kind in (TypeError, ValueError, ModuleNotFoundError, NotImplementedError)}
+_PASSED_ON = {
+    kind.__name__: kind for kind in (TypeError, ValueError, AttributeError, ModuleNotFoundError, NotImplementedError)
+}
+_CLOSED = "This env is closed: a worker died or hung, or a step was interrupted. Make a new one."
 
 
 class _Worker:
@@ -81,10 +85,7 @@ class WorkerGroup:
         """Run `command` once per share, and send it the `job` for that many envs. Returns what each built."""
         jobs = [job(rows.stop - rows.start) for rows in self._shares]
         self._workers.extend(_Worker(command, environment, rows, self._memory.fileno()) for rows in self._shares)
-        for worker, message in zip(self._workers, jobs, strict=True):
-            with contextlib.suppress(ConnectionError):  # a death is reported while waiting
-                worker.channel.send_bytes(message)
-        return self._exchange(b"", self._timeout and max(self._timeout, _START_SECONDS))
+        return self._exchange(b"", self._timeout and max(self._timeout, _START_SECONDS), jobs)
 
     def share(self, inputs: dict[str, Any], outputs: dict[str, Any]) -> None:
         """Lay out a batch of one env's nested shapes, and of a flag that says which env is at work."""
@@ -98,10 +99,26 @@ class WorkerGroup:
     def request(self, command: int, inputs: Mapping[str, Any]) -> list[Any]:
         """Put those of `inputs` that have a place into the shared memory, and have every worker run `command`."""
         if not self._workers:
-            raise RuntimeError("This env is closed: a worker died or hung, or a step was interrupted. Make a new one.")
+            raise RuntimeError(_CLOSED)
         for name in inputs.keys() & self.shared["inputs"].keys():
             write(self.shared["inputs"][name], inputs[name], name)
         return self._exchange(bytes([command]), self._timeout)
+
+    def reach(self, codec: Any, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        """Every task's answer, in order. `codec` has the `dumps` and `loads` that the workers understand."""
+
+        def ask(operation: str, shares: list[tuple]) -> list[list[Any]]:
+            messages = [codec.dumps([operation, name, share, kwargs]) for share in shares]
+            return [codec.loads(reply) for reply in self._exchange(bytes([REACH]), self._timeout, messages)]
+
+        if not self._workers:
+            raise RuntimeError(_CLOSED)
+        shares = [args] * len(self._workers)
+        if operation == "set_each":
+            bounds = [0, *itertools.accumulate(map(len, ask("count", [()] * len(self._workers))))]
+            check_one_each(name, args, bounds[-1])
+            shares = [args[start:stop] for start, stop in itertools.pairwise(bounds)]
+        return list(itertools.chain(*ask(operation, shares)))
 
     def close(self, grace_seconds: float = _CLOSE_SECONDS) -> None:
         workers, self._workers, self.shared = self._workers, [], {}
@@ -112,14 +129,17 @@ class WorkerGroup:
                 worker.channel.close()
                 stack.callback(worker.end, deadline)
 
-    def _exchange(self, command: bytes, timeout: float | None) -> list[Any]:
-        """Send `command`, if any, and return every worker's result. All answer before an error is raised."""
+    def _exchange(self, command: bytes, timeout: float | None, messages: Sequence[bytes] = ()) -> list[Any]:
+        """Send any `command` and `messages`, and return every worker's result. All answer before an error is raised."""
         try:
             for worker in self._workers if command else ():
                 try:  # noqa: SIM105
                     os.write(worker.descriptor, command)
                 except ConnectionError:
                     pass  # a death is reported while waiting
+            for worker, message in zip(self._workers, messages, strict=False):
+                with contextlib.suppress(ConnectionError):
+                    worker.channel.send_bytes(message)
             replies = self._wait(timeout)
         except BaseException:
             # After a death, a hang or Ctrl-C, nobody knows which answers are still to come.

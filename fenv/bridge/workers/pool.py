@@ -69,6 +69,11 @@ class Pool:
             if name in outputs:
                 write(outputs[name], result, name)
 
+    def reach(self, *request: Any) -> list[Any]:
+        import cloudpickle
+
+        return self._workers.reach(cloudpickle, *request)
+
     def close(self) -> None:
         self._workers.close()
 

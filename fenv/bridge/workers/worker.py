@@ -34,5 +34,15 @@ class Job:
         inputs = self._shared["inputs"] if restores else {**self._shared["inputs"], "snapshot": {}}
         return self._episodes.run(operation, inputs, self._shared["outputs"])
 
+    def reach(self, message: bytes) -> bytes:
+        import cloudpickle  # late, so that fenv imports on a machine that has JAX alone
+
+        request = pickle.loads(message)
+        results = self._episodes.reach(*request)
+        try:
+            return cloudpickle.dumps(results)
+        except Exception as error:
+            raise TypeError(f"The result of {request[1]} cannot leave its worker: {error}") from None
+
     def close(self) -> None:
         self._episodes.close()

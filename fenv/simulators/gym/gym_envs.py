@@ -83,6 +83,12 @@ class GymEnvs:
     def render(self) -> np.ndarray:
         return np.stack([env.render() for env in self._envs])
 
+    def task_copies(self) -> list[Any]:
+        return [one.env for one in self._envs]
+
+    def describe(self) -> dict[str, Any]:
+        return self._batch.describe()
+
     def close(self) -> None:
         self._batch.close()
 

@@ -10,6 +10,7 @@ from typing import Any, Callable, Tuple
 import numpy as np
 
 from . import global_rngs, training_aids
+from .description import describe_env
 from .introspection import class_names
 from .masks import mask_reader
 from .options import EnvOptions, Findings
@@ -195,6 +196,9 @@ class EnvBatch:
             return self._build(factory, options, api)
         except Exception:  # the factory has no more to give, or the simulator allows only one
             return None
+
+    def describe(self) -> dict[str, Any]:
+        return describe_env(self.envs[0].env)
 
     def close(self) -> None:
         self._open.close()

@@ -19,6 +19,12 @@ class GymnasiumBatch(Instances):
         super().__init__(lambda: _Instance(next(envs), batch), num_envs)
         gym_spaces.warn(batch.notices)
 
+    def task_copies(self) -> list[Any]:
+        return [one.env for one in self._batch.envs]
+
+    def describe(self) -> dict[str, Any]:
+        return self._batch.describe()
+
     def close(self) -> None:
         self._batch.close()
 

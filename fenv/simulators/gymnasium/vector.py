@@ -97,6 +97,22 @@ class VectorSimulator(Simulator):
             raise NotImplementedError("This VectorEnv cannot be drawn: build it with render_mode='rgb_array'.")
         return np.stack(self._env.render())
 
+    def task_copies(self) -> list[Any]:
+        base = self._env.unwrapped
+        return base.envs if isinstance(base, SyncVectorEnv) else [self._env]
+
+    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+        base = self._env.unwrapped
+        if operation == "describe" or not isinstance(base, AsyncVectorEnv):
+            return super()._reach(operation, name, args, kwargs)
+        if not all(base.call("has_wrapper_attr", name)):  # an error in its workers would end them
+            raise AttributeError(f"The envs of {base} have no attribute {name!r}.")
+        if operation.startswith("set"):
+            return base.set_attr(name, list(args) if operation == "set_each" else args[0]) or []
+        return list(
+            base.call("get_wrapper_attr", name) if operation == "get_attr" else base.call(name, *args, **kwargs)
+        )
+
     def close(self) -> None:
         self._env.close()
 

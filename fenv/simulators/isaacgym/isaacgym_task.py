@@ -168,6 +168,13 @@ class IsaacGymTask:
                 self._obs[name][waiting] = group[waiting]
         return self._obs
 
+    def task_copies(self) -> list[Any]:
+        return [self._env]
+
+    def describe(self) -> dict[str, Any]:
+        joints = getattr(self._env, "dof_names", None)
+        return {"control_hz": float(self.render_fps), **({"joints": list(joints)} if joints else {})}
+
     def stagger(self, fractions: np.ndarray) -> None:
         if self._name.startswith(("Factory", "IndustReal")):
             raise ValueError(f"{self._name} resets all its envs together, so its episodes cannot be staggered.")

@@ -16,6 +16,7 @@ from ...bridge.simulator import Simulator
 from ...bridge.spec import space_of_rows
 from ...spaces import Box, Space
 from .. import gym_spaces
+from .description import describe_task
 from .log import Log
 from .observations import observer
 
@@ -153,6 +154,12 @@ class IsaacTask(Simulator):
         raise NotImplementedError(
             "Isaac Lab draws one viewport, not each env. On 3.x, record it with the config's video_recorders."
         )
+
+    def task_copies(self) -> list[Any]:
+        return [self.env]
+
+    def describe(self) -> dict[str, Any]:
+        return describe_task(self.env)
 
     def close(self) -> None:
         try:

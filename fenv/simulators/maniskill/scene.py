@@ -15,6 +15,7 @@ from ...bridge.spec import space_of_rows
 from .. import gym_spaces, vulkan
 from . import backends
 from .backends import sapien
+from .description import describe_task
 from .info import TaskInfo
 
 _OBSERVATIONS = ("_last_obs", "_init_raw_obs")  # attributes of a task that are no part of its state
@@ -180,6 +181,12 @@ class Scene(Simulator):
         for entity in entities:
             new.add_entity(entity)
         scene.sub_scenes[0], scene.px = new, physics
+
+    def task_copies(self) -> list[Any]:
+        return [self.env]
+
+    def describe(self) -> dict[str, Any]:
+        return describe_task(self.env, self.observation_space.shape)
 
     def close(self) -> None:
         self.env.close()

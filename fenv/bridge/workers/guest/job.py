@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import json
+import os
 import sys
 from typing import Any
 
@@ -11,9 +12,31 @@ COMMANDS = ("reset", "reset_rows", "step", "step_rows", "render", "stagger")
 STEP_RESULTS = ("obs", "reward", "terminated", "truncated", "info")
 
 
+class Json:
+    """Pickles of arrays do not travel between versions of NumPy. Here an array or a tensor arrives as an array."""
+
+    @staticmethod
+    def dumps(value: Any) -> bytes:
+        def plain(part: Any) -> Any:
+            if isinstance(part, os.PathLike):
+                return os.fspath(part)
+            if not hasattr(part, "tolist"):
+                raise TypeError(f"Only numbers, text, arrays, lists and dicts can go to another Python, not {part!r}.")
+            return {"fenv.array": part.tolist()} if part.ndim else part.tolist()
+
+        return json.dumps(value, default=plain).encode()
+
+    @staticmethod
+    def loads(message: bytes) -> Any:
+        def with_arrays(part: dict[str, Any]) -> Any:
+            return importlib.import_module("numpy").array(part["fenv.array"]) if "fenv.array" in part else part
+
+        return json.loads(message, object_hook=with_arrays)
+
+
 class Job:
     def start(self, message: bytes) -> dict[str, Any]:
-        entry, keywords, num_envs, folder = json.loads(message)
+        entry, keywords, num_envs, folder = Json.loads(message)
         if folder:
             sys.modules[__package__].__path__.append(folder)
         module, _, name = entry.partition(":")
@@ -70,6 +93,14 @@ class Job:
         for key, result in zip(STEP_RESULTS, results):
             values.write(self._outputs[key], result, key)
         return None
+
+    def reach(self, message: bytes) -> bytes:
+        tasks, simulator = importlib.import_module(".tasks", __package__), self._simulator
+        request = Json.loads(message)
+        if request[0] == "describe":
+            return Json.dumps([simulator.describe() if hasattr(simulator, "describe") else {}])
+        copies = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
+        return Json.dumps(tasks.reach(copies, *request))
 
     def close(self) -> None:
         if hasattr(self._simulator, "close"):

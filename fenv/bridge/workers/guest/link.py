@@ -16,6 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Callable, Iterator
 
 DONE, _MESSAGE_FOLLOWS = b"d", b"m"
+REACH = 255  # the command that a message follows
 _SPIN_SECONDS = 0.003
 
 
@@ -23,7 +24,7 @@ def serve(job: Any, channel: int, sentinel: int, memory: int, stack_log: int) ->
     """Run the parent's commands until it closes the channel.
 
     `job.start(message)` builds the envs and describes them, `job.attach(arrays, first_row)` gets its rows
-    of the shared memory, and `job.run(command)` runs a one-byte command.
+    of the shared memory, `job.run(command)` runs a one-byte command, and `job.reach(message)` reaches the tasks.
     """
     for descriptor in (channel, sentinel, memory, stack_log):
         os.set_inheritable(descriptor, False)
@@ -39,7 +40,10 @@ def serve(job: Any, channel: int, sentinel: int, memory: int, stack_log: int) ->
                 job.attach(map_arrays(memory, layout, rows), rows.start)
                 gc.freeze()  # the collector need never again walk what was imported and built
                 for command in _commands(channel):
-                    _reply(parent, job.run, command)
+                    if command == REACH:
+                        _reply(parent, job.reach, parent.recv_bytes())
+                    else:
+                        _reply(parent, job.run, command)
 
 
 def map_arrays(descriptor: int, layout: Any, rows: slice) -> Any:

@@ -1,10 +1,11 @@
-"""Pictures of a MuJoCo model, for Brax and Playground.
+"""Pictures of a MuJoCo model, for `MuJoCo`, Brax and Playground.
 
-Their own `render` opens a new OpenGL context for every call, and needs a display unless MUJOCO_GL
+MuJoCo's own renderer opens a new OpenGL context each time, and needs a display unless MUJOCO_GL
 was set before MuJoCo was imported.
 """
 
 import concurrent.futures
+import copy
 import functools
 import importlib
 import os
@@ -12,14 +13,17 @@ import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from .pictures import draw_on_host
+from ..checks import is_traced
 
 mujoco = importlib.import_module("mujoco")
 
 _HEIGHT, _WIDTH = 240, 320
 _MAX_GEOMS = 10_000
+_MESH_CELLS = 48  # along a mesh's longest side
+_MAX_FACES = 2000
 # An OpenGL context belongs to one thread, and JAX calls back from many.
 _GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
 
@@ -31,7 +35,10 @@ def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
     def draw(pose: dict[str, jax.Array]) -> np.ndarray:
         return _GL_THREAD.submit(_draw, model, jax.device_get(pose)).result()
 
-    return draw_on_host(draw, pose, _HEIGHT, _WIDTH)
+    picture = jax.ShapeDtypeStruct((_HEIGHT, _WIDTH, 3), np.uint8)
+    return (
+        jax.pure_callback(draw, picture, pose, vmap_method="sequential") if is_traced(pose) else jnp.array(draw(pose))
+    )
 
 
 def require_opengl() -> None:
@@ -55,7 +62,7 @@ def _open_context() -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _studio(model: Any) -> tuple[Any, Any, Any]:
-    context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+    context = mujoco.MjrContext(_with_coarse_meshes(model), mujoco.mjtFontScale.mjFONTSCALE_100)
     mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
     camera = mujoco.MjvCamera()
     mujoco.mjv_defaultFreeCamera(model, camera)
@@ -63,6 +70,26 @@ def _studio(model: Any) -> tuple[Any, Any, Any]:
         camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
         camera.fixedcamid = max(0, mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track"))
     return context, camera, mujoco.MjvScene(model, _MAX_GEOMS)
+
+
+def _with_coarse_meshes(model: Any) -> Any:
+    """A robot's meshes have far more faces than the picture has pixels, which is slow without a GPU.
+
+    In a copy, the vertices within one cell of a grid become one, and the faces that thus collapse are dropped.
+    """
+    model = copy.copy(model)
+    for mesh in np.flatnonzero(model.mesh_facenum > _MAX_FACES):
+        vertices = model.mesh_vert[model.mesh_vertadr[mesh] :][: model.mesh_vertnum[mesh]]
+        rows = model.mesh_faceadr[mesh] + np.arange(model.mesh_facenum[mesh])
+        cells = np.round(vertices * _MESH_CELLS / np.ptp(vertices, axis=0).max())
+        _, first, cell_of = np.unique(cells, axis=0, return_index=True, return_inverse=True)
+        vertices[:] = vertices[first][cell_of.ravel()]
+        corners = cell_of.ravel()[model.mesh_face[rows]]
+        kept = rows[(corners != np.roll(corners, 1, axis=1)).all(axis=1)]
+        for faces in (model.mesh_face, model.mesh_facenormal, model.mesh_facetexcoord):
+            faces[rows[: len(kept)]] = faces[kept]
+        model.mesh_facenum[mesh] = len(kept)
+    return model
 
 
 def _draw(model: Any, pose: dict[str, np.ndarray]) -> np.ndarray:

@@ -1,0 +1,108 @@
+"""Changing a run's task as it trains, without a new compilation, and bringing it back to that level on resume."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fenv
+
+from ..storage import checkpoints
+from ..storage.metrics import Row
+
+CALLS = "curriculum_calls"  # a column of metrics.csv, filled in the rows that the curriculum was called on
+_ITEM = "curriculum"
+_OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
+
+
+@dataclasses.dataclass
+class Curriculum:
+    """It is called at fixed updates, and not whenever a chunk happens to end, so that a seed decides the run."""
+
+    function: Callable[[fenv.Env, Row], fenv.Env | None]
+    every: int  # updates
+    original: fenv.Env
+    _recent: list[Row] = dataclasses.field(default_factory=list)
+    _calls: int = 0
+
+    def next_call(self, done: int) -> int:
+        return (done // self.every + 1) * self.every
+
+    def follow(self, env: fenv.Env, rows: list[Row], is_due: bool) -> fenv.Env:
+        """The env for the updates after `rows`. If the curriculum is due, the last row gains the new level."""
+        self._recent += rows
+        if not is_due:
+            return env
+        row, self._recent, self._calls = _summary(self._recent), [], self._calls + 1
+        env = _with_same_types(env, self.function(env, row))
+        level = {name.rpartition(".")[2]: x.item() + 0 for name, x in self.arrays(env).items() if not x.ndim}
+        rows[-1] |= {CALLS: self._calls} | {f"{_ITEM}/{name}": value for name, value in level.items()}
+        return env
+
+    def arrays(self, env: fenv.Env) -> checkpoints.Arrays:
+        """Only what the curriculum has changed, so that other env options can still change on resume."""
+        now, before = (checkpoints.to_arrays({_ITEM: _as_arrays(one)}) for one in (env, self.original))
+        return {name: x for name, x in now.items() if not np.array_equal(x, before[name], equal_nan=True)}
+
+    def resume(self, checkpoint: checkpoints.Checkpoint, rows: list[Row]) -> fenv.Env:
+        """A native env's level is in the checkpoint. A simulator's is not, so its curriculum's calls are made again."""
+        env = self.original
+        for row in (row for row in rows if row["env_steps"] <= checkpoint.env_steps):
+            was_called = row.get(CALLS, math.nan) > 0
+            if env.device is not None:
+                env = self.follow(env, [dict(row)], was_called)
+            else:
+                self._recent.append(row)
+                self._recent, self._calls = ([], self._calls + 1) if was_called else (self._recent, self._calls)
+        if env.device is not None:
+            return env
+        template = {_ITEM: _as_arrays(env)}
+        stored = checkpoint._replace(arrays=checkpoints.to_arrays(template) | checkpoint.arrays)
+        return _with_same_types(env, checkpoints.from_arrays(stored, template)[_ITEM], checked=False)
+
+
+def _as_arrays(env: fenv.Env) -> fenv.Env:
+    return jax.tree.map(jnp.asarray, env)
+
+
+def _summary(rows: list[Row]) -> Row:
+    """The last row, with the episode metrics of all, and without missing values, as `callback` gets its rows."""
+    counts = [row["episodes"] for row in rows]
+    row = {name: value for name, value in rows[-1].items() if not name.startswith(_ITEM)} | {"episodes": sum(counts)}
+    for name in (name for name in _OF_EPISODES if name in row):
+        total = sum(one[name] * count for one, count in zip(rows, counts, strict=True) if count)
+        row[name] = total / sum(counts) if sum(counts) else math.nan
+    return {name: value for name, value in row.items() if not math.isnan(value)}
+
+
+def _with_same_types(old: fenv.Env, new: Any, checked: bool = True) -> fenv.Env:
+    """jit tells a Python float from an array, and would compile once for each."""
+    if new is None and old.device is not None:  # it changed the simulator in place
+        return old
+    if not isinstance(new, fenv.Env):
+        raise TypeError(f"The curriculum returned {new!r:.100}, but must return an env, such as env.replace(...).")
+    if len({jax.tree.structure(new), jax.tree.structure(old)}) > 1:
+        raise ValueError(
+            "The curriculum changed a static field or the structure of the env, which would compile training again. "
+            "It may change only numbers and arrays. To change a rare MuJoCo parameter, set it once before training."
+        )
+
+    def like(path: Any, before: Any, after: Any) -> Any:
+        if after is before or jnp.issubdtype(jnp.result_type(before), jax.dtypes.prng_key):
+            return after
+        value, kind = np.asarray(after), np.asarray(before).dtype
+        loses_digits = kind.kind != "f" and np.any(value != value.astype(kind))
+        if checked and (value.shape != np.shape(before) or np.isnan(value).any() or loses_digits):
+            raise ValueError(
+                f"The curriculum set env{jax.tree_util.keystr(path)} to {after!r:.200}, "
+                f"but it must stay {kind} of shape {np.shape(before)}, and not NaN."
+            )
+        if isinstance(before, jax.Array):
+            return jnp.full_like(before, value.astype(kind))
+        return value.astype(kind) if isinstance(before, np.ndarray) else type(before)(value)
+
+    return jax.tree.map_with_path(like, old, new)

@@ -1,0 +1,6 @@
+"""MuJoCo as a pure function, so that a robot's task is an ordinary native env. It needs the `mujoco` extra."""
+
+from .data import Data
+from .engine import MuJoCo
+
+__all__ = ["Data", "MuJoCo"]

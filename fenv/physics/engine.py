@@ -1,0 +1,155 @@
+"""`MuJoCo`: a model as a pytree, with a pure `step`."""
+
+import os
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import check_count, suggest
+from ..engines import Engine, is_needed
+from ..struct import static
+from . import on_mjx, on_mujoco
+from .data import Data, as_field, initial_fields
+from .model import Model, describe_model, import_mujoco
+
+_ENGINES = {"mujoco": on_mujoco, "mjx": on_mjx}
+_MAX_SUBSTEPS = 100_000
+# Leaves from the start, so that changing one compiles nothing. Any other parameter becomes a leaf when it is set.
+_USUAL_PARAMETERS = (
+    *("gravity", "body_mass", "body_inertia", "body_ipos", "geom_friction", "jnt_stiffness"),
+    *("dof_damping", "dof_armature", "dof_frictionloss", "actuator_gainprm", "actuator_biasprm", "actuator_gear"),
+)
+
+
+class MuJoCo(Engine):
+    """A MuJoCo model for one simulation. Batches come from `jax.vmap`.
+
+    Build one with `from_xml_path`, `from_xml_string` or `from_model`. `engine` is "mujoco", which runs on the CPU's
+    threads, or "mjx", which is the default on an accelerator. The fields of `mujoco.MjModel` and of its options
+    can be read as attributes, such as `physics.nu`, `physics.jnt_range` and `physics.timestep`.
+    """
+
+    params: dict[str, jax.Array]
+    model: Model = static()
+    engine: str = static()
+
+    def __post_init__(self) -> None:
+        if self.engine not in _ENGINES:
+            raise ValueError(f"engine is {self.engine!r}, but must be 'mujoco' or 'mjx'.")
+        if self.engine == "mjx":
+            on_mjx.put_model(self.model)  # fails early on what MJX lacks
+
+    @classmethod
+    def from_xml_path(cls, path: str | os.PathLike, engine: str | None = None) -> Self:
+        """Load an MJCF or URDF file."""
+        path = Path(path).expanduser()
+        if not path.is_file():
+            raise FileNotFoundError(f"There is no file {path.absolute()}. Give the path of an MJCF or URDF file.")
+        return cls.from_model(_compile(import_mujoco().MjModel.from_xml_path, str(path), str(path)), engine)
+
+    @classmethod
+    def from_xml_string(cls, xml: str, engine: str | None = None) -> Self:
+        """Load the text of an MJCF or URDF file."""
+        return cls.from_model(_compile(import_mujoco().MjModel.from_xml_string, xml, "this XML"), engine)
+
+    @classmethod
+    def from_model(cls, model: Any, engine: str | None = None) -> Self:
+        """Take a copy of a `mujoco.MjModel`."""
+        model = Model(model)
+        with jax.ensure_compile_time_eval():
+            params = {
+                name: jnp.array(model.default(name), float) for name in _USUAL_PARAMETERS if name in model.parameters
+            }
+        return cls(params, model, engine or ("mujoco" if jax.default_backend() == "cpu" else "mjx"))
+
+    def make_data(self, qpos: Any = None, qvel: Any = None, *, keyframe: str | None = None, **fields: Any) -> Data:
+        """A simulation at the model's reference pose or at a keyframe, with any fields that `Data.replace` takes."""
+        given = {name: value for name, value in {"qpos": qpos, "qvel": qvel, **fields}.items() if value is not None}
+        defaults = {
+            name: as_field(name, value, value.shape) for name, value in initial_fields(self.model, keyframe)[0].items()
+        }
+        internal = _ENGINES[self.engine].initial_internal(self.model, keyframe, tuple(given))
+        data = Data(diverged=jnp.array(False), internal=internal, model=self.model, **defaults)
+        return self.forward(data.replace(**given))
+
+    def step(self, data: Data, ctrl: Any = None, substeps: int = 1) -> Data:
+        """Hold `ctrl`, or else `data.ctrl`, for `substeps` time steps. The result's derived fields are current."""
+        self._check_data(data)
+        data = data if ctrl is None else data.replace(ctrl=ctrl)
+        return self._advance(data, check_count("substeps", substeps, most=_MAX_SUBSTEPS))
+
+    def forward(self, data: Data) -> Data:
+        """Bring the derived fields up to date after `data.replace`. No time passes."""
+        self._check_data(data)
+        return self._advance(data, 0)
+
+    def render(self, data: Data) -> jax.Array:
+        """A picture from the camera named "track", or else the first camera, or else MuJoCo's free one."""
+        from .camera import draw_model
+
+        return draw_model(self.model.mj, {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")})
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`."""
+        engine, params = changes.pop("engine", self.engine), dict(self.params)
+        for name, value in ((path.removeprefix("opt."), value) for path, value in changes.items()):
+            self.model.check_parameter(name)
+            params[name] = as_field(name, value, self.model.default(name).shape)
+        return super().replace(params=params, engine=engine)
+
+    def body_id(self, name: str) -> int:
+        """The row of `body_mass`, `data.xpos` and the like. The other `_id` methods do the same for their kind."""
+        return self.model.find("body", name)
+
+    def joint_id(self, name: str) -> int:
+        return self.model.find("joint", name)
+
+    def geom_id(self, name: str) -> int:
+        return self.model.find("geom", name)
+
+    def site_id(self, name: str) -> int:
+        return self.model.find("site", name)
+
+    def actuator_id(self, name: str) -> int:
+        return self.model.find("actuator", name)
+
+    def parameter_names(self) -> list[str]:
+        return ["engine", *dict.fromkeys([*self.model.parameters, *self.model.parameters.values()])]
+
+    def describe(self) -> dict[str, Any]:
+        return describe_model(self.model.mj) | {"timestep": float(self.timestep)}
+
+    def _check_data(self, data: Data) -> None:
+        if not isinstance(data, Data):
+            raise TypeError(f"Expected the Data that make_data or step returned, got a {type(data).__name__}.")
+        if jnp.ndim(data.time) != 0 or any(x.shape != self.model.default(n).shape for n, x in self.params.items()):
+            raise ValueError("This is a batch, but MuJoCo takes one simulation. Map over it with jax.vmap.")
+        if data.model != self.model or (data.internal.dtype == np.uint32) != (self.engine == "mujoco"):
+            raise ValueError("This Data belongs to another model or engine. Use make_data(data.qpos, data.qvel).")
+
+    def _advance(self, data: Data, substeps: int) -> Data:
+        return _ENGINES[self.engine].advance(self.params, data, is_needed(), substeps)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("params", "model", "engine"):
+            raise AttributeError(name)
+        if (name := name.removeprefix("opt.")) in self.params:
+            return self.params[name]
+        mj = self.model.mj
+        value = getattr(mj, name, getattr(mj.opt, name, None))
+        if not isinstance(value, int | float | np.ndarray):
+            raise AttributeError(f"The model has no field {name!r}.{suggest(name, [*dir(mj), *dir(mj.opt)])}")
+        with jax.ensure_compile_time_eval():  # a constant, which can set the bounds of a space
+            return jnp.array(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def _compile(load: Any, source: str, name: str) -> Any:
+    if not isinstance(source, str):
+        raise TypeError(f"Expected the text of an MJCF file, got {source!r:.100}.")
+    try:
+        return load(source)
+    except ValueError as error:
+        raise ValueError(f"MuJoCo cannot load {name}: {' '.join(str(error).split())}") from None

@@ -1,0 +1,173 @@
+"""Real MuJoCo under jit: all the vmaps around a step become one threaded call of `mujoco.batch`.
+
+The call is pure. Each env's whole float64 state travels in `Data.internal`, and a `Batch` is only a workspace.
+"""
+
+import contextlib
+import functools
+import math
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..bridge.callback.transports import call_pure
+from ..checks import import_extra
+from .data import DERIVED, INPUTS, MAX_VALUE, Data, initial_fields
+from .model import Model, import_mujoco
+
+Arrays = dict[str, np.ndarray]
+_LOCK = threading.Lock()
+_STABLE = 1000  # a warning count that no reset leaves behind. Above 0, MuJoCo does not write its log file either
+
+
+def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
+    """The fields that were `given` hold NaN here, so that they count as changed whatever their values."""
+    batch = _new_batch(model, 1)
+    batch.state[0] = initial_fields(model, keyframe)[1]
+    for name in set(given) & set(INPUTS):
+        batch.bind(name)[...] = np.nan
+    return jnp.array(batch.state[0].view(np.uint32))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def advance(params: dict[str, jax.Array], data: Data, is_needed: Any, substeps: int) -> Data:
+    return _advance(params, data, is_needed, substeps)
+
+
+@advance.defjvp
+def _refuse_gradients(*_: Any) -> Any:
+    raise TypeError(
+        "MuJoCo's C engine has no gradients. Use engine='mjx', or put jax.lax.stop_gradient around what goes in."
+    )
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _advance(params: dict[str, jax.Array], data: Data, is_needed: Any, substeps: int) -> Data:
+    fields = {name: getattr(data, name) for name in (*INPUTS, *DERIVED, "internal", "diverged")}
+    fields = {name: value for name, value in fields.items() if value.size}
+    inputs = {name: value for name, value in fields.items() if name not in DERIVED} | {"needed": jnp.asarray(is_needed)}
+    results = call_pure(functools.partial(_serve, data.model, substeps), (params, inputs), fields)
+    return Data(**vars(data) | results)
+
+
+def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
+    """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there."""
+    batch_shape = outputs["time"].shape
+    size = math.prod(batch_shape)
+
+    def as_rows(array: np.ndarray) -> np.ndarray:
+        mapped, shape = array.shape[: len(batch_shape)], array.shape[len(batch_shape) :]
+        is_partly_mapped = math.prod(mapped) not in (1, size)
+        return (np.broadcast_to(array, batch_shape + shape) if is_partly_mapped else array).reshape(-1, *shape)
+
+    if not size or not arguments[1]["needed"].any():
+        for output in outputs.values():
+            output.fill(0)
+        return
+    params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
+    with _borrowed_workspace(model, size, params) as workspace, np.errstate(over="ignore", invalid="ignore"):
+        workspace.run(params, inputs, substeps, outputs)
+
+
+def _new_batch(model: Model, size: int) -> Any:
+    return import_extra("mujoco.batch", "mujoco").Batch(model.mj, size, nthread=int(size == 1))
+
+
+class _Workspace:
+    """A `mujoco.batch.Batch`. It remembers its rows' parameters, since deriving constants costs half a step."""
+
+    def __init__(self, model: Model, size: int):
+        mujoco, self._model, self._batch = import_mujoco(), model, _new_batch(model, size)
+        self._fields = {name: self._batch.bind(name) for name in (*INPUTS, *DERIVED)}
+        self._batch.state[0] = np.arange(self._batch.nstate)  # so that each field shows where it lies
+        places = {name: self._fields[name][0].ravel().astype(int) for name in INPUTS}
+        self._columns = {name: slice(place[0], place[-1] + 1) for name, place in places.items() if place.size}
+        self._stage = int(mujoco.mjtStage.mjSTAGE_ACC if model.needs_forces else mujoco.mjtStage.mjSTAGE_VEL)
+        self._instabilities = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{x}")) for x in ("QPOS", "QVEL", "QACC")]
+        self._params: Arrays = {}
+        self._last_seen: dict[str, bytes] = {}
+
+    def run(self, params: Arrays, inputs: Arrays, substeps: int, outputs: Arrays) -> None:
+        batch = self._batch
+        needed = np.broadcast_to(inputs["needed"], batch.nsim)
+        batch.state[...] = inputs["internal"].view(np.float64)
+        rounded = batch.state.astype(inputs["time"].dtype)
+        for name in inputs.keys() & INPUTS:
+            given = inputs[name].reshape(len(inputs[name]), -1)
+            # An element that still has its rounded value was not changed, and keeps its float64 one.
+            if (is_changed := rounded[:, self._columns[name]] != given).any():
+                np.copyto(batch.state[:, self._columns[name]], given, where=is_changed)
+        valid = needed & ~inputs["diverged"] & _is_bounded(batch.state) & self._set_params(params, needed)
+
+        # MuJoCo answers an instability by resetting the simulation, counters included, so only a change shows one.
+        batch.warning[:, self._instabilities, 1] = _STABLE
+        try:
+            batch.step(valid, substeps, self._stage) if substeps else batch.forward(valid, self._stage)
+        except import_extra("mujoco.batch", "mujoco").SimulationError as error:
+            if len(error.ids) == batch.nsim:
+                raise
+            valid[error.ids] = False
+        valid &= (batch.warning[:, self._instabilities, 1] == _STABLE).all(axis=1) & _is_bounded(batch.state)
+
+        rows = slice(None) if valid.all() else valid
+        outputs["diverged"][...] = needed & ~valid
+        for name, output in outputs.items():
+            if name != "diverged":
+                if rows is valid:
+                    output.fill(0)
+                    output[outputs["diverged"]] = 0 if name == "internal" else np.nan
+                source = batch.state.view(np.uint32) if name == "internal" else self._fields[name]
+                output[rows] = source.reshape(output.shape)[rows]
+
+    def mismatches(self, params: Arrays) -> int:
+        """How many numbers differ from those that this workspace last ran with."""
+        return sum(int(np.sum(params[name] != known)) for name, known in self._params.items())
+
+    def _set_params(self, params: Arrays, needed: np.ndarray) -> np.ndarray:
+        """Give the `needed` rows their parameters. Returns which rows' parameters are finite."""
+        batch, changed = self._batch, np.zeros(self._batch.nsim, bool)
+        finite = ~changed
+        for name, values in params.items():
+            if self._last_seen.get(name) == (seen := values.tobytes()):
+                continue
+            default = self._model.default(name)
+            if name not in self._params:
+                self._params[name] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
+            is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
+            differs = (values != self._params[name]).reshape(batch.nsim, -1).any(axis=1)
+            if (rows := differs & needed & is_finite).any():
+                self._params[name][rows] = np.broadcast_to(values, self._params[name].shape)[rows]
+                given = self._params[name][rows]
+                exact = np.where(given == default.astype(given.dtype), default, given)
+                batch.expand(self._model.parameters[name])[rows] = exact
+            self._last_seen[name] = seen if np.array_equal(rows, differs) else b""
+            changed, finite = changed | rows, finite & is_finite
+        if changed.any():
+            batch.set_const(changed)
+        return finite
+
+
+def _is_bounded(rows: np.ndarray) -> np.ndarray:
+    return np.einsum("ij,ij->i", rows, rows) <= MAX_VALUE**2  # one pass, and false for NaN
+
+
+@functools.lru_cache(maxsize=16)
+def _idle_workspaces(*_: Any) -> list[_Workspace]:
+    return []
+
+
+@contextlib.contextmanager
+def _borrowed_workspace(model: Model, size: int, params: Arrays) -> Iterator[_Workspace]:
+    """Devices call at the same time, so there may be several. After an error, the workspace is dropped."""
+    with _LOCK:
+        idle = _idle_workspaces(model, size, *((name, values.dtype) for name, values in params.items()))
+        if len(idle) > 1:
+            idle.sort(key=lambda workspace: -workspace.mismatches(params))
+        workspace = idle.pop() if idle else _Workspace(model, size)
+    yield workspace
+    with _LOCK:
+        idle.append(workspace)

@@ -1,0 +1,45 @@
+"""What a ManiSkill task says about its robot. See `Env.describe`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+def describe_task(env: Any, observation_shape: Any) -> dict[str, Any]:
+    description: dict[str, Any] = {"control_hz": float(env.control_freq)}
+    is_flat = not isinstance(observation_shape, dict)
+    if env.obs_mode_struct.state:
+        layout = list(_layout(env._get_obs_state_dict(env.get_info())))
+        if (sum(size for _, size in layout),) == (observation_shape if is_flat else observation_shape.get("state")):
+            description["observation"] = {"obs" if is_flat else "state": layout}
+    if robot := getattr(env.agent, "robot", None):  # a team of robots has none
+        description["joints"] = [joint.name for joint in robot.active_joints]
+        if hasattr(env.agent.controller, "action_mapping"):
+            description["action"] = _action(env.control_mode, env.agent.controller.controllers)
+    return description
+
+
+def _layout(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, int]]:
+    """In the order in which ManiSkill flattens them."""
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _layout(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, int(np.prod(np.shape(value)[1:]))
+
+
+def _action(mode: str, controllers: dict[str, Any]) -> dict[str, Any]:
+    offset, scale, parts = list[float](), list[float](), []
+    for name, controller in controllers.items():
+        size = controller.single_action_space.shape[0]
+        bounds = getattr(controller, "_original_single_action_space", None)  # only where actions are normalised
+        low, high = (bounds.low, bounds.high) if bounds else (-np.ones(size), np.ones(size))
+        offsets, scales = (high + low) / 2, (high - low) / 2
+        if type(controller).__name__ == "PDEEPoseController" and bounds:  # it scales a rotation by its lower bound
+            offsets[3:], scales[3:] = 0, controller.config.rot_lower
+        offset, scale = offset + offsets.tolist(), scale + scales.tolist()
+        joints = [joint.name for joint in controller.joints]
+        parts.append({"name": name, "size": size, "controller": type(controller).__name__, "joints": joints})
+    meaning = f"input of the {mode} controllers = offset + scale * action"
+    return {"meaning": meaning, "offset": offset, "scale": scale, "parts": parts}

@@ -1,0 +1,257 @@
+"""Wrappers that prepare a policy for a real robot: noisy sensors, late commands and smooth motion. Over any env.
+
+Before an episode's first action, each takes the previous action to be zero.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import spaces
+from ..checks import check_count, is_traced, suggest
+from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
+from ..keys import fast_key, split
+from ..spaces import Box, Dict, Space
+from ..struct import Struct, select, set_fields, static
+
+_LAST_ACTION = "last_action"
+# The groups that an actor and a critic read by default. They would not see a part beside these.
+_GROUPS = (("policy", "critic"), ("state", "privileged_state"))
+
+
+class HardwareState(Struct):
+    inner: Any
+    own: Any
+
+
+class _Stateful(Wrapper):
+    _keeps = DESCRIBES_VALUES
+
+    def inner_state(self, state: HardwareState) -> Any:
+        return state.inner
+
+    def _restarted(self, timestep: TimeStep) -> Any:
+        return timestep.done & self.auto_resets
+
+    def _own_key(self, key: jax.Array) -> jax.Array:
+        """The env keeps `key`, so it plays the episodes that it would unwrapped. Each layer gets its own stream."""
+        return jax.random.fold_in(key, 2**30 + _depth(self))
+
+
+def _depth(env: Env) -> int:
+    return 1 + _depth(env.env) if isinstance(env, Wrapper) else 0
+
+
+def _is_float(space: Space) -> bool:
+    return isinstance(space, Box) and jnp.issubdtype(space.dtype, jnp.floating)
+
+
+def _checked_amount(name: str, value: Any) -> Any:
+    if is_traced(value):
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind not in "iuf" or not np.all((array >= 0) & np.isfinite(array)):
+        raise ValueError(f"{name} is {value!r}, but must be a finite number of at least 0.")
+    return array.astype(np.float32) if array.ndim else float(array)
+
+
+class ObservationNoise(_Stateful):
+    """Add Gaussian noise of deviation `std` to the observation's float parts, which then have no bounds.
+
+    `std` is a number or an array. For a Dict it may also be a dict that names the noisy parts, such as
+    `{"policy": 0.01}`, so that a critic's stay exact.
+    """
+
+    std: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_amount = lambda node: not isinstance(node, Mapping)  # noqa: E731
+        set_fields(self, std=jax.tree.map(lambda std: _checked_amount("std", std), self.std, is_leaf=is_amount))
+        if all(std is None for std in self._deviations()):
+            raise ValueError(f"ObservationNoise needs float observations, but got {self.env.observation_space}.")
+
+    def _deviations(self) -> list[Any]:
+        """Each part's, or None if it stays exact."""
+
+        def of(parts: Any, std: Any, name: Any = "obs") -> list[Any]:
+            if isinstance(std, Mapping):
+                known = list(parts) if isinstance(parts, dict) else []
+                if unknown := [str(key) for key in std if key not in known]:
+                    close = suggest(unknown[0], map(str, known))
+                    raise ValueError(f"std names {unknown[0]!r}, but the observation's parts are {known}.{close}")
+            if isinstance(parts, dict | tuple):
+                children = sorted(parts.items()) if isinstance(parts, dict) else enumerate(parts)
+                pick = std.get if isinstance(std, Mapping) else lambda _: std
+                return [one for key, part in children for one in of(part, pick(key), key)]
+            if std is None or not _is_float(parts) or name == "action_mask":
+                return [None]
+            if np.shape(std) != parts.shape[len(parts.shape) - np.ndim(std) :]:
+                raise ValueError(f"std has shape {np.shape(std)}, but {name} has shape {parts.shape}.")
+            return [std]
+
+        return of(self.env.observation_space.tree(), self.std)
+
+    @property
+    def observation_space(self) -> Space:
+        deviations = iter(self._deviations())
+        return self.env.observation_space.map(lambda x: x if next(deviations) is None else spaces.unbounded_like(x))
+
+    def _noisy(self, obs: Any, key: jax.Array) -> Any:
+        leaves, structure = jax.tree.flatten(obs)
+        for index, std in enumerate(self._deviations()):
+            if std is not None:
+                noise = jax.random.normal(jax.random.fold_in(fast_key(key), index), leaves[index].shape, jnp.float32)
+                leaves[index] = leaves[index] + (jnp.broadcast_to(std, noise.shape) * noise).astype(leaves[index].dtype)
+        return jax.tree.unflatten(structure, leaves)
+
+    def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        next_key, noise_key = split(self._own_key(key))
+        obs = self._noisy(timestep.obs, noise_key)
+        return HardwareState(inner, next_key), timestep.replace(obs=obs, final_obs=obs)
+
+    def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, action)
+        next_key, final_key, start_key = split(state.own, 3)
+        obs = final_obs = self._noisy(timestep.final_obs, final_key)
+        if self.auto_resets:
+            obs = select(timestep.done, self._noisy(timestep.obs, start_key), final_obs)
+        return HardwareState(inner, next_key), timestep.replace(obs=obs, final_obs=final_obs)
+
+
+class DelayState(Struct):
+    actions: Any  # newest first
+    delay: jax.Array
+    key: jax.Array
+
+
+class ActionDelay(_Stateful):
+    """Apply each action some steps late. Every episode draws its delay, from `min_steps` to `max_steps` inclusive.
+
+    Until an episode's first action arrives, the env gets zeros, or the nearest action that its space allows.
+    """
+
+    min_steps: int = static()
+    max_steps: int | None = static(default=None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        least = check_count("min_steps", self.min_steps, least=0, most=4096)
+        most = least if self.max_steps is None else check_count("max_steps", self.max_steps, least=least, most=4096)
+        set_fields(self, min_steps=least, max_steps=most)
+
+    def _fresh(self, key: jax.Array) -> DelayState:
+        assert self.max_steps is not None
+        length, (next_key, delay_key) = self.max_steps + 1, split(key)
+        idle = jax.tree.map(lambda part: jnp.clip(0, part.low, part.high), self.action_space.tree())
+        actions = jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), _as_action(self, idle))
+        return DelayState(actions, spaces.Discrete(length - self.min_steps, self.min_steps).sample(delay_key), next_key)
+
+    def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        return HardwareState(inner, self._fresh(self._own_key(key))), timestep
+
+    def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
+        own, action = state.own, _as_action(self, action)
+        own = own.replace(
+            actions=jax.tree.map(lambda new, old: jnp.concatenate([new[None], old[:-1]]), action, own.actions)
+        )
+        inner, timestep = self.env.step(state.inner, jax.tree.map(lambda actions: actions[own.delay], own.actions))
+        return HardwareState(inner, select(self._restarted(timestep), self._fresh(own.key), own)), timestep
+
+
+def _as_action(env: Env, action: Any) -> Any:
+    return TimeStep.of(env.action_space.cast(action, "action")).obs  # without weak types, which a scan cannot carry
+
+
+def _no_action(env: Env) -> jax.Array:
+    space = env.action_space
+    return jnp.zeros_like(jax.eval_shape(lambda: space.flatten(space.sample(jax.random.key(0)))))
+
+
+class LastAction(Wrapper):
+    """Show the action that led to each observation, as a float32 vector in which choices are one-hot.
+
+    It is appended to an observation that is a vector, or to the groups `policy` and `critic`, or `state` and
+    `privileged_state`. Any other Dict gains the part `last_action`, and anything else becomes the part `observation`.
+    """
+
+    _keeps = DESCRIBES_VALUES
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(space := self.env.observation_space, Dict) and _LAST_ACTION in space.spaces:
+            raise ValueError(f"This observation already has a part {_LAST_ACTION}. Leave LastAction out.")
+
+    def _joined(self, obs: Any, action: Any, append: Any) -> Any:
+        """The rule above, for values, spaces and layouts alike."""
+        parts = self.env.observation_space.tree()
+        is_vector = lambda part: _is_float(part) and len(part.shape) == 1  # noqa: E731
+        if not isinstance(parts, dict):
+            return append(obs, action) if is_vector(parts) else {"observation": obs, _LAST_ACTION: action}
+        for actor, critic in _GROUPS:
+            names = [name for name in (actor, critic) if name in parts]
+            if actor in parts and (actor == "policy" or critic in parts) and all(is_vector(parts[x]) for x in names):
+                return obs | {name: append(obs[name], action) for name in names if name in obs}
+        return obs | {_LAST_ACTION: action}
+
+    def _with(self, obs: Any, action: jax.Array) -> Any:
+        return self._joined(obs, action, lambda vector, action: jnp.concatenate([vector, action.astype(vector.dtype)]))
+
+    @property
+    def observation_space(self) -> Space:
+        def append(vector: Box, action: Box) -> Box:
+            low, high = ([getattr(box, bound) for box in (vector, action)] for bound in ("low", "high"))
+            join = jnp.concatenate if is_traced(low, high) else np.concatenate
+            return Box(join(low), join(high), dtype=vector.dtype)
+
+        action = Box(-np.inf, np.inf, _no_action(self).shape)
+        return spaces.from_tree(self._joined(self.env.observation_space.tree(), action, append))
+
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        state, timestep = self.env.reset(key)
+        obs = self._with(timestep.obs, _no_action(self))
+        return state, timestep.replace(obs=obs, final_obs=obs)
+
+    def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
+        state, timestep = self.env.step(state, action)
+        vector = self.action_space.flatten(action)
+        obs = self._with(timestep.obs, jnp.where(timestep.done & self.auto_resets, 0, vector))
+        return state, timestep.replace(obs=obs, final_obs=self._with(timestep.final_obs, vector))
+
+    def describe(self) -> dict[str, Any]:
+        description, action = super().describe(), [(_LAST_ACTION, len(_no_action(self)))]
+        if layout := description.pop("observation", None):
+            is_dict = isinstance(self.env.observation_space, Dict)
+            layout = self._joined(layout if is_dict else layout.get("obs", []), action, lambda old, new: [*old, *new])
+            description["observation"] = layout if isinstance(layout, dict) else {"obs": layout}
+        return description
+
+
+class ActionRatePenalty(_Stateful):
+    """Subtract from the reward `weight` times the squared distance between each action and the one before."""
+
+    weight: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        set_fields(self, weight=_checked_amount("weight", self.weight))
+        if not all(map(_is_float, jax.tree.leaves(self.action_space.tree()))):
+            raise ValueError(f"ActionRatePenalty needs continuous actions, but this env takes {self.action_space}.")
+        if np.shape(self.weight) not in ((), (size := _no_action(self).shape)):
+            raise ValueError(f"weight has shape {np.shape(self.weight)}, but must be a number or have shape {size}.")
+
+    def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
+        inner, timestep = self.env.reset(key)
+        return HardwareState(inner, _no_action(self)), timestep
+
+    def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
+        inner, timestep = self.env.step(state.inner, action)
+        vector = self.action_space.flatten(action)
+        penalty = jnp.sum(self.weight * jnp.square(vector - state.own)).astype(timestep.reward.dtype)
+        previous = jnp.where(self._restarted(timestep), 0, vector)
+        return HardwareState(inner, previous), timestep.replace(reward=timestep.reward - penalty)

@@ -1,0 +1,285 @@
+"""`fenv.physics.MuJoCo` against MuJoCo's own `mj_step`."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import mujoco
+import mujoco.batch
+import numpy as np
+import pytest
+from agent_toys import QUIET, SMALL
+from hypothesis import given
+from hypothesis import strategies as st
+from toys import KEY, count_compilations, keys, looping, rollout
+
+import fenv
+from fenv.physics import MuJoCo
+from fenv.spaces import Box
+from fenv.wrappers import RandomizePhysics
+from fenv_agents import fit, sweep
+
+pytestmark = pytest.mark.simulator("mujoco")
+
+# A box that drops onto the floor, where a paddle with a slow motor hits it.
+XML = """
+<mujoco>
+  <option timestep="0.005"/>
+  <worldbody>
+    <geom name="floor" type="plane" size="2 2 0.1"/>
+    <body name="box" pos="0.21 0.07 0.07">
+      <freejoint name="free"/>
+      <geom type="box" size="0.05 0.05 0.05" mass="0.3"/>
+      <site name="skin" type="box" size="0.06 0.06 0.06"/>
+    </body>
+    <body name="paddle" pos="0 0 0.05">
+      <joint name="hinge" axis="0 0 1" damping="0.01"/>
+      <geom type="capsule" fromto="0 0 0 0.3 0 0" size="0.015"/>
+      <site name="tip" pos="0.3 0 0"/>
+    </body>
+  </worldbody>
+  <actuator><general name="motor" joint="hinge" dyntype="filter" dynprm="0.05"/></actuator>
+  <sensor><touch name="touch" site="skin"/><framelinvel name="speed" objtype="site" objname="tip"/></sensor>
+  <keyframe><key name="high" qpos="0.1 0.2 0.7 1 0 0 0 0.3"/></keyframe>
+</mujoco>
+"""
+SLIDER = """
+<mujoco>
+  <option timestep="0.01"/>
+  <worldbody>
+    <body name="cart"><joint name="x" type="slide" axis="1 0 0"/><geom size="0.1" mass="2"/><site name="s"/></body>
+  </worldbody>
+  <actuator><motor name="push" joint="x"/></actuator>
+  <sensor><accelerometer name="felt" site="s"/></sensor>
+</mujoco>
+"""
+FIELDS = ("time", "qpos", "qvel", "act", "sensordata", "xpos", "xquat", "xmat", "site_xpos", "subtree_com")
+
+
+@pytest.fixture(scope="module")
+def physics():
+    return MuJoCo.from_xml_string(XML, engine="mujoco")
+
+
+@jax.jit
+def play(physics, controls):
+    return jax.lax.scan(lambda data, ctrl: (physics.step(data, ctrl, 3),) * 2, physics.make_data(), controls)[1]
+
+
+step = jax.jit(MuJoCo.step, static_argnums=3)
+
+
+def by_mj_step(model, controls):
+    data, history = mujoco.MjData(model), []
+    for ctrl in np.asarray(controls):
+        data.ctrl = ctrl
+        mujoco.mj_step(model, data, 3)
+        mujoco.mj_forward(model, current := copy.copy(data))
+        history.append({name: np.array(getattr(current, name)) for name in FIELDS})
+    return {name: np.stack([one[name] for one in history]) for name in FIELDS}
+
+
+def assert_same_bits(data, expected):
+    for name, values in expected.items():
+        ours = np.asarray(getattr(data, name))
+        np.testing.assert_array_equal(ours, values.astype(ours.dtype).reshape(ours.shape), name)
+
+
+def controls(*batch, seed=0):
+    return np.random.default_rng(seed).uniform(-0.5, 2, (*batch, 60, 1)).astype(np.float32)
+
+
+def test_it_matches_mj_step_bit_for_bit_through_contacts_and_actuator_state(x64):
+    data = play(MuJoCo.from_xml_string(XML, "mujoco"), controls())
+    assert data.qpos.dtype == (np.float64 if x64 else np.float32)
+    assert_same_bits(data, by_mj_step(mujoco.MjModel.from_xml_string(XML), controls()))
+    assert data.sensor("touch").max() > 2 and abs(data.qpos[-1, 1] - 0.07) > 0.05 and np.ptp(data.act) > 0.5
+
+
+@pytest.mark.parametrize("on_copies", [False, True], ids=["buffers", "as_from_a_gpu"])
+def test_nested_vmaps_are_one_call_and_each_env_has_its_own_parameters(physics, on_copies, monkeypatch):
+    calls, step = [], mujoco.batch.Batch.step
+    monkeypatch.setattr(mujoco.batch.Batch, "step", lambda self, *args: (calls.append(self.nsim), step(self, *args)))
+    if on_copies:
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda inputs, cpu, default: default(inputs))
+        jax.clear_caches()
+
+    def heavier(mass):
+        changed = physics.replace(body_mass=physics.body_mass.at[physics.body_id("box")].set(mass))
+        return jax.vmap(play, (None, 0))(changed, controls(3))
+
+    data = jax.block_until_ready(jax.vmap(heavier)(jnp.array([0.5, 4.0])))
+    assert calls == [6] * 60
+    for row, mass in enumerate([0.5, 4.0]):
+        model = mujoco.MjModel.from_xml_string(XML)
+        model.body("box").mass = mass
+        mujoco.mj_setConst(model, mujoco.MjData(model))
+        assert_same_bits(jax.tree.map(lambda x: x[row, 2], data), by_mj_step(model, controls(3)[2]))  # noqa: B023
+
+
+@given(st.lists(st.tuples(st.integers(0, 58), st.sampled_from([-9.81, -1.6])), min_size=2, max_size=4))
+def test_any_old_state_steps_again_to_the_same_bits_whatever_ran_between(physics, visits):
+    for index, gravity in visits:
+        world = physics.replace(gravity=[0, 0, gravity])
+        history = jax.device_get(play(world, controls()))
+        play(physics.replace(body_mass=2 * physics.body_mass), controls(seed=1))
+        again = step(world, jax.tree.map(lambda x: x[index], history), controls()[index + 1], 3)  # noqa: B023
+        np.testing.assert_array_equal(again.internal, history.internal[index + 1])
+
+
+def test_a_changed_element_counts_and_the_others_keep_their_float64(physics):
+    model, data = mujoco.MjModel.from_xml_string(XML), physics.step(physics.make_data(keyframe="high"), [1.0], 7)
+    mujoco.mj_resetDataKeyframe(model, reference := mujoco.MjData(model), 0)
+    reference.ctrl = 1
+    mujoco.mj_step(model, reference, 7)
+    reference.qvel[0], reference.xfrc_applied[1, 2] = 0.5, 2
+    mujoco.mj_step(model, reference, 7)
+    data = data.replace(qvel=data.qvel.at[0].set(0.5), xfrc_applied=data.xfrc_applied.at[1, 2].set(2))
+    state = np.asarray(physics.step(data, substeps=7).internal).view(np.float64)
+    np.testing.assert_array_equal(state[1:16], [*reference.qpos, *reference.qvel])
+
+
+def test_things_are_found_by_name_and_derived_fields_are_current_from_the_start(physics):
+    data = physics.make_data(qpos=[1, 2, 3, 1, 0, 0, 0, np.pi / 2], qvel=[0, 0, 0, 0, 0, 0, 2])
+    np.testing.assert_allclose(data.site("tip").xpos, [0, 0.3, 0.05], atol=1e-6)
+    np.testing.assert_allclose(data.sensor("speed"), [-0.6, 0, 0], atol=1e-6)
+    np.testing.assert_allclose(data.body("paddle").xmat[:, 0], [0, 1, 0], atol=1e-6)
+    assert (data.joint("hinge").qvel.tolist(), data.joint("free").qpos.tolist()) == ([2], [1, 2, 3, 1, 0, 0, 0])
+    assert (physics.site_id("tip"), physics.nu, physics.timestep) == (1, 1, 0.005)
+    moved = physics.forward(data.replace(qpos=data.qpos.at[2].set(5)))
+    assert (moved.body("box").xpos.tolist(), moved.time) == ([1, 2, 5], 0)
+
+
+def test_a_reloaded_model_or_new_parameters_compile_nothing(physics):
+    play(physics, controls())
+    others = MuJoCo.from_xml_string(XML, "mujoco"), physics.replace(body_mass=[0, 1, 2], **{"opt.gravity": np.zeros(3)})
+    with count_compilations() as compiled:
+        results = [play(other, controls()) for other in others]
+    assert not compiled
+    np.testing.assert_allclose(results[1].qpos[0, 2], 0.07)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda p: MuJoCo.from_xml_path("absent.xml"), "no file .*absent.xml"),
+        (lambda p: MuJoCo.from_xml_string("<mujoco><wordbody/></mujoco>"), "cannot load .*wordbody"),
+        (lambda p: MuJoCo.from_xml_string("<mujoco><option><flag sleep='enable'/></option></mujoco>"), "sleep"),
+        (lambda p: MuJoCo.from_model("arm.xml"), "from_xml_path"),
+        (lambda p: p.replace(engine="bullet"), "'mujoco' or 'mjx'"),
+        (lambda p: p.make_data().site("tipp"), "no site 'tipp'. Did you mean 'tip'"),
+        (lambda p: p.make_data(keyframe="low"), r"It has \['high'\]"),
+        (lambda p: p.make_data(qpos=[0, 0]), r"qpos has shape \(2,\), but this model's is \(8,\)"),
+        (lambda p: p.step(p.make_data(), jnp.zeros((4, 1))), r"ctrl has shape \(4, 1\).*vmap"),
+        (lambda p: p.step(p.make_data(), substeps=0), "substeps is 0"),
+        (lambda p: p.step(play(p, controls())), "is a batch"),
+        (lambda p: p.step(MuJoCo.from_xml_string(SLIDER).make_data()), "another model"),
+        (lambda p: p.make_data().replace(xpos=0), "xpos cannot be set"),
+        (lambda p: p.replace(body_mas=1), "Did you mean 'body_mass'"),
+        (lambda p: p.replace(body_mass=1), r"this model's is \(3,\)"),
+        (lambda p: p.replace(geom_size=p.geom_size), "Edit the MJCF"),
+        (lambda p: jax.grad(lambda u: p.step(p.make_data(), u).qpos[7])(jnp.ones(1)), "engine='mjx'"),
+    ],
+)
+def test_mistakes_are_named(physics, mistake, message):
+    with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
+        mistake(physics)
+
+
+class Cart(fenv.Env):
+    """It observes its velocity, and starts at rest."""
+
+    physics: MuJoCo
+    explodes_above: float = np.inf
+
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Box(-np.inf, np.inf, (1,))
+
+    def reset(self, key):
+        data = self.physics.make_data(qpos=jax.random.uniform(key, (1,)))
+        return data, fenv.TimeStep.of(data.qvel)
+
+    def step(self, data, action):
+        data = self.physics.step(data, jnp.where(data.qpos > self.explodes_above, 9e9, action), 500)
+        return data, fenv.TimeStep.of(data.qvel, data.qvel[0])
+
+
+def cart(engine="mujoco", **fields):
+    return Cart(MuJoCo.from_xml_string(SLIDER, engine), **fields)
+
+
+PUSH = fenv.as_policy(lambda key, obs: jnp.ones(1))
+
+
+@pytest.mark.parametrize("engine", ["mujoco", "mjx"])
+class TestBothEngines:
+    def test_randomised_masses_act_and_are_drawn_for_each_episode(self, engine):
+        env = RandomizePhysics(looping(cart(engine), 2), {"body_mass": ([0, 1], [0, 4])})
+        steps = rollout(env, PUSH, KEY, num_envs=3, num_steps=4)
+        mass = steps.info["physics"]["body_mass"][..., 1]
+        assert len(np.unique(mass)) == 6
+        np.testing.assert_allclose(steps.final_obs[..., 0] * mass, np.tile([[5], [10]], (2, 3)), rtol=1e-4)
+
+    def test_a_diverged_env_ends_its_own_episode_and_the_others_go_on(self, engine):
+        env = looping(cart(engine))
+        step, state = jax.jit(jax.vmap(env.step)), jax.jit(jax.vmap(env.reset))(keys(3))[0]
+        for count, bad in enumerate([9e9, 9e9, np.nan], 1):
+            state, ts = step(state, jnp.array([[1], [bad], [1]]))
+            assert (ts.truncated.tolist(), ts.terminated.any()) == ([False, True, False], False)
+            speed, observed = 2.5 * count, [ts.final_obs[:, 0], ts.obs[:, 0]]
+            np.testing.assert_allclose(observed, [[speed, np.nan, speed], [speed, 0, speed]], rtol=1e-4)
+        np.testing.assert_allclose(step(state, jnp.ones((3, 1)))[1].obs[:, 0], [10, 2.5, 10], rtol=1e-4)
+
+    def test_force_sensors_are_current(self, engine):
+        physics = cart(engine).physics
+        np.testing.assert_allclose(physics.step(physics.make_data(), [3.0]).sensor("felt")[0], 1.5, rtol=1e-5)
+
+
+def test_mjx_has_gradients():
+    physics = cart("mjx").physics
+    gradient = jax.jit(jax.grad(lambda ctrl: physics.step(physics.make_data(), ctrl, 10).qvel[0]))(jnp.ones(1))
+    np.testing.assert_allclose(gradient, [0.1 / 2], rtol=1e-5)
+
+
+def test_auto_reset_computes_only_the_starts_that_it_uses(monkeypatch):
+    rows, forward = [], mujoco.batch.Batch.forward
+    spy = lambda self, ids, stage: (rows.append(int(ids.sum())), forward(self, ids, stage))  # noqa: E731
+    monkeypatch.setattr(mujoco.batch.Batch, "forward", spy)
+    steps = rollout(looping(cart(), 9).staggered(), PUSH, KEY, num_envs=3, num_steps=12)
+    ends = np.asarray(steps.done).sum(axis=1)
+    assert rows == [3, *ends[ends > 0]] and 0 in ends and 1 in ends
+
+
+def test_a_reset_with_a_jit_of_its_own_is_still_right():
+    class Jitted(Cart):
+        @jax.jit
+        def reset(self, key):
+            data = self.physics.make_data(qvel=jnp.ones(1))
+            return data, fenv.TimeStep.of(data.qvel)
+
+    steps = rollout(looping(Jitted(cart().physics), 2), PUSH, KEY, num_envs=2, num_steps=5)
+    np.testing.assert_allclose(steps.obs[:, 0, 0], [1, 3.5, 1, 3.5, 1], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_training_counts_diverged_steps_and_goes_on(tmp_path):
+    rows, agent = [], SMALL.replace(num_envs=8, num_steps=4, total_steps=128)
+    with pytest.warns(UserWarning, match="nonfinite_steps"):
+        fit(agent, looping(cart(explodes_above=0.8), 1), tmp_path / "run", callback=rows.append, **QUIET)
+    assert all(row["nonfinite_steps"] + row["episodes"] == 32 for row in rows)
+    assert 10 < sum(row["nonfinite_steps"] for row in rows) < 45  # a fifth of 128
+
+
+@pytest.mark.slow
+def test_a_sweep_varies_the_models_parameters():
+    agent = SMALL.replace(num_envs=2, num_steps=4, total_steps=8, learning_rate=0, initial_log_std=-20)
+    space = {"env.gravity": [np.array([-1.0, 0, 0]), np.array([2.0, 0, 0])]}
+    result = sweep(agent, looping(cart(), 1), space, **QUIET)
+    np.testing.assert_allclose(result.scores[:, 0], [-5, 10], atol=0.1)
+
+
+def test_mjx_lowers_for_cuda_with_no_call_to_the_host():
+    physics = cart("mjx").physics
+    step = jax.jit(jax.vmap(lambda ctrl: physics.step(physics.make_data(), ctrl).qpos))
+    text = step.trace(jnp.ones((4, 1))).lower(lowering_platforms=("cuda",)).as_text()
+    assert "stablehlo.while" in text and "callback" not in text

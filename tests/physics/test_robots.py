@@ -1,0 +1,83 @@
+"""The arm and Go1. benchmarks/robots.py trains both in full, and checks and trains the arm on MJX too."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from paths import ROOT
+from toys import KEY, random_policy, rollout
+
+import fenv
+from fenv_agents import fit, preset
+from fenv_agents.cli import main
+
+pytestmark = pytest.mark.simulator("mujoco")
+needs_go1 = pytest.mark.simulator("envpool_assets_mujoco_large")
+
+
+def test_the_arm_keeps_the_contract_and_learns(tmp_path):
+    env = fenv.make("mujoco/ArmReach")
+    fenv.check_env(env, num_steps=64)
+    agent = preset("mujoco/ArmReach")[0].replace(total_steps=60_000)
+    summary = fit(agent, env, tmp_path / "run", eval_episodes=32, progress=False).summary
+    assert summary["success_at_end"] > 0.8
+
+
+def test_the_arm_moves_alike_on_both_engines_and_is_drawn():
+    envs = [fenv.make("mujoco/ArmReach", engine=engine) for engine in ("mujoco", "mjx")]
+    policy = random_policy(envs[0])
+    one, other = (rollout(env, policy, KEY, num_envs=2, num_steps=8) for env in envs)
+    np.testing.assert_allclose(one.final_obs, other.final_obs, atol=1e-4)
+    red, green, blue = np.asarray(envs[0].render(envs[0].reset(KEY)[0]), int).transpose(2, 0, 1)
+    assert (red > blue + 80).sum() > 300 and (green > red + 40).sum() > 30  # the orange arm and the green target
+
+
+@needs_go1
+def test_go1_keeps_the_contract():
+    fenv.check_env(fenv.make("mujoco/Go1Walk", max_episode_steps=12), num_steps=32)
+
+
+@needs_go1
+def test_go1_stands_when_idle_and_is_pushed_and_randomised():
+    idle = fenv.as_policy(lambda key, obs: jnp.zeros(12))
+    env = fenv.make("mujoco/Go1Walk", seconds_per_push=0.2)
+    still, pushed = (rollout(env.replace(max_push=x), idle, KEY, num_envs=4, num_steps=60) for x in (0, 0.5))
+    assert not still.done.any() and np.all(np.abs(still.obs["critic"][-1, :, 42] - 0.26) < 0.03)
+    speeds = [np.linalg.norm(steps.obs["critic"][40:, :, :2], axis=-1).max() for steps in (still, pushed)]
+    assert speeds[0] < 0.1 < 0.2 < speeds[1]
+    drawn = jax.tree.map(lambda x: x[0], still.info["physics"])
+    assert len(np.unique(drawn["body_mass"][:, 1])) == len(np.unique(drawn["geom_friction"][:, 0, 0])) == 4
+
+
+@needs_go1
+@pytest.mark.simulator("jax2onnx")
+def test_go1s_export_drives_a_plain_mujoco_loop(tmp_path, capsys):
+    """The example must build the very observation that the task does, from the export's metadata alone."""
+    agent = preset("mujoco/Go1Walk")[0].replace(total_steps=16, num_envs=2, num_steps=8, num_minibatches=1)
+    options = {"action_scale": 0.4, "max_episode_steps": 5}
+    fit(agent, "mujoco/Go1Walk", tmp_path / "run", env_options=options, eval_episodes=2, progress=False)
+    main(["export", str(tmp_path / "run")])
+    about = json.loads(capsys.readouterr().out)
+    assert (about["env_id"], about["env_options"], about["control_hz"]) == ("mujoco/Go1Walk", options, 50)
+    assert (about["joints"][1:3], about["action"]["scale"][0]) == (["FR_hip_joint", "FR_thigh_joint"], 0.4)
+    assert list(about["observation"]) == ["policy"] and about["observation"]["policy"][-1] == ["last_action", 12]
+
+    script = f"""
+import json, runpy, sys, onnxruntime
+seen, run = [], onnxruntime.InferenceSession.run
+onnxruntime.InferenceSession.run = lambda *args: (seen.append(args[2]["policy"][0].tolist()), run(*args))[1]
+runpy.run_path({str(ROOT / "examples" / "go1_onnx.py")!r})["walk"]({about["path"]!r}, [0.5, 0, 0.2], 0.2)
+assert not {{"jax", "fenv"}} & set(sys.modules)
+print(json.dumps(seen))"""
+    seen = np.array(json.loads(subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout))
+
+    from fenv.physics.tasks import go1
+
+    task = go1.Go1Walk(action_scale=0.4, max_push=0, seconds_per_command=1e9)
+    state = go1.State(task.physics.make_data(keyframe="home"), jnp.array([0.5, 0, 0.2]), KEY, 0)
+    steps = jax.lax.scan(task.step, state, jnp.array(seen[1:, -12:]))[1]
+    np.testing.assert_allclose(steps.obs["policy"], seen[1:, :-12], atol=2e-3)
