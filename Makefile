@@ -19,7 +19,7 @@ INSTALL := bash scripts/pip-install.sh
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test test-all lint install vulkan old-gym isaac bench
+.PHONY: train test test-all lint docs install vulkan old-gym isaac bench
 .PHONY: test-isaac test-gpu test-jax-versions test-install test-extras
 
 train: .venv/$(or $(CUDA),core).stamp
@@ -40,6 +40,10 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The site is build/docs/index.html.
+docs: .venv/docs.stamp
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs
 
 install: .venv/dev.stamp
 
@@ -94,11 +98,15 @@ $(UV): | .venv-uv/bin/python
 	$(INSTALL) .venv --editable ".[test]"
 	touch $@ .venv/core.stamp
 
+.venv/docs.stamp: pyproject.toml | $(BIN)/python $(UV)
+	$(INSTALL) .venv --editable ".[docs]"
+	touch $@ .venv/core.stamp
+
 # CUDA is resolved with the rest, since an extra may hold JAX back and the plugin must follow.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python $(UV)
 	$(BIN)/python $(PIP) "$(TORCH)"
 	$(INSTALL) .venv "$(TORCH)" --editable ".[dev$(CUDA:%=,%)]"
-	touch $@ .venv/core.stamp .venv/test.stamp
+	touch $@ .venv/core.stamp .venv/test.stamp .venv/docs.stamp
 
 .venv-isaac/stamp: pyproject.toml | .venv-isaac/bin/python $(UV)
 	.venv-isaac/bin/python $(PIP) "$(TORCH)"

@@ -189,7 +189,11 @@ class Env(Struct, abc.ABC):
 
 
 class Wrapper(Env):
-    """An env around another. It passes on whatever a subclass does not override."""
+    """An env around another. It passes on whatever a subclass does not override.
+
+    A wrapper with state of its own overrides `inner_state`. Over an env that `auto_resets`, it restarts that state
+    where `timestep.done` is. One that changes observations changes both `obs` and `final_obs`.
+    """
 
     env: Env
     _keeps: ClassVar[tuple[str, ...]] = ()  # those of DESCRIBES_VALUES that stay true through this wrapper

@@ -78,6 +78,8 @@ def fast_key(key: jax.Array) -> jax.Array:
     """A key for `jax.random` in place of the single `key`, whose draws are several times cheaper on a CPU.
 
     Draw from it or split it, but keep ordinary keys in a state: other libraries cannot store this kind.
+
+    It works with every `jax.random` function but `poisson`, and gives other numbers than `key` would.
     """
     words = jax.random.key_data(key)
     if words.shape[-1] != 2:

@@ -199,6 +199,11 @@ def from_gymnasium(
 ) -> Env:
     """Bridge a Python env with Gymnasium's interface.
 
+    Env `i` is seeded with `fenv.bridge.seed_from_key(keys[i])` on `reset`, and its own generator goes on from there. An
+    env that draws from the global generator of NumPy, Python or torch gets a private stream of it. `MultiBinary`
+    becomes `MultiDiscrete`. With a mask, an observation that is no Dict becomes the part `observation`. `info` is zeros
+    after `reset`.
+
     Args:
         source: A function or class that builds one env, or an existing `VectorEnv`.
         num_envs: The batch: by default a `VectorEnv`'s own, or 1.
@@ -214,6 +219,9 @@ def from_gymnasium(
 
 def from_isaaclab(env: Any, *, log_keys: Any = (), main_thread: bool = False, **options: Any) -> Env:
     """Bridge an Isaac Lab env that is already built. It is closed with the result; Kit is left running.
+
+    The task's own time limit still applies beside `max_episode_steps`. Gymnasium wrappers that could change
+    observations are refused, so pass `env.unwrapped`.
 
     Args:
         env: A Direct or manager-based env, as `gymnasium.make` returns it.

@@ -62,6 +62,9 @@ def record(
 ) -> Video:
     """Play episodes side by side, and stream them to an .mp4 or .gif file as a grid.
 
+    There may be 256 tiles, and 4,096 pixels in a row of them. A dimmed tile keeps the picture from before the last
+    action, since the env has restarted by then. An existing file is replaced only by a whole new one.
+
     Args:
         num_episodes: The number of tiles: 16, or a simulator's `num_envs` if that is fewer.
         tile_size: The longer side of a tile, in pixels.

@@ -1,10 +1,10 @@
-"""Execute the notebooks at full size, and store their outputs in place.
+"""Execute the notebooks at their full budgets, and store their outputs in place.
 
 python scripts/run-notebooks.py [NOTEBOOK ...]
 """
 
 import argparse
-import os
+import re
 import tempfile
 import time
 from pathlib import Path
@@ -23,13 +23,13 @@ def refresh(path: Path) -> None:
     """A notebook that fails is left as it was."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
-        NotebookClient(notebook, kernel_name="python3", coalesce_streams=True).execute(cwd=folder)
+        NotebookClient(notebook, kernel_name="python3", coalesce_streams=True, record_timing=False).execute(cwd=folder)
     notebook.metadata = nbformat.from_dict(METADATA)
-    for cell in notebook.cells:
-        cell.metadata = {}
-        for output in cell.get("outputs", []):
-            if "text/html" in output.get("data", {}):
-                output.data.pop("text/plain", None)  # a video's holds its absolute path
+    for output in (output for cell in notebook.cells for output in cell.get("outputs", [])):
+        if "text/html" in output.get("data", {}):
+            output.data.pop("text/plain", None)  # a video's holds its absolute path
+        if "text" in output:
+            output.text = re.sub(r"[^\n]*\r(?!\n)", "", output.text)  # all but a progress bar's last state
     nbformat.write(notebook, path)
 
 
@@ -39,7 +39,6 @@ def main() -> None:
     paths = parser.parse_args().notebooks or sorted(NOTEBOOKS.glob("*.ipynb"))
     if missing := [str(path) for path in paths if not path.is_file()]:
         parser.error(f"no such notebook: {', '.join(missing)}")
-    os.environ.pop("FENV_QUICK", None)
     for path in paths:
         started = time.monotonic()
         refresh(path)

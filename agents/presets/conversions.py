@@ -1,4 +1,4 @@
-"""Other trainers' PPO configs, given as nested dicts, in fenv's terms. docs/presets.md has the table."""
+"""Other trainers' PPO configs, given as nested dicts, in fenv's terms. docs/training.md has the table."""
 
 import math
 from typing import Any

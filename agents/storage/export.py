@@ -40,6 +40,9 @@ def export_onnx(
 ) -> dict[str, Any]:
     """Write a deterministic policy, from raw observations to env-ready actions.
 
+    Inputs and outputs are in the order of their sorted keys, and 64-bit spaces become 32-bit. The check runs 1,000
+    random observations, or 32 with images. Numbers must agree to 1e-4 of their size, and all but 0.2% of the choices.
+
     Args:
         policy: A policy, or a run folder, which gives the other two arguments as well.
         path: An .onnx file.

@@ -159,7 +159,7 @@ def _trainer(stack: contextlib.ExitStack, agent: Agent, env: Any, options: dict,
     if mesh and per_simulator and jax.local_device_count() > 1:
         raise ValueError(
             f"This process has {jax.local_device_count()} devices, but a simulator serves one. "
-            "Start one process for each device: see docs/scaling.md."
+            "Start one process for each device: see docs/devices.md."
         )
     num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or agent.default_num_envs)
     return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh)

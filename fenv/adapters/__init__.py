@@ -18,6 +18,9 @@ def to_gymnasium(
 ) -> Any:
     """A `gymnasium.Env`, or a `VectorEnv` if `num_envs` is given or the env's own is above 1.
 
+    `reset(seed=s)` gives row `i` the key `jax.random.key(s + i)`, and fixes later unseeded resets too. `reset_mask`
+    works in every mode. If `info` has `success`, it gains `is_success`.
+
     Args:
         autoreset_mode: Of a `VectorEnv`: "SameStep" (the default), "NextStep" or "Disabled", or the
             `gymnasium.vector.AutoresetMode` of that value.
@@ -30,7 +33,11 @@ def to_gymnasium(
 
 
 def register_gymnasium() -> list[str]:
-    """Make each id of `fenv.registered()` known to `gymnasium.make` as "fenv/<id>", and list those names."""
+    """Make each id of `fenv.registered()` known to `gymnasium.make` as "fenv/<id>", and list those names.
+
+    Keywords go to `fenv.make`, but `max_episode_steps` is Gymnasium's, and counts calls of `step`. `make_vec` defaults
+    to next-step mode. An id under a prefix goes through `to_gymnasium` instead.
+    """
     require_extra("gymnasium", "gymnasium")
     from .gymnasium_ids import register_all
 
@@ -40,8 +47,16 @@ def register_gymnasium() -> list[str]:
 def to_sb3(env: Env, num_envs: int | None = None, *, action_bound: float | None = None) -> Any:
     """A Stable-Baselines3 `VecEnv`, inside a `VecMonitor`.
 
+    It reports `terminal_observation`, `TimeLimit.truncated` and `is_success`. `set_attr` and `env_method` are refused:
+    call the fenv env's own.
+
+    - A nested observation becomes one Dict, with keys such as "sensor_data/base_camera/rgb". Images stay uint8.
+    - Discrete spaces count from 0, as they do for TorchRL and skrl.
+    - A nested action becomes one Box or MultiDiscrete, with dict keys sorted. A mix of the two is refused.
+
     Args:
-        action_bound: Stands in for the infinite bounds of an action, which SB3 refuses.
+        action_bound: Stands in for the infinite bounds of an action, which SB3 refuses. By default 100,
+            with a warning, since SAC and TD3 explore the whole range.
     """
     require_extra("stable_baselines3", "sb3")
     from .sb3 import adapt
@@ -51,6 +66,11 @@ def to_sb3(env: Env, num_envs: int | None = None, *, action_bound: float | None 
 
 def to_torchrl(env: Env, num_envs: int | None = None, *, device: Any = None, from_pixels: bool = False) -> Any:
     """A TorchRL `EnvBase` of batch size `[num_envs]`.
+
+    Its keys are observation, info, action, reward, terminated, truncated and done. They nest as the spaces do, and a
+    tuple's places are "0", "1" and so on. Choices are indices, and a Box with an infinite bound is `Unbounded`.
+    `set_seed` takes effect at the next reset of every env. A simulator's final "pixels" are a step old, so learn from
+    its camera observations instead.
 
     Args:
         device: The torch device of the trainer's tensors. By default, the one that JAX is on.
@@ -65,6 +85,10 @@ def to_torchrl(env: Env, num_envs: int | None = None, *, device: Any = None, fro
 def to_skrl(env: Env, num_envs: int | None = None, *, framework: str = "torch", device: Any = None) -> Any:
     """An skrl `Wrapper`, to hand to a trainer as it is.
 
+    Observations are float32 vectors in skrl's layout. The policy sees the group `policy` or `state`, and `state()`
+    gives `critic` or `privileged_state`. The first reset follows `skrl.utils.set_seed`. `info` has `final_observations`
+    and `final_states`, and where episodes end, their mean `success_at_end` under `episode`.
+
     Args:
         framework: "torch" or "jax".
         device: The trainer's device, in that framework. By default, the one that the env runs on.
@@ -77,6 +101,9 @@ def to_skrl(env: Env, num_envs: int | None = None, *, framework: str = "torch", 
 
 def to_gymnax(env: Env, *, allow_simulator: bool = False) -> tuple[Any, Any]:
     """A gymnax env and its params, for Rejax and PureJaxRL. `step` returns what the installed gymnax's does.
+
+    `info` always has `terminated`, `truncated` and `final_observation`. `params.env` is the fenv env, whose physics can
+    be replaced and swept. An observation that is no Box is flattened.
 
     Args:
         allow_simulator: Say that the trainer steps only one batch, of the simulator's size, and evaluates nothing.
@@ -95,7 +122,11 @@ def to_gymnax(env: Env, *, allow_simulator: bool = False) -> tuple[Any, Any]:
 
 
 def to_brax(env: Env) -> Any:
-    """A Brax env, for Brax's trainers. Actions from -1 to 1 are scaled to the env's bounds."""
+    """A Brax env, for Brax's trainers. Actions from -1 to 1 are scaled to the env's bounds.
+
+    Episodes start afresh under Brax's wrappers, and the env's time limit is a truncation. The groups `policy` and
+    `critic` become `state` and `privileged_state`.
+    """
     require_auto_reset(env)
     if env.device:
         raise ValueError(

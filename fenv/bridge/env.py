@@ -191,6 +191,9 @@ def from_simulator(
 ) -> Env:
     """Bridge a batched simulator.
 
+    `rewind` is refused for Gym, Gymnasium, EnvPool and Isaac, under another Python, and for a simulator that fails to
+    repeat one trial step. A discrete observation outside its space gets a warning.
+
     Args:
         factory: Builds a `Simulator` of the given number of envs. Each worker calls it for its share.
         num_envs: The batch. The vmaps around `reset` and `step` must multiply to it.

@@ -41,6 +41,9 @@ def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None =
     This checks structure and dtypes, spaces, jit and vmap, both key styles, repeatability, episode
     boundaries and frames. It resets and steps a simulator. `num_steps` is 1,024 for a native env and 256 for a
     simulator; a warning says if no episode ended within it.
+
+    An env that restarts itself is also checked for a misplaced `final_obs`, a replayed start and a counter that
+    survives the restart. That takes 8 episode ends.
     """
     _require(isinstance(env, Env), f"{env!r} is not a fenv.Env. Subclass fenv.Env, or use fenv.from_gymnasium")
     key = jax.random.key(0) if key is None else key

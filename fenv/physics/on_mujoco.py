@@ -68,7 +68,9 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
         for output in outputs.values():
             output.fill(0)
         return
-    params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
+    params, inputs = arguments
+    if len(batch_shape) != 1:
+        params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
     with _borrowed_workspace(model, size, params) as workspace, np.errstate(over="ignore", invalid="ignore"):
         workspace.run(params, inputs, substeps, outputs)
 
@@ -92,16 +94,16 @@ class _Workspace:
         self._last_seen: dict[str, bytes] = {}
 
     def run(self, params: Arrays, inputs: Arrays, substeps: int, outputs: Arrays) -> None:
-        batch = self._batch
-        needed = np.broadcast_to(inputs["needed"], batch.nsim)
+        batch, needed = self._batch, inputs["needed"] | np.zeros(self._batch.nsim, bool)
+        valid = needed & ~inputs["diverged"] & self._set_params(params, needed)
         batch.state[...] = inputs["internal"].view(np.float64)
         rounded = batch.state.astype(inputs["time"].dtype)
-        for name in inputs.keys() & INPUTS:
+        for name, columns in self._columns.items():
             given = inputs[name].reshape(len(inputs[name]), -1)
             # An element that still has its rounded value was not changed, and keeps its float64 one.
-            if (is_changed := rounded[:, self._columns[name]] != given).any():
-                np.copyto(batch.state[:, self._columns[name]], given, where=is_changed)
-        valid = needed & ~inputs["diverged"] & _is_bounded(batch.state) & self._set_params(params, needed)
+            if (is_changed := rounded[:, columns] != given).any():
+                np.copyto(batch.state[:, columns], given, where=is_changed)
+                valid &= _is_bounded(given)
 
         # MuJoCo answers an instability by resetting the simulation, counters included, so only a change shows one.
         batch.warning[:, self._instabilities, 1] = _STABLE
@@ -111,7 +113,8 @@ class _Workspace:
             if len(error.ids) == batch.nsim:
                 raise
             valid[error.ids] = False
-        valid &= (batch.warning[:, self._instabilities, 1] == _STABLE).all(axis=1) & _is_bounded(batch.state)
+        valid &= (batch.warning[:, self._instabilities, 1] == _STABLE).all(axis=1)
+        valid &= _is_bounded(self._fields["qvel"])  # MuJoCo itself would notice only at the next step
 
         rows = slice(None) if valid.all() else valid
         outputs["diverged"][...] = needed & ~valid
@@ -151,8 +154,11 @@ class _Workspace:
         return finite
 
 
-def _is_bounded(rows: np.ndarray) -> np.ndarray:
-    return np.einsum("ij,ij->i", rows, rows) <= MAX_VALUE**2  # one pass, and false for NaN
+def _is_bounded(rows: np.ndarray) -> Any:
+    """False for NaN too. The quick test of the whole batch nearly always suffices."""
+    if np.vdot(rows, rows) <= MAX_VALUE**2:
+        return np.True_
+    return (np.abs(rows) <= MAX_VALUE).all(axis=1)
 
 
 @functools.lru_cache(maxsize=16)

@@ -100,7 +100,10 @@ class TimeLimitState(Struct):
 
 
 class TimeLimit(EpisodeWrapper):
-    """Truncate an episode that has not terminated after `max_episode_steps` steps."""
+    """Truncate an episode that has not terminated after `max_episode_steps` steps.
+
+    An inner limit still applies. To replace one, pass `max_episode_steps` to `fenv.make`.
+    """
 
     max_episode_steps: int
 
@@ -157,6 +160,8 @@ class ActionRepeat(EpisodeWrapper):
 
     Rewards and `info` values add up over the repeats, and an `info` flag is true if it ever was.
     Name in `last_info` the keys that are readings rather than amounts, such as a position.
+
+    Where there is a `success`, `info["last_success"]` holds its value on the last repeat.
     """
 
     repeats: int = static()

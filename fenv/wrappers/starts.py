@@ -24,6 +24,8 @@ class RandomizePhysics(EpisodeWrapper):
 
     `physics` maps field names to `(low, high)` for uniform draws, or is a function from a key to
     a dict of values.
+
+    The spaces stay those of the original physics.
     """
 
     physics: Mapping[str, tuple[Any, Any]] | Callable[[jax.Array], dict[str, Any]]
@@ -80,6 +82,8 @@ class StartPool(EpisodeWrapper):
 
     Auto-reset pays for a reset on every step, so this helps where a reset costs more than a step.
     Random keys in the state are drawn anew, so two episodes from one start still meet different noise.
+
+    The starts keep the physics that they were computed with.
     """
 
     starts: tuple[Any, TimeStep]

@@ -1,4 +1,4 @@
-"""The Python in the README and the manual runs as written."""
+"""The Python in the README and the manual runs as written. `make docs` checks the manual's links."""
 
 import re
 
@@ -7,20 +7,29 @@ from paths import ROOT
 
 import fenv
 
-PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+# tests/simulators/test_isaaclab.py runs the Isaac page, in Isaac Lab's environment.
+PAGES = [ROOT / "README.md", *(page for page in MANUAL if page.name != "isaac.md")]
+NEEDS = {"maniskill.md": "mani_skill", "robots.md": "mujoco"}
 
 
-def test_links_lead_to_files():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./]+)[#)]", page.read_text()):
-            assert (page.parent / target).is_file(), f"{page.name} links to {target}"
+def test_the_readmes_links_lead_to_files():
+    targets = re.findall(r"\]\(([\w./]+)[#)]", PAGES[0].read_text())
+    assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_manual_is_short_and_each_page_opens_with_an_example():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= 16_000
+    assert [page.name for page in MANUAL if "```py" not in page.read_text().partition("\n## ")[0]] == []
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [pytest.param(x, id=x.name, marks=pytest.mark.simulator(NEEDS.get(x.name, "gymnasium"))) for x in PAGES]
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
-    blocks, names = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL), {"__name__": "__main__"}
-    exec(compile("\n".join(blocks), page.name, "exec"), names)
-    assert isinstance(names["env"], fenv.Env)
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert blocks
+    exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})

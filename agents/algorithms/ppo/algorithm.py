@@ -54,6 +54,10 @@ class PPO(PPOSettings):
     """PPO for any observation and action space. To change the objective, subclass it and override `loss`.
 
     Under `shard_map`, give `init` and `update` the mesh's `axis_name`: each device then steps its share of `num_envs`.
+
+    Time-outs are always bootstrapped from `final_obs`. Adam's eps is 1e-5. `adaptive_kl` replaces annealing: after each
+    minibatch but the first, the rate is divided by 1.5 if the KL estimate is above twice the target, and multiplied if
+    it is below half, within 1e-5 and 1e-2. Episodes that `stagger_episodes` cuts are left out of the metrics.
     """
 
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> PPOState:

@@ -51,7 +51,12 @@ class _Exploring(fenv.Policy):
 
 
 class SAC(SACSettings):
-    """Soft actor-critic for bounded continuous actions, with distributional critics and a buffer on the device."""
+    """Soft actor-critic for bounded continuous actions, with distributional critics and a buffer on the device.
+
+    An n-step window stops at an episode's end, at an invalid step, and at the newest row of the buffer. The untrained
+    actor plays the steps before `learning_starts`. A member of a sweep that goes on as a run starts with an empty
+    buffer.
+    """
 
     def init(self, env: fenv.Env, key: jax.Array) -> SACState:
         actor_key, critic_key = jax.random.split(cheap(key), 4)[:2]

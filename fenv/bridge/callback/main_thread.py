@@ -138,6 +138,9 @@ def run(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result
     """Call `function(*args, **kwargs)`, and wait for its results, while the main thread serves simulators.
 
     It is always safe. Unless an open simulator needs the main thread, it is a plain call.
+
+    Make the env first. Exceptions come through, and so do JAX contexts such as `jax.default_device`. Ctrl-C stops the
+    program at its next simulator call. Without `run`, a call from another thread raises an error, and never hangs.
     """
     global _calls
     if not callable(function):
