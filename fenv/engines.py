@@ -40,7 +40,7 @@ def engine_states(state: Any) -> list[EngineState]:
 
 
 @contextlib.contextmanager
-def needed_only_if(condition: jax.Array) -> Iterator[None]:
+def needed_only_if(condition: Any) -> Iterator[None]:
     """Promise to discard what is computed inside unless `condition` holds.
 
     XLA cannot branch for one env of a batch, but an engine on the host can skip that env.
@@ -50,6 +50,12 @@ def needed_only_if(condition: jax.Array) -> Iterator[None]:
         yield
     finally:
         _NEEDED.reset(token)
+
+
+def has_open_loop(jaxpr: Any) -> bool:
+    """Whether it holds a `while_loop`, which might never end on the placeholders of a skipped env."""
+    inner = (x for equation in jaxpr.eqns for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns"))
+    return any(equation.primitive.name == "while" for equation in jaxpr.eqns) or any(map(has_open_loop, inner))
 
 
 def is_needed() -> Any:

@@ -142,7 +142,7 @@ def test_the_last_action_goes_where_the_actor_and_the_critic_look():
 def test_a_description_follows_the_wrappers_or_leaves_out_what_they_may_have_changed():
     env = fenv.wrappers.ActionRepeat(looping(Echo()), 2)
     description = RescaleAction(LastAction(ObservationNoise(env, 1)), 0, 1).describe()
-    assert description["observation"] == {"obs": [("count", 1), ("echo", 1), ("last_action", 1)]}
+    assert description["observation"] == {"obs": [("count", 1), ("echo", 1), ("rescaled_last_action", 1)]}
     assert (description["action"]["offset"], description["action"]["scale"]) == ([1 - 2 * 99], [2 * 198])
     assert description["control_hz"] == 5
     assert sorted(TransformObservation(env, jnp.flip).describe()) == ["action", "control_hz", "joints"]

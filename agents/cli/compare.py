@@ -13,7 +13,7 @@ from ..sweeps.results import as_table
 class Compare:
     folders: tyro.conf.Positional[tuple[Path, ...]]  # Runs, sweeps, or folders that hold them.
     out: Path  # A new or empty folder for the curves and the table.
-    metric: str = "eval_return_mean"  # Or success_once, success_at_end, or auc: the area under the training curve.
+    metric: str = "eval_return_mean"  # The score. Also success_once, success_at_end, or auc (the area under the curve).
 
     def run(self) -> None:
         if not self.folders:

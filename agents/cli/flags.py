@@ -47,7 +47,10 @@ Table = tyro.conf.Suppress[dict[str, Any] | None]  # what only a --config file c
 
 
 def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool) -> type:
-    """`command` with a group of optional flags, `settings`, so that only those given override the preset."""
+    """`command` with a group of optional flags, `settings`, so that only those given override the preset.
+
+    The result has no source, so tyro finds the help of `command`'s flags only in docstrings, and not in comments.
+    """
 
     def flag(one: Setting) -> Any:
         if one.is_code:

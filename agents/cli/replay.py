@@ -23,9 +23,12 @@ from .flags import Imports, Name, Pairs, agent_named, given_settings, import_mod
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Loading:
-    folder: tyro.conf.Positional[Path]  # A folder that `fenv train` wrote.
-    best: bool = False  # Take the best of the periodic evaluations, rather than the newest policy.
-    agent: Name = None  # Your own agent as MODULE:CLASS, if its policy is no Actor.
+    folder: tyro.conf.Positional[Path]
+    """A folder that `fenv train` wrote."""
+    best: bool = False
+    """Take the best of the periodic evaluations, rather than the newest policy."""
+    agent: Name = None
+    """Your own agent as MODULE:CLASS, if its policy is no Actor."""
     settings: tyro.conf.Suppress[Any] = None
 
     def policy(self, deterministic: bool = True) -> fenv.Policy:
@@ -36,12 +39,18 @@ class Loading:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Replaying(Loading):
-    seed: int | None = None  # Decides the episodes. By default, the run's own.
-    stochastic: bool = False  # Sample actions, as in training.
-    env: Name = None  # Another id with the same spaces. By default, the env of the run's own evaluations.
-    num_workers: int = 0  # Processes that host a simulator's envs; 0 is this one.
-    env_option: Pairs = ()  # A keyword for fenv.make, on top of the run's own. May be repeated.
-    modules: Imports = ()  # A module that registers your env. May be repeated.
+    seed: int | None = None
+    """Decides the episodes. By default, the run's own."""
+    stochastic: bool = False
+    """Sample actions, as in training."""
+    env: Name = None
+    """Another id with the same spaces. By default, the env of the run's own evaluations."""
+    num_workers: int = 0
+    """Processes that host a simulator's envs; 0 is this one."""
+    env_option: Pairs = ()
+    """A keyword for fenv.make, on top of the run's own. May be repeated."""
+    modules: Imports = ()
+    """A module that registers your env. May be repeated."""
 
     @contextlib.contextmanager
     def opened(self, episodes: int, is_drawn: bool) -> Iterator[tuple[fenv.Env, fenv.Policy, int, dict[str, Any]]]:
@@ -67,7 +76,8 @@ class Replaying(Loading):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Evaluate(Replaying):
-    episodes: int = 100  # How many to play.
+    episodes: int = 100
+    """How many episodes to play."""
 
     def run(self) -> None:
         episodes = check_count("--episodes", self.episodes, most=MAX_EPISODES)
@@ -77,11 +87,16 @@ class Evaluate(Replaying):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record(Replaying):
-    out: Path | None = None  # An .mp4 or .gif file. By default, video.mp4 in the run folder.
-    episodes: int = 16  # The number of tiles.
-    tile_size: int = 256  # The longer side of a tile, in pixels.
-    fps: float | None = None  # Frames per second. By default, real time.
-    max_steps: int = 1000  # Where to stop if some episode is still going.
+    out: Path | None = None
+    """An .mp4 or .gif file. By default, video.mp4 in the run folder."""
+    episodes: int = 16
+    """The number of tiles."""
+    tile_size: int = 256
+    """The longer side of a tile, in pixels."""
+    fps: float | None = None
+    """Frames per second. By default, real time."""
+    max_steps: int = 1000
+    """Where to stop if some episode is still going."""
 
     def run(self) -> None:
         path, options = (
@@ -95,7 +110,8 @@ class Record(Replaying):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Export(Loading):
-    out: Path | None = None  # An .onnx file. By default, policy.onnx in the run folder.
+    out: Path | None = None
+    """An .onnx file. By default, policy.onnx in the run folder."""
 
     def run(self) -> None:
         path, run = self.out or self.folder / "policy.onnx", runs.read(self.folder.expanduser())

@@ -25,17 +25,28 @@ class Sweep(Training):
     as env.gravity=5,10, and compare as in agent=ppo,sac or env=CartPole-v1,Acrobot-v1. May be
     repeated. In a --config file, these go under [vary]."""
     space: Table = None
-    seeds: Count = 3  # How many to train at each point.
-    samples: OptionalCount = None  # How many points to draw from the ranges.
-    sampler: str = "sobol"  # sobol, which is quasi-random, or random.
-    search_seed: Count = 0  # Decides those draws, and the choices of population-based training.
-    pbt_every: OptionalCount = None  # Train as one population, whose worst are replaced after every so many env steps.
-    metric: str = "eval_return_mean"  # Or success_once, success_at_end, or auc: the area under the training curve.
-    stochastic: bool = False  # Sample the actions of the final evaluation.
-    confirm_seeds: Count = 0  # Train the winner and the default again on so many fresh seeds.
-    eval_episodes: Count = 100  # Episodes of each member's evaluation.
-    max_members: OptionalCount = None  # The most to train at a time. By default, as many as fit in memory.
-    checkpoint_seconds: float = 60.0  # The time between checkpoints.
+    seeds: Count = 3
+    """How many seeds to train at each point."""
+    samples: OptionalCount = None
+    """How many points to draw from the ranges."""
+    sampler: str = "sobol"
+    """sobol, which is quasi-random, or random."""
+    search_seed: Count = 0
+    """Decides the points that are drawn, and the choices of population-based training."""
+    pbt_every: OptionalCount = None
+    """Train as one population, whose worst are replaced after every so many env steps."""
+    metric: str = "eval_return_mean"
+    """What to rank by: eval_return_mean, success_once, success_at_end, or auc (the area under the curve)."""
+    stochastic: bool = False
+    """Sample the actions of the final evaluation."""
+    confirm_seeds: Count = 0
+    """Train the winner and the default again on so many fresh seeds."""
+    eval_episodes: Count = 100
+    """Episodes of each member's evaluation."""
+    max_members: OptionalCount = None
+    """The most members to train at a time. By default, as many as fit in memory."""
+    checkpoint_seconds: float = 60.0
+    """The time between checkpoints."""
 
     def run(self) -> None:
         use_every_core() if self.cpu_devices is None else use_cpu_devices(self.cpu_devices)

@@ -26,17 +26,27 @@ _NATIVE = fenv.registered()  # before any of the user's
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training:
-    env: tyro.conf.Positional[str] = ""  # An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`.
-    agent: Name = None  # ppo (the default), sac, distill, or your own as MODULE:CLASS. Its settings are flags too.
-    preset: Name = None  # Start from the settings of this other task.
-    config: Path | None = None  # A TOML file with any of these flags as keys. Flags win over it.
-    out: Path | None = None  # A new or empty folder. By default, a new one under runs/.
-    resume: bool = False  # Resume --out from its own settings, or else what this same command began.
-    num_workers: int = 0  # Processes that host a simulator's envs; 0 is this one.
-    env_option: Pairs = ()  # A keyword for fenv.make, such as gravity=3.7 or frame_skip=4. May be repeated.
+    env: tyro.conf.Positional[str] = ""
+    """An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`."""
+    agent: Name = None
+    """ppo (the default), sac, distill, or your own as MODULE:CLASS. Its settings are flags too."""
+    preset: Name = None
+    """Start from the settings of this other task."""
+    config: Path | None = None
+    """A TOML file with any of these flags as keys. Flags win over it."""
+    out: Path | None = None
+    """A new or empty folder. By default, a new one under runs/."""
+    resume: bool = False
+    """Resume the run in --out, or without --out the newest run with these settings. If there is none, start it."""
+    num_workers: int = 0
+    """Processes that host a simulator's envs; 0 is this one."""
+    env_option: Pairs = ()
+    """A keyword for fenv.make, such as gravity=3.7 or frame_skip=4. May be repeated."""
     env_options: Table = None
-    modules: Imports = ()  # A module that registers your env. May be repeated.
-    cpu_devices: OptionalCount = None  # Make JAX treat the CPU as this many devices.
+    modules: Imports = ()
+    """A module that registers your env. May be repeated."""
+    cpu_devices: OptionalCount = None
+    """Make JAX treat the CPU as this many devices."""
     settings: tyro.conf.Suppress[Any] = None
     default_agent: tyro.conf.Suppress[str] = "ppo"  # `agent`, or else what a stored run implies
 
@@ -80,20 +90,33 @@ def _takes_options_of(env: str, other: str) -> bool:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Train(Training):
-    seed: OptionalCount = None  # Decides the networks, the episodes and the actions. By default 0.
-    init_from: Path | None = None  # A run whose weights, normalisers and network sizes this one starts from.
-    eval_every: OptionalCount = None  # Env steps between evaluations, of which the best policy is kept.
-    eval_episodes: OptionalCount = None  # Episodes of each evaluation, the final one included. By default 100.
-    eval_env: Name = None  # Another id to evaluate in, such as the task without its noise and penalties.
-    eval_env_option: Pairs = ()  # A keyword for making the env to evaluate in. May be repeated.
+    seed: OptionalCount = None
+    """Decides the networks, the episodes and the actions. By default 0."""
+    init_from: Path | None = None
+    """A run whose weights, normalisers and network sizes this one starts from."""
+    eval_every: OptionalCount = None
+    """Env steps between evaluations. The policy with the best score is kept."""
+    eval_episodes: OptionalCount = None
+    """Episodes of each evaluation, the final one included. By default 100."""
+    eval_env: Name = None
+    """Another id to evaluate in, such as the task without its noise and penalties."""
+    eval_env_option: Pairs = ()
+    """A keyword for making the env to evaluate in. May be repeated."""
     eval_env_options: Table = None
-    checkpoint_seconds: Seconds = None  # The time between checkpoints. By default 60.
-    tensorboard: bool = False  # Also log for TensorBoard.
-    data_parallel: bool = False  # Split the envs over all devices.
-    distributed: bool = False  # Train data-parallel with the other processes of this SLURM or MPI job.
-    coordinator: Name = None  # Without such a job: the HOST:PORT where process 0 listens.
-    num_processes: OptionalCount = None  # Without such a job: how many take part.
-    process_id: OptionalCount = None  # Without such a job: which one this is, from 0.
+    checkpoint_seconds: Seconds = None
+    """The time between checkpoints. By default 60."""
+    tensorboard: bool = False
+    """Also log for TensorBoard."""
+    data_parallel: bool = False
+    """Split the envs over all devices."""
+    distributed: bool = False
+    """Train data-parallel with the other processes of this SLURM or MPI job."""
+    coordinator: Name = None
+    """Without SLURM or MPI: the HOST:PORT where process 0 listens."""
+    num_processes: OptionalCount = None
+    """Without SLURM or MPI: the number of processes."""
+    process_id: OptionalCount = None
+    """Without SLURM or MPI: this process's number, from 0."""
 
     def run(self) -> None:
         use_cpu_devices(self.cpu_devices)

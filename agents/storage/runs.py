@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import platform
 import re
+import warnings
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,7 +55,7 @@ class Run(NamedTuple):
         policy = policy and policy | {"explores": type(exploring) is Actor}
         options = as_json({name: value for name, value in options.items() if name != "num_workers"})
         metadata = as_json(metadata) | {"fingerprint": _fingerprint(agent, None if env_id else env)}
-        metadata |= {"description": _description(env)}
+        metadata |= {"description": description_of(env)}
         has_code = any(isinstance(value, dict) for value in settings.values())
         metadata |= {} if env_id else {"env_fingerprint": _checksum(env)}
         metadata |= {"code_fingerprint": _fingerprint(agent, None)} if has_code else {}
@@ -92,10 +93,13 @@ class Run(NamedTuple):
         return {"format_version": FORMAT_VERSION, **self._asdict(), **spaces, "versions": versions}
 
 
-def _description(env: fenv.Env) -> dict[str, Any]:
-    description = fenv.run(env.describe)
-    is_ours = isinstance(description, dict)  # an env may have had a method of that name before fenv did
-    return json.loads(json.dumps(description, default=lambda value: np.asarray(value).tolist())) if is_ours else {}
+def description_of(env: fenv.Env) -> dict[str, Any]:
+    """Training does not depend on it, and an env may have a `describe` that means something else."""
+    try:
+        return json.loads(json.dumps(dict(fenv.run(env.describe)), default=lambda value: np.asarray(value).tolist()))
+    except Exception as error:
+        warnings.warn(f"An export will not describe this env, since describe() raised {error!r}.", stacklevel=1)
+        return {}
 
 
 def _fingerprint(agent: Agent, env: fenv.Env | None) -> int:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +19,8 @@ from ..storage.metrics import Row
 CALLS = "curriculum_calls"  # a column of metrics.csv, filled in the rows that the curriculum was called on
 _ITEM = "curriculum"
 _OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
+# The run that last changed each open simulator, and the leaves of its env then.
+_LEVELS: weakref.WeakKeyDictionary[fenv.Env, tuple[Path, list[Any]]] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass
@@ -26,6 +30,7 @@ class Curriculum:
     function: Callable[[fenv.Env, Row], fenv.Env | None]
     every: int  # updates
     original: fenv.Env
+    folder: Path
     _recent: list[Row] = dataclasses.field(default_factory=list)
     _calls: int = 0
 
@@ -39,6 +44,8 @@ class Curriculum:
             return env
         row, self._recent, self._calls = _summary(self._recent), [], self._calls + 1
         env = _with_same_types(env, self.function(env, row))
+        if env.device is not None:
+            _LEVELS[self.original.unwrapped] = self.folder, jax.tree.leaves(env)
         level = {name.rpartition(".")[2]: x.item() + 0 for name, x in self.arrays(env).items() if not x.ndim}
         rows[-1] |= {CALLS: self._calls} | {f"{_ITEM}/{name}": value for name, value in level.items()}
         return env
@@ -49,24 +56,26 @@ class Curriculum:
         return {name: x for name, x in now.items() if not np.array_equal(x, before[name], equal_nan=True)}
 
     def resume(self, checkpoint: checkpoints.Checkpoint, rows: list[Row]) -> fenv.Env:
-        """A native env's level is in the checkpoint. A simulator's is not, so its curriculum's calls are made again."""
-        env = self.original
+        """A native env's level is in the checkpoint. A new simulator gets the curriculum's earlier calls again."""
+        env, (folder, leaves) = self.original, _LEVELS.get(self.original.unwrapped, (None, []))
+        replays = env.device is not None and folder != self.folder
         for row in (row for row in rows if row["env_steps"] <= checkpoint.env_steps):
             was_called = row.get(CALLS, math.nan) > 0
-            if env.device is not None:
-                env = self.follow(env, [dict(row)], was_called)
-            else:
-                self._recent.append(row)
-                self._recent, self._calls = ([], self._calls + 1) if was_called else (self._recent, self._calls)
+            env = self.follow(env, [dict(row)], was_called and replays)
+            if was_called and not replays:
+                self._recent, self._calls = [], self._calls + 1
         if env.device is not None:
-            return env
-        template = {_ITEM: _as_arrays(env)}
-        stored = checkpoint._replace(arrays=checkpoints.to_arrays(template) | checkpoint.arrays)
-        return _with_same_types(env, checkpoints.from_arrays(stored, template)[_ITEM], checked=False)
+            return env if replays else jax.tree.unflatten(jax.tree.structure(env), leaves)
+
+        def stored(path: Any, leaf: Any) -> Any:
+            return checkpoint.arrays.get(f"{_ITEM}.{jax.tree_util.keystr(path, simple=True, separator='.')}", leaf)
+
+        return _with_same_types(env, jax.tree.map_with_path(stored, env))
 
 
 def _as_arrays(env: fenv.Env) -> fenv.Env:
-    return jax.tree.map(jnp.asarray, env)
+    """A Python float keeps its 64 bits, since a curriculum may compare it with a threshold."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else np.asarray(leaf), env)
 
 
 def _summary(rows: list[Row]) -> Row:
@@ -79,7 +88,7 @@ def _summary(rows: list[Row]) -> Row:
     return {name: value for name, value in row.items() if not math.isnan(value)}
 
 
-def _with_same_types(old: fenv.Env, new: Any, checked: bool = True) -> fenv.Env:
+def _with_same_types(old: fenv.Env, new: Any) -> fenv.Env:
     """jit tells a Python float from an array, and would compile once for each."""
     if new is None and old.device is not None:  # it changed the simulator in place
         return old
@@ -96,7 +105,7 @@ def _with_same_types(old: fenv.Env, new: Any, checked: bool = True) -> fenv.Env:
             return after
         value, kind = np.asarray(after), np.asarray(before).dtype
         loses_digits = kind.kind != "f" and np.any(value != value.astype(kind))
-        if checked and (value.shape != np.shape(before) or np.isnan(value).any() or loses_digits):
+        if value.shape != np.shape(before) or np.isnan(value).any() or loses_digits:
             raise ValueError(
                 f"The curriculum set env{jax.tree_util.keystr(path)} to {after!r:.200}, "
                 f"but it must stay {kind} of shape {np.shape(before)}, and not NaN."

@@ -128,9 +128,12 @@ def fit(
         levels = None
         if curriculum:
             steps = curriculum_every or agent.total_steps / 100
-            levels = Curriculum(curriculum, max(1, round(steps / math.prod(agent.batch_shape(env)))), env)
+            levels = Curriculum(
+                curriculum, max(1, round(steps / math.prod(agent.batch_shape(env)))), env, folder.resolve()
+            )
             if checkpoint:
                 trainer = dataclasses.replace(trainer, env=levels.resume(checkpoint, read_rows(folder)))
+                state = trainer.restart(state) if not env.is_pure else state  # so that no episode starts at level 0
         del checkpoint
         env_steps, progress = (
             int(state.update_count) * math.prod(agent.batch_shape(env)),

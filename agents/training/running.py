@@ -29,7 +29,7 @@ _WARNINGS = {
 
 
 class StopTraining(Exception):
-    """Raise this in `fit`'s callback to end the run after the current chunk. It is saved and evaluated as usual."""
+    """Raise this in `fit`'s callback or curriculum to end the run early. It is saved and evaluated as usual."""
 
 
 class RunLoop(Loop):
@@ -112,6 +112,8 @@ class RunLoop(Loop):
                 is_due = self.done % self._curriculum.every == 0 and self.done < self.total
                 if (changed := self._curriculum.follow(env, rows, is_due)) is not env:
                     self.trainer = dataclasses.replace(self.trainer, env=changed)
+        except StopTraining:
+            self.is_stopped = True
         finally:
             try:
                 if self._logger:
@@ -123,7 +125,10 @@ class RunLoop(Loop):
         state = self.trainer.gathered(resuming.storable(self.state, self.trainer.env.is_pure))
         if self.trainer.is_primary:
             arrays = runs.checkpoint_arrays(self.trainer.agent, state)
-            arrays |= self._curriculum.arrays(self.trainer.env) if self._curriculum else {}
+            if self._curriculum:
+                arrays |= self._curriculum.arrays(self.trainer.env)
+                metadata = self.run.metadata | {"description": runs.description_of(self.trainer.env)}
+                runs.write_config(self.folder, self.run._replace(metadata=metadata))
             checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
 
     def rescue(self) -> None:

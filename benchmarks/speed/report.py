@@ -58,7 +58,7 @@ def chart(results, path):
     from matplotlib.figure import Figure
 
     rows = [
-        (f"{result['work']}\n{what}", ratios, target)
+        (f"{result['work']}\n{what}", ratios)
         for name, result in results.items()
         for what, ratios, target in comparisons(name, result)
         if target
@@ -67,17 +67,16 @@ def chart(results, path):
         return
     figure = Figure(figsize=(9, 1 + 0.42 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    for place, (_, ratios, target) in enumerate(rows):
+    for place, (_, ratios) in enumerate(rows):
         typical = median(ratios)
-        axes.barh(place, typical - 1, 0.6, 1, color="tab:blue" if typical >= target else "tab:orange")
+        axes.barh(place, typical - 1, 0.6, 1, color="tab:blue" if typical >= 1 else "tab:orange")
         axes.hlines(place, min(ratios), max(ratios), "black", linewidth=1)
-        axes.vlines(target, place - 0.42, place + 0.42, "tab:red")
-        axes.text(1.04 * max(*ratios, target, 1), place, f"{typical:.2f}x", va="center", fontsize=8)
+        axes.text(1.04 * max(*ratios, 1), place, f"{typical:.2f}x", va="center", fontsize=8)
     axes.set_yticks(range(len(rows)), [label for label, *_ in rows], fontsize=8)
     axes.set(xscale="log", ylim=(len(rows) - 0.4, -0.6), xlabel="fenv's speed over the peer's")
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16], [f"{tick}x" for tick in ticks])
     axes.minorticks_off()
     axes.margins(x=0.1)
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_title("Red: the target. Black: the rounds' range. Orange: missed.", fontsize=9)
+    axes.set_title("Black: the rounds' range. Orange: fenv is slower.", fontsize=9)
     figure.savefig(path, dpi=100)

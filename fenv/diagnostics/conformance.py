@@ -89,9 +89,9 @@ def _check_declarations(env: Env) -> None:
 
 
 def _check_description(env: Env) -> None:
-    with _reporting("describe"):
-        description, shape = run(env.describe), env.observation_space.shape
-        layouts = description.get("observation", {}) if isinstance(description, dict) else {}
+    sizes, shape = {}, env.observation_space.shape
+    with contextlib.suppress(TypeError, AttributeError):  # an env may have a `describe` that means something else
+        layouts = run(env.describe).get("observation", {})
         sizes = {part: sum(size for _, size in layout) for part, layout in layouts.items()}
     for part, size in sizes.items():
         actual = (shape if isinstance(shape, dict) else {"obs": shape}).get(part)

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..checks import check_count, suggest
 from ..engines import Engine, is_needed
-from ..struct import static
+from ..struct import select, static
 from . import on_mjx, on_mujoco
 from .data import Data, as_field, initial_fields
 from .model import Model, describe_model, import_mujoco
@@ -57,7 +57,7 @@ class MuJoCo(Engine):
 
     @classmethod
     def from_model(cls, model: Any, engine: str | None = None) -> Self:
-        """Take a copy of a `mujoco.MjModel`."""
+        """Take a copy of a `mujoco.MjModel`, and derive its constants again in case it was edited."""
         model = Model(model)
         with jax.ensure_compile_time_eval():
             params = {
@@ -93,11 +93,16 @@ class MuJoCo(Engine):
         return draw_model(self.model.mj, {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")})
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`."""
+        """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`.
+
+        One number sets every element, except of the vector `gravity`.
+        """
         engine, params = changes.pop("engine", self.engine), dict(self.params)
         for name, value in ((path.removeprefix("opt."), value) for path, value in changes.items()):
             self.model.check_parameter(name)
-            params[name] = as_field(name, value, self.model.default(name).shape)
+            shape = self.model.default(name).shape
+            is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+            params[name] = as_field(name, jnp.full(shape, value) if is_number and name != "gravity" else value, shape)
         return super().replace(params=params, engine=engine)
 
     def body_id(self, name: str) -> int:
@@ -131,11 +136,15 @@ class MuJoCo(Engine):
             raise ValueError("This Data belongs to another model or engine. Use make_data(data.qpos, data.qvel).")
 
     def _advance(self, data: Data, substeps: int) -> Data:
-        return _ENGINES[self.engine].advance(self.params, data, is_needed(), substeps)
+        needed = is_needed()
+        result = _ENGINES[self.engine].advance(self.params, data, needed, substeps)
+        return result if needed is True else select(needed, result, data)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name in ("params", "model", "engine"):
             raise AttributeError(name)
+        if name == "opt":  # so that physics.opt.timestep reads as it does in MuJoCo
+            return self
         if (name := name.removeprefix("opt.")) in self.params:
             return self.params[name]
         mj = self.model.mj

@@ -3,6 +3,7 @@
 import copy
 import functools
 import hashlib
+import re
 from types import ModuleType
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from ..checks import import_extra, suggest
 
-# MuJoCo computes a geom's collision bounds from these when it compiles a model, and never again.
-_FIXED_BY_COMPILING = ("geom_size", "geom_pos", "geom_quat")
+# Geoms' shapes, whose collision bounds are computed only once; starting poses; and constants that MuJoCo derives.
+_FIXED = re.compile(r"geom_(size|pos|quat|rbound)|key_\w+|\w+(0|_aabb|_subtreemass)|dof_length")
 
 
 def import_mujoco() -> ModuleType:
@@ -28,8 +29,12 @@ class Model:
         if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
             raise ValueError("This model lets bodies sleep, which its state does not record. Turn the sleep flag off.")
         self.mj = copy.copy(model)  # the caller may go on editing theirs
-        saved = np.zeros(mujoco.mj_sizeModel(model), np.uint8)
-        mujoco.mj_saveModel(model, None, saved)
+        # A model that was edited has stale constants, which the first change of a parameter would derive again.
+        mujoco.mj_setConst(self.mj, mujoco.MjData(self.mj))
+        for name in ("center", "extent", "meansize"):  # these only frame a picture, and the file may have set them
+            setattr(self.mj.stat, name, getattr(model.stat, name))
+        saved = np.zeros(mujoco.mj_sizeModel(self.mj), np.uint8)
+        mujoco.mj_saveModel(self.mj, None, saved)
         self._digest = hashlib.sha256(saved.data).hexdigest()
         # Touch, force and acceleration sensors take a run of the solver, which other models are spared.
         self.needs_forces = bool((model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC).any())
@@ -56,7 +61,7 @@ class Model:
     @functools.cached_property
     def parameters(self) -> dict[str, str]:
         """MuJoCo's path to each float field that may differ between envs. Options go without their `opt.`."""
-        paths = sorted(import_extra("mujoco.batch", "mujoco").MODEL_FIELDS - set(_FIXED_BY_COMPILING))
+        paths = sorted(x for x in import_extra("mujoco.batch", "mujoco").MODEL_FIELDS if not _FIXED.fullmatch(x))
         floats = [path for path in paths if self._at(path).dtype == np.float64 and self._at(path).size]
         return {path.removeprefix("opt."): path for path in floats}
 
@@ -64,8 +69,8 @@ class Model:
         return self._at(self.parameters[parameter])
 
     def check_parameter(self, name: str) -> None:
-        if name in _FIXED_BY_COMPILING:
-            raise TypeError(f"{name} cannot change, since collisions depend on it as compiled. Edit the MJCF.")
+        if _FIXED.fullmatch(name) and hasattr(self.mj, name):
+            raise TypeError(f"{name} cannot change, since MuJoCo fixes or derives it as it compiles. Edit the MJCF.")
         if name not in self.parameters:
             raise TypeError(
                 f"The model has no parameter {name!r}.{suggest(name, self.parameters)} Parameters are the float "
@@ -78,10 +83,12 @@ class Model:
 
 def names_in(model: Any, kind: str) -> list[str]:
     """The names of a `mujoco.MjModel`'s objects of one kind, in order. An unnamed one's is empty."""
-    counts = {"joint": "njnt", "actuator": "nu", "keyframe": "nkey", "camera": "ncam"}
-    return [getattr(model, kind)(index).name for index in range(getattr(model, counts.get(kind, f"n{kind}")))]
+    counts = {"joint": model.njnt, "actuator": len(model.actuator_gear), "keyframe": model.nkey}
+    count = counts[kind] if kind in counts else getattr(model, f"n{kind}")
+    return [getattr(model, kind)(index).name for index in range(count)]
 
 
 def describe_model(model: Any) -> dict[str, Any]:
-    """The joints in the order of qpos, and the actuators in that of ctrl."""
-    return {"joints": names_in(model, "joint"), "actuators": names_in(model, "actuator")}
+    """The joints in the order of qpos, and the actuators in that of ctrl. One with several inputs is repeated."""
+    actuators = np.repeat(names_in(model, "actuator"), getattr(model, "actuator_ctrlnum", 1)).tolist()
+    return {"joints": names_in(model, "joint"), "actuators": actuators}

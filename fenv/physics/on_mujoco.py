@@ -55,7 +55,10 @@ def _advance(params: dict[str, jax.Array], data: Data, is_needed: Any, substeps:
 
 
 def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
-    """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there."""
+    """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there.
+
+    The outputs of rows that are not needed mean nothing.
+    """
     batch_shape = outputs["time"].shape
     size = math.prod(batch_shape)
 
@@ -65,8 +68,6 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
         return (np.broadcast_to(array, batch_shape + shape) if is_partly_mapped else array).reshape(-1, *shape)
 
     if not size or not arguments[1]["needed"].any():
-        for output in outputs.values():
-            output.fill(0)
         return
     params, inputs = arguments
     if len(batch_shape) != 1:
@@ -121,7 +122,6 @@ class _Workspace:
         for name, output in outputs.items():
             if name != "diverged":
                 if rows is valid:
-                    output.fill(0)
                     output[outputs["diverged"]] = 0 if name == "internal" else np.nan
                 source = batch.state.view(np.uint32) if name == "internal" else self._fields[name]
                 output[rows] = source.reshape(output.shape)[rows]
@@ -150,7 +150,13 @@ class _Workspace:
             self._last_seen[name] = seen if np.array_equal(rows, differs) else b""
             changed, finite = changed | rows, finite & is_finite
         if changed.any():
-            batch.set_const(changed)
+            try:
+                batch.set_const(changed)
+            except RuntimeError as error:
+                raise ValueError(
+                    f"MuJoCo refuses these parameters: {error}. To move a simple body's centre of mass, give it "
+                    'simple="false" in the MJCF.'
+                ) from None
         return finite
 
 

@@ -80,6 +80,11 @@ class RescaleAction(Wrapper):
     def describe(self) -> dict[str, Any]:
         description, outer, inner = super().describe(), self.action_space, _continuous_actions(self)
         action = description.pop("action", {})
+        if layouts := description.get("observation"):  # an action that is fed back is in the inner env's units
+            description["observation"] = {
+                part: [("rescaled_" * (name == "last_action") + name, size) for name, size in layout]
+                for part, layout in layouts.items()
+            }
         if {"offset", "scale"} <= action.keys():
             factor = ((inner.high - inner.low) / (outer.high - outer.low)).ravel()
             offset = action["offset"] + action["scale"] * (inner.low.ravel() - outer.low.ravel() * factor)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count, is_traced
-from ..engines import engine_states, needed_only_if
+from ..engines import engine_states, has_open_loop, needed_only_if
 from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
 from ..keys import split
 from ..struct import Struct, select, set_fields, static
@@ -56,10 +56,11 @@ class AutoReset(Wrapper):
 
     def step(self, state: AutoResetState, action: Any) -> tuple[AutoResetState, TimeStep]:
         inner, timestep = self.env.step(state.inner, self.action_space.cast(action, "action"))
-        for simulation in engine_states(inner):
+        for simulation in (simulations := engine_states(inner)):
             timestep = timestep.replace(truncated=timestep.truncated | simulation.diverged.any())
         # The key moves on only at an episode's end, so the n-th start does not depend on the actions.
-        with needed_only_if(timestep.done):
+        may_skip = simulations and not has_open_loop(jax.make_jaxpr(lambda key: self.reset(key))(state.key))
+        with needed_only_if(timestep.done if may_skip else True):
             fresh_state, fresh = self.reset(state.key)
         going_on = AutoResetState(inner, state.key), timestep.obs
         state, obs = select(timestep.done, (fresh_state, fresh.obs), going_on)

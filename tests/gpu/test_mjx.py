@@ -1,4 +1,4 @@
-"""MJX on the device, through Playground's cartpole, which needs no download."""
+"""MJX on the device, through Playground's cartpole and the arm, which need no download."""
 
 import jax
 import mujoco
@@ -27,3 +27,14 @@ def test_a_batch_follows_mujocos_own_physics(timed, monkeypatch, tmp_path):
             mujoco.mj_step(task.mj_model, data, task.n_substeps)
         last = steps.final_obs[-1, row]
         np.testing.assert_allclose([last[0], *last[3:]], [data.qpos[0], *data.qvel], rtol=1e-2, atol=1e-2)
+
+
+def test_the_arm_moves_alike_on_mjx_and_on_mujoco_called_from_the_device(timed):
+    num_envs, results = 4 if QUICK else 1024, []
+    for engine in ("mjx", "mujoco"):
+        env = fenv.make("mujoco/ArmReach", engine=engine)
+        policy = fenv.as_policy(lambda key, obs: fenv.spaces.Box(-1, 1, (3,)).sample(key))
+        play = jax.jit(lambda key, env=env, policy=policy: fenv.rollout(env, policy, key, num_envs, 8).final_obs)
+        with jax.default_matmul_precision("highest"):
+            results.append(timed(f"The arm on {engine}, {num_envs:,} envs", num_envs * 8, play, jax.random.key(0)))
+    np.testing.assert_allclose(*results, atol=1e-3)

@@ -145,9 +145,22 @@ def test_things_are_found_by_name_and_derived_fields_are_current_from_the_start(
     np.testing.assert_allclose(data.sensor("speed"), [-0.6, 0, 0], atol=1e-6)
     np.testing.assert_allclose(data.body("paddle").xmat[:, 0], [0, 1, 0], atol=1e-6)
     assert (data.joint("hinge").qvel.tolist(), data.joint("free").qpos.tolist()) == ([2], [1, 2, 3, 1, 0, 0, 0])
-    assert (physics.site_id("tip"), physics.nu, physics.timestep) == (1, 1, 0.005)
+    assert (physics.site_id("tip"), physics.nu, physics.opt.timestep) == (1, 1, 0.005)
     moved = physics.forward(data.replace(qpos=data.qpos.at[2].set(5)))
     assert (moved.body("box").xpos.tolist(), moved.time) == ([1, 2, 5], 0)
+
+
+def test_an_edited_model_steps_alike_before_and_after_other_parameters():
+    model = mujoco.MjModel.from_xml_string(XML)
+    model.body_mass[1] *= 5
+    edited = MuJoCo.from_model(model, "mujoco")
+    first, _, again = (jax.device_get(play(x, controls())) for x in (edited, edited.replace(dof_damping=1), edited))
+    np.testing.assert_array_equal(first.internal, again.internal)
+
+
+def test_an_actuator_may_have_several_inputs():
+    physics = MuJoCo.from_xml_string(SLIDER.replace("<motor ", '<pid name="pid" joint="x" kp="1" kv="1"/><motor '))
+    assert (physics.describe()["actuators"], physics.actuator_id("push")) == (["pid", "pid", "push"], 1)
 
 
 def test_a_reloaded_model_or_new_parameters_compile_nothing(physics):
@@ -176,7 +189,8 @@ def test_a_reloaded_model_or_new_parameters_compile_nothing(physics):
         (lambda p: p.step(MuJoCo.from_xml_string(SLIDER).make_data()), "another model"),
         (lambda p: p.make_data().replace(xpos=0), "xpos cannot be set"),
         (lambda p: p.replace(body_mas=1), "Did you mean 'body_mass'"),
-        (lambda p: p.replace(body_mass=1), r"this model's is \(3,\)"),
+        (lambda p: p.replace(body_mass=[1]), r"this model's is \(3,\)"),
+        (lambda p: p.replace(qpos0=p.qpos0), "fixes or derives"),
         (lambda p: p.replace(geom_size=p.geom_size), "Edit the MJCF"),
         (lambda p: jax.grad(lambda u: p.step(p.make_data(), u).qpos[7])(jnp.ones(1)), "engine='mjx'"),
     ],
@@ -248,6 +262,19 @@ def test_auto_reset_computes_only_the_starts_that_it_uses(monkeypatch):
     steps = rollout(looping(cart(), 9).staggered(), PUSH, KEY, num_envs=3, num_steps=12)
     ends = np.asarray(steps.done).sum(axis=1)
     assert rows == [3, *ends[ends > 0]] and 0 in ends and 1 in ends
+
+
+def test_a_reset_that_loops_on_its_data_is_never_skipped(monkeypatch):
+    class Looping(Cart):
+        def reset(self, key):
+            data = self.physics.make_data(qpos=jax.random.uniform(key, (1,), minval=0.9))
+            count = jax.lax.while_loop(lambda x: x < 3 * data.body("cart").xpos[:1].sum(), lambda x: x + 1, 0.0)
+            return data, fenv.TimeStep.of(count[None])
+
+    rows, forward = [], mujoco.batch.Batch.forward
+    monkeypatch.setattr(mujoco.batch.Batch, "forward", lambda *args: (rows.append(args[1].all()), forward(*args)))
+    steps = rollout(looping(Looping(cart().physics), 2), PUSH, KEY, num_envs=2, num_steps=3)
+    assert (steps.obs[::2, 0, 0].tolist(), rows) == ([3, 3], [True] * 4)
 
 
 def test_a_reset_with_a_jit_of_its_own_is_still_right():

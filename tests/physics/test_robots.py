@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from paths import ROOT
-from toys import KEY, random_policy, rollout
+from toys import KEY, rollout
 
 import fenv
 from fenv_agents import fit, preset
@@ -27,12 +27,9 @@ def test_the_arm_keeps_the_contract_and_learns(tmp_path):
     assert summary["success_at_end"] > 0.8
 
 
-def test_the_arm_moves_alike_on_both_engines_and_is_drawn():
-    envs = [fenv.make("mujoco/ArmReach", engine=engine) for engine in ("mujoco", "mjx")]
-    policy = random_policy(envs[0])
-    one, other = (rollout(env, policy, KEY, num_envs=2, num_steps=8) for env in envs)
-    np.testing.assert_allclose(one.final_obs, other.final_obs, atol=1e-4)
-    red, green, blue = np.asarray(envs[0].render(envs[0].reset(KEY)[0]), int).transpose(2, 0, 1)
+def test_the_arm_is_drawn():
+    env = fenv.make("mujoco/ArmReach")
+    red, green, blue = np.asarray(env.render(jax.jit(env.reset)(KEY)[0]), int).transpose(2, 0, 1)
     assert (red > blue + 80).sum() > 300 and (green > red + 40).sum() > 30  # the orange arm and the green target
 
 

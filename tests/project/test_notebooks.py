@@ -21,7 +21,9 @@ NEEDS = {
     "7_your_own_simulator": ["imageio_ffmpeg", "minigrid", "stable_baselines3"],
 }
 # Appended to each notebook's cell of parameters.
-SMALL = "TOTAL_STEPS = 4096; PPO_STEPS = SAC_STEPS = 1; NUM_WORKERS = 0; GRADIENT_STEPS = VIDEO_STEPS = EPISODES = SEEDS = 2"
+SMALL = """
+TOTAL_STEPS, PPO_STEPS, SAC_STEPS, NUM_WORKERS = 4096, 1, 1, 0
+GRADIENT_STEPS = VIDEO_STEPS = EPISODES = SEEDS = 2"""
 MAX_BYTES = 400_000
 MACHINE_PATH = re.compile(r"(?<![\w.])/(home|Users|root|work|tmp|var|usr|opt|mnt|content)/|site-packages|\b[A-Z]:\\")
 
@@ -60,7 +62,7 @@ def test_runs_at_reduced_size(name, tmp_path, monkeypatch):
     notebook = nbformat.read(path_of(name), as_version=4)
     nbformat.validate(notebook)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    parameters.source += f"\n{SMALL}"
+    parameters.source += SMALL
     nbclient.NotebookClient(notebook, timeout=600).execute(cwd=tmp_path)
     outputs = outputs_of(cell for cell in notebook.cells if cell.cell_type == "code")
     assert pictures_in(outputs) == pictures_in(outputs_of(cells_of(name, "code"))) > 0

@@ -18,7 +18,7 @@ def describe_env(env: Any) -> dict[str, Any]:
     is_mujoco = "MjModel" in class_names(model) and hasattr(model, "joint")
     if is_mujoco:
         description["joints"] = [model.joint(index).name for index in range(model.njnt)]
-        description["actuators"] = [model.actuator(index).name for index in range(model.nu)]
+        description["actuators"] = [model.actuator(index).name for index in range(len(model.actuator_gear))]
     if not all(type(wrapper).__name__ in _TRANSPARENT for wrapper in wrappers):
         return description
     dt = getattr(base, "dt", None)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from fenv_agents.cli import COMMANDS
+from fenv_agents.cli import COMMANDS, main
 
 
 def in_new_process(program, cwd=None, **variables):
@@ -21,6 +21,22 @@ def test_help_lists_every_command_without_importing_jax():
     program = "import sys; sys.modules.update(jax=None, numpy=None); from fenv_agents.cli import main; main(['--help'])"
     printed = in_new_process(program)
     assert all(f"  {name} " in printed for name in COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("train", "TOML"),
+        ("sweep", "quasi-random"),
+        ("eval", "periodic"),
+        ("record", "tiles"),
+        ("export", "policy.onnx"),
+    ],
+)
+def test_help_explains_the_commands_own_flags(command, words, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert words in capsys.readouterr().out
 
 
 SPYING = """

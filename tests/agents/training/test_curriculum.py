@@ -9,6 +9,7 @@ from toys import Counter, CounterSimulator, count_compilations, looping
 
 import fenv
 from fenv_agents import StopTraining, fit
+from fenv_agents.storage import runs
 from fenv_agents.storage.metrics import read_rows
 
 AGENT = SMALL.replace(num_envs=4, num_steps=4, total_steps=8 * 16)
@@ -61,6 +62,34 @@ def test_a_new_simulator_is_brought_back_to_its_level(tmp_path):
 
     assert train(callback=stop_at(48)).summary["env_steps"] < 96
     assert column(train(resume=True), "episode_length") == [4, 4, 2, 2, 1, 1]
+
+    with fenv.bridge.from_simulator(lambda n: CounterSimulator(n, ends_at=64), 4) as env:  # as in a notebook
+        for callback in (stop_at(48), None):
+            options = {"curriculum": shortening, "curriculum_every": 32, "callback": callback, **QUIET}
+            fit(AGENT, env, tmp_path / "same", resume=True, **options)
+        assert env.get_attr("ends_at") == (64 // 2**3,)
+
+
+def test_a_level_resumes_exactly_reaches_the_export_and_may_stop_the_run(tmp_path):
+    class Described(Counter):
+        def describe(self):
+            return {"pay": self.pay}
+
+    def rising(env, row):
+        if env.pay > 1.25:
+            raise StopTraining
+        return env.replace(pay=env.pay + 0.1)
+
+    for callback in (stop_at(32), None):
+        options = {"curriculum": rising, "curriculum_every": 16, "callback": callback, **QUIET}
+        run = fit(AGENT, looping(Described(), 4), tmp_path / "run", resume=True, **options)
+    assert (run.summary["env_steps"], runs.read(run.folder).description()) == (64, {"pay": 1 + 0.1 + 0.1 + 0.1})
+
+
+def test_an_env_with_another_describe_still_trains(tmp_path, monkeypatch):
+    monkeypatch.setattr(Counter, "describe", lambda self, state: "a text", raising=False)
+    with pytest.warns(UserWarning, match="will not describe this env"):
+        assert fit(AGENT, ENV, tmp_path / "run", **QUIET).summary["eval_return_mean"] == 4
 
 
 @pytest.mark.parametrize(
