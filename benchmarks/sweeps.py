@@ -2,10 +2,12 @@
 
     python benchmarks/sweeps.py
 
-Each measurement is a new process, and includes compilation. Exits with 1 if a target is missed.
+Each measurement is a new process, and includes compilation. As in `fenv sweep`, a sweep has a device for each core.
+Exits with 1 if a target is missed.
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -22,6 +24,7 @@ def measure(kind, members):
     import fenv
     from fenv_agents import PPO, sweep
 
+    jax.config.update("jax_num_cpu_devices", len(os.sched_getaffinity(0)) if kind == "sweep" else 1)
     ppo, env, rates = PPO(**SETTINGS), fenv.make("CartPole-v1"), np.geomspace(1e-4, 1e-2, members).tolist()
 
     def run(ppo, env):
@@ -34,8 +37,6 @@ def measure(kind, members):
     else:
         scores, program = [], jax.jit(run)
         for rate in rates:
-            if kind == "compiling each":
-                jax.clear_caches()
             scores.append(float(program(ppo.replace(learning_rate=rate), env)))
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(json.dumps({"seconds": seconds, "peak": peak, "score": float(np.mean(scores))}))
@@ -54,10 +55,6 @@ elif __name__ == "__main__":
     small, medium, large = (in_a_new_process("sweep", members) for members in (16, 64, 160))
     growth = {name: large[name] / small[name] for name in ("seconds", "peak")}
     print(f"10x the members: {growth['seconds']:.1f}x the time, {growth['peak']:.1f}x the memory (target: at most 10x)")
-    once, each = (
-        in_a_new_process(kind, 64)["seconds"] / medium["seconds"] for kind in ("compiling once", "compiling each")
-    )
-    print(
-        f"The sweep is {each:.1f}x as fast as runs that each compile (target: 4x), and {once:.1f}x if they compile once"
-    )
-    sys.exit(max(growth.values()) > 10 or each < 4)
+    ratio = in_a_new_process("a loop", 64)["seconds"] / medium["seconds"]
+    print(f"The sweep is {ratio:.2f}x as fast as a loop over one compiled program (target: 1x)")
+    sys.exit(max(growth.values()) > 10 or ratio < 1)

@@ -33,10 +33,14 @@ train() {
 }
 stored() { train CartPole-v1 --out run && cli "$1" run "${@:2}"; }
 adapt() { "$venv/bin/python" -c "import fenv; env = fenv.make('CartPole-v1'); fenv.adapters.$*"; }
+readme=$(sed -n '/^```python$/,/^```$/{/^```/!p}' README.md)
+run_readme() { "$venv/bin/python" -c "$readme" | awk '{ print } END { exit !($1 >= 475) }'; }
 solve() {
   cli train CartPole-v1 | "$venv/bin/python" -c 'import json, sys; sys.exit(json.load(sys.stdin)["eval_return_mean"] < 475)' &&
     ls cache/fenv/*-cache
 }
+
+use_core() { run_readme && solve; }
 
 try() {
   local version=$1 requirement=$2
@@ -60,8 +64,8 @@ git -C "$work/source" -c user.name=fenv -c user.email=fenv@localhost commit --qu
 wheel=$(echo "$work"/*.whl)
 
 try_core() {
-  try "$1" "$wheel" solve
-  try "$2" "git+file://$work/source" solve
+  try "$1" "$wheel" use_core
+  try "$2" "git+file://$work/source" run_readme
 }
 
 if [ $# = 0 ]; then
