@@ -14,6 +14,7 @@ from fenv import keys
 from fenv.envs.angles import sin_cos, wrapped
 from fenv_agents.algorithms.shuffling import shuffles
 from fenv_agents.networks.networks import _orthogonal_matrices
+from fenv_agents.networks.products import convolve, product
 
 KEY = jax.random.key(0)
 UNLIKELY = 1e-4
@@ -137,6 +138,17 @@ def test_sines_have_exact_derivatives_and_a_gpu_keeps_its_own():
     assert jax.grad(jax.grad(lambda angle: sin_cos(angle)[0]))(np.float32(1)) == pytest.approx(-np.sin(1), abs=1e-6)
     traced = jax.jit(sin_cos).trace(np.float32(1))
     assert ["sine" in traced.lower(lowering_platforms=(name,)).as_text() for name in ("cpu", "cuda")] == [False, True]
+
+
+def test_a_gpu_gets_none_of_the_detours_that_speed_up_gradients_on_a_cpu(monkeypatch):
+    def lowered(backend, platform):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        gradient = jax.grad(lambda a, b: product(convolve(jnp.ones((8, 8, 3)), a, 2), b).sum(), (0, 1))
+        traced = jax.jit(gradient).trace(jnp.ones((4, 4, 3, 8)), jnp.ones((8, 2)))
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        return "optimization_barrier" in text, text.count("stablehlo.convolution")
+
+    assert [lowered("cpu", "cpu"), lowered("gpu", "cuda")] == [(True, 0), (False, 2)]
 
 
 def test_large_layers_are_not_padded_to_each_others_size():

@@ -2,16 +2,14 @@
 
 import dataclasses
 
-import tyro
-
 import fenv
 
-from .flags import Imports, import_module
+from .flags import Id, Imports, import_module
 
 
 @dataclasses.dataclass(frozen=True)
 class ListEnvs:
-    suite: tyro.conf.Positional[str] = ""  # List this suite's ids instead: brax/, gymnax/, jumanji/ or playground/.
+    suite: Id = ""  # List the ids under this prefix instead: mujoco/, brax/, gymnax/, jumanji/ or playground/.
     modules: Imports = ()  # A module that registers your env. May be repeated.
 
     def run(self) -> None:

@@ -18,7 +18,7 @@ from ..storage.files import without_nan
 from ..storage.policies import load_policy
 from ..training.scoring import MAX_EPISODES, MAX_SEED, check_spaces, evaluation_key, score
 from . import stored
-from .flags import Imports, Name, Pairs, agent_named, given_settings, import_module, parse_env_options
+from .flags import Imports, Name, OptionalPath, Pairs, agent_named, given_settings, import_module, parse_env_options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,7 +87,7 @@ class Evaluate(Replaying):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Record(Replaying):
-    out: Path | None = None
+    out: OptionalPath = None
     """An .mp4 or .gif file. By default, video.mp4 in the run folder."""
     episodes: int = 16
     """The number of tiles."""
@@ -110,7 +110,7 @@ class Record(Replaying):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Export(Loading):
-    out: Path | None = None
+    out: OptionalPath = None
     """An .onnx file. By default, policy.onnx in the run folder."""
 
     def run(self) -> None:

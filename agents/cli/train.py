@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ from ..storage.policies import load_policy, stored_agent
 from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
 from ..training.fitting import fit
 from . import flags, stored
-from .flags import Imports, Name, OptionalCount, Pairs, Seconds, Table
+from .flags import Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table
 from .jax_setup import join_processes, use_cpu_devices
 
 _NATIVE = fenv.registered()  # before any of the user's
@@ -26,15 +25,15 @@ _NATIVE = fenv.registered()  # before any of the user's
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Training:
-    env: tyro.conf.Positional[str] = ""
+    env: Id = ""
     """An id such as CartPole-v1 or maniskill/PushCube-v1. See `fenv list`."""
     agent: Name = None
     """ppo (the default), sac, distill, or your own as MODULE:CLASS. Its settings are flags too."""
     preset: Name = None
     """Start from the settings of this other task."""
-    config: Path | None = None
+    config: OptionalPath = None
     """A TOML file with any of these flags as keys. Flags win over it."""
-    out: Path | None = None
+    out: OptionalPath = None
     """A new or empty folder. By default, a new one under runs/."""
     resume: bool = False
     """Resume the run in --out, or without --out the newest run with these settings. If there is none, start it."""
@@ -92,7 +91,7 @@ def _takes_options_of(env: str, other: str) -> bool:
 class Train(Training):
     seed: OptionalCount = None
     """Decides the networks, the episodes and the actions. By default 0."""
-    init_from: Path | None = None
+    init_from: OptionalPath = None
     """A run whose weights, normalisers and network sizes this one starts from."""
     eval_every: OptionalCount = None
     """Env steps between evaluations. The policy with the best score is kept."""

@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+import warnings
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -140,6 +141,8 @@ def fit(
             progress and trainer.is_primary,
         )
         start = f"Resuming {folder} at step {env_steps:,}" if env_steps else f"Training into {folder}"
+        if int(state.update_count) >= agent.num_updates(env):
+            start += ". It has no steps left: to train again after an edit, use a new folder."
         announce(start, run, env, jax.eval_shape(agent.policy, trainer.shapes), progress)
         setting_up, loop = time.monotonic() - started, RunLoop(trainer, run, folder, state, eval_env, levels)
         scores = loop.finish(callback, progress)
@@ -185,11 +188,11 @@ def _open(
     stem, kind = f"{run.env_id or type(trainer.env.unwrapped).__name__}-seed{run.seed}", type(trainer.agent)
     if resume and folder is None:
         folder = folders.latest_default(stem, lambda one: resuming.is_same(runs.read(one), run, kind))
-    checkpoint, is_new = None, not (resume and folder and runs.exists(folder))
+    checkpoint, stored, is_new = None, None, not (resume and folder and runs.exists(folder))
     if folder and not is_new:
         if trainer.is_primary:
             stack.enter_context(folders.writing(folder, is_new))
-        run, checkpoint = resuming.continued(folder, runs.read(folder), run, kind)
+        run, checkpoint = resuming.continued(folder, stored := runs.read(folder), run, kind)
     state = _first_state(trainer, run, checkpoint)
     if not trainer.is_primary:
         return folder or folders.latest_default(stem) or Path("runs"), run, state, checkpoint
@@ -200,6 +203,12 @@ def _open(
     checkpoints.set_aside_after(folder / runs.CHECKPOINTS, checkpoint.env_steps if checkpoint else 0)
     if int(state.update_count) < trainer.agent.num_updates(trainer.env):
         (folder / "summary.json").unlink(missing_ok=True)  # it would describe an earlier policy
+    elif stored and (unused := sorted(set(resuming.differences(stored, run, kind)) - {"total_steps"})):
+        warnings.warn(
+            f"{folder} has no steps left, so nothing is trained with the new {', '.join(unused)}. "
+            "Raise total_steps, or train into a new folder.",
+            stacklevel=1,
+        )
     return folder, run, state, checkpoint
 
 

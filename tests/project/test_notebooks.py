@@ -100,9 +100,8 @@ class Machine:
     """Runs a notebook's first cell as if fenv were absent, and notes the commands instead of running them."""
 
     def __init__(self, monkeypatch, folder):
-        self.installed, self.has_gpu, self.status, self.commands, self.share = False, False, 0, [], folder / "share"
-        find_spec = importlib.util.find_spec
-        monkeypatch.setattr(importlib.util, "find_spec", lambda *args: find_spec(*args) if self.installed else None)
+        self.installed, self.has_gpu, self.status, self.commands, self.share = [], False, 0, [], folder / "share"
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name, *_: name in self.installed or None)
         monkeypatch.setattr(shutil, "which", lambda program: program if self.has_gpu else None)
         monkeypatch.setattr(subprocess, "run", self._run)
         monkeypatch.setitem(sys.modules, "google.colab", object())
@@ -124,10 +123,13 @@ def machine(monkeypatch, tmp_path):
 
 
 @every_notebook
-def test_setup_does_nothing_where_fenv_is_installed(name, machine):
-    machine.installed = True
+def test_setup_installs_only_if_fenv_or_an_extra_is_missing(name, machine):
+    machine.installed = ["fenv_agents", *NEEDS[name]]
     machine.set_up(name)
     assert not machine.commands
+    machine.installed.pop()
+    machine.set_up(name, ROOT)
+    assert "pip" in machine.commands[-1]
 
 
 @every_notebook
@@ -149,7 +151,7 @@ def test_setup_installs_from_a_clone_a_url_or_an_uploaded_wheel(name, has_gpu, m
     for source, expected in [(ROOT, address), (f"git+{address}", f"git+{address}"), ("", wheel.as_uri())]:
         machine.commands.clear()
         machine.set_up(name, source)
-        wanted, location = machine.commands[0][-1].split(" @ ")
+        wanted, location = machine.commands[-1][-1].split(" @ ")
         assert (location, "cuda" in wanted) == (expected, has_gpu)
         assert set(re.findall(r"\w+", wanted.removeprefix("fenv-jax"))) <= set(extras)
 
@@ -165,7 +167,7 @@ def test_setup_says_why_an_install_failed(name, machine, tmp_path):
 def test_setup_gives_colab_a_vulkan_driver(has_gpu, package, manifests, machine, tmp_path):
     machine.has_gpu = has_gpu
     machine.set_up("5_maniskill", tmp_path)
-    assert package in machine.commands[1][-1]
+    assert package in machine.commands[0][-1]
     assert len([json.loads(path.read_text())["ICD"] for path in machine.share.rglob("*.json")]) == manifests
 
 

@@ -56,6 +56,14 @@ def test_half_a_run_and_a_new_process_equal_the_whole_bit_for_bit(unbroken, half
     )
 
 
+def test_resuming_a_finished_run_says_that_nothing_is_trained(unbroken, tmp_path, capsys):
+    folder = shutil.copytree(unbroken.folder, tmp_path / "run")
+    with pytest.warns(UserWarning, match="nothing is trained with the new learning_rate"):
+        again = resume(folder, PENDULUM.replace(learning_rate=0.1), progress=True)
+    assert "no steps left" in capsys.readouterr().err
+    assert again.summary["eval_return_mean"] == unbroken.summary["eval_return_mean"]
+
+
 def test_resuming_compiles_nothing_and_drops_the_rows_after_the_checkpoint(unbroken, halfway):
     with (halfway / "metrics.csv").open("a") as file:
         file.write((unbroken.folder / "metrics.csv").read_text().splitlines(keepends=True)[6] + "89")
