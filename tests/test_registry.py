@@ -6,7 +6,6 @@ import pytest
 from toys import IDLE, KEY, Counter, CounterSimulator, first_env, rollout
 
 import fenv
-import fenv_agents
 
 
 @pytest.fixture(autouse=True)
@@ -102,11 +101,3 @@ assert not {"torch", "gymnasium", "flax", "fenv_agents"} & set(sys.modules)
 assert not {"brax", "gymnax", "jumanji", "mujoco", "mujoco_playground"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.parametrize(
-    "module", [fenv, fenv.spaces, fenv.wrappers, fenv.bridge, fenv.envs, fenv.adapters, fenv_agents]
-)
-def test_every_public_name_is_documented(module, pytestconfig):
-    manual = (pytestconfig.rootpath / "docs" / "api.md").read_text()
-    assert [name for name in module.__all__ if not hasattr(module, name) or name not in manual] == []

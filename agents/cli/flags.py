@@ -41,7 +41,7 @@ OptionalCount = Annotated[int | None, _COUNT, tyro.conf.arg(help_behavior_hint="
 Seconds = Annotated[float | None, tyro.conf.arg(metavar="FLOAT", help_behavior_hint="")]
 Name = Annotated[str | None, tyro.conf.arg(metavar="NAME", help_behavior_hint="")]
 OptionalPath = Annotated[Path | None, tyro.conf.arg(metavar="PATH", help_behavior_hint="")]
-Id = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ID", help_behavior_hint="")]
+Id = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="[ID]", help_behavior_hint="")]
 Pairs = Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="KEY=VALUE", help_behavior_hint="")]
 Imports = Annotated[
     tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(name="import", metavar="MODULE", help_behavior_hint="")

@@ -1,5 +1,7 @@
 """The Python in the README and the manual runs as written. `make docs` checks the manual's links."""
 
+import importlib
+import inspect
 import re
 
 import pytest
@@ -10,6 +12,7 @@ import fenv
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 # tests/simulators/test_isaaclab.py runs the Isaac page, in Isaac Lab's environment.
 PAGES = [ROOT / "README.md", *(page for page in MANUAL if page.name != "isaac.md")]
+SUBMODULES = "spaces", "wrappers", "bridge", "envs", "adapters", "simulators", "physics"
 NEEDS = {"maniskill.md": "mani_skill", "robots.md": "mujoco"}
 
 
@@ -21,6 +24,16 @@ def test_the_readmes_links_lead_to_files():
 def test_the_manual_is_short_and_each_page_opens_with_an_example():
     assert sum(len(page.read_text().split()) for page in MANUAL) <= 16_000
     assert [page.name for page in MANUAL if "```py" not in page.read_text().partition("\n## ")[0]] == []
+
+
+@pytest.mark.parametrize("name", ["fenv_agents", "fenv", *(f"fenv.{name}" for name in SUBMODULES)])
+def test_every_public_name_is_in_the_api_reference(name):
+    module = importlib.import_module(name)
+    lists = re.findall(rf"automodule:: {name}\n(?: +:members: (.*))?", (ROOT / "docs/api.md").read_text())
+    listed = {word for words in lists for word in (words.split(", ") if words else module.__all__)}
+    public = {word: value for word in module.__all__ if not inspect.ismodule(value := getattr(module, word))}
+    # Sphinx leaves out what has no docstring.
+    assert [word for word, value in public.items() if word not in listed or not value.__doc__] == []
 
 
 @pytest.mark.slow
