@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import tempfile
@@ -68,6 +69,15 @@ def x64(request):
     jax.config.update("jax_enable_x64", request.param)
     yield request.param
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(autouse=True)
+def collect_only_own_garbage():
+    """ManiSkill collects all garbage whenever it builds or closes a scene, which takes seconds on the whole heap."""
+    gc.freeze()
+    yield
+    gc.collect()
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True, scope="module")

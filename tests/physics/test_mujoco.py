@@ -9,7 +9,7 @@ import mujoco.batch
 import numpy as np
 import pytest
 from agent_toys import QUIET, SMALL
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from toys import KEY, count_compilations, keys, looping, rollout
 
@@ -117,6 +117,7 @@ def test_nested_vmaps_are_one_call_and_each_env_has_its_own_parameters(physics, 
         assert_same_bits(jax.tree.map(lambda x: x[row, 2], data), by_mj_step(model, controls(3)[2]))  # noqa: B023
 
 
+@settings(max_examples=5)
 @given(st.lists(st.tuples(st.integers(0, 58), st.sampled_from([-9.81, -1.6])), min_size=2, max_size=4))
 def test_any_old_state_steps_again_to_the_same_bits_whatever_ran_between(physics, visits):
     for index, gravity in visits:

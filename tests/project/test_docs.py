@@ -1,4 +1,4 @@
-"""The Python in the README and the manual runs as written. `make docs` checks the manual's links."""
+"""The Python in the manual runs as written. `make docs` checks the manual's links."""
 
 import importlib
 import inspect
@@ -10,14 +10,14 @@ from paths import ROOT
 import fenv
 
 MANUAL = sorted(ROOT.glob("docs/*.md"))
-# tests/simulators/test_isaaclab.py runs the Isaac page, in Isaac Lab's environment.
-PAGES = [ROOT / "README.md", *(page for page in MANUAL if page.name != "isaac.md")]
+# tests/simulators/test_isaaclab.py runs the Isaac page, and scripts/test-install.sh the README.
+PAGES = [page for page in MANUAL if page.name != "isaac.md"]
 SUBMODULES = "spaces", "wrappers", "bridge", "envs", "adapters", "simulators", "physics"
 NEEDS = {"maniskill.md": "mani_skill", "robots.md": "mujoco"}
 
 
 def test_the_readmes_links_lead_to_files():
-    targets = re.findall(r"\]\(([\w./]+)[#)]", PAGES[0].read_text())
+    targets = re.findall(r"\]\(([\w./]+)[#)]", (ROOT / "README.md").read_text())
     assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import csv
-import gc
 import json
 import zipfile
 
@@ -32,9 +31,7 @@ ACTIONS[..., 0] = np.where(ENDS, 0.5, -0.5)
 @pytest.fixture(autouse=True)
 def cuda(monkeypatch):
     physx_double.install(monkeypatch)
-    gc.freeze()  # ManiSkill collects all garbage whenever it builds or closes a scene
-    yield CudaDouble(monkeypatch)
-    gc.unfreeze()
+    return CudaDouble(monkeypatch)
 
 
 @jax.jit

@@ -105,7 +105,8 @@ class CudaDouble(torch.overrides.TorchFunctionMode):
         monkeypatch.setattr(transports, "_call_with_tensors", call_with_tensors)
         monkeypatch.setattr(torch, "from_dlpack", lambda buffer: _mark(from_dlpack(buffer)))
         monkeypatch.setattr(bridged_env, "start_episodes", self.active()(episodes.start_episodes))
-        monkeypatch.setattr(episodes.Episodes, "run", self.active()(episodes.Episodes.run))
+        for method in ("run", "reach"):
+            monkeypatch.setattr(episodes.Episodes, method, self.active()(getattr(episodes.Episodes, method)))
         monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     @contextlib.contextmanager
