@@ -69,7 +69,7 @@ def draw(axes, env_id, folders, scores):
         curve = np.array([stretch.mean(axis=0) for stretch in np.array_split(np.array(rows), min(40, len(rows)))])
         axes.plot(*curve.T, color="C0", alpha=0.6, linewidth=1, label="training, each seed")
     axes.plot([rows[-1][0]] * len(scores), scores, "k.", clip_on=False, label="final evaluation")
-    lines = {"our bar": (task.bar, "C3", "-"), "CleanRL": (task.clean_rl, "C1", "--"), "Zoo": (task.zoo, "C2", ":")}
+    lines = {"CleanRL": (task.clean_rl, "C1", "--"), "Zoo": (task.zoo, "C2", ":")}
     for label, (value, colour, style) in lines.items():
         if value is not None:
             axes.axhline(value, color=colour, linestyle=style, linewidth=1, label=label)

@@ -27,7 +27,7 @@ from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
 from .video import record
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Env",
