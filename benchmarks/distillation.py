@@ -7,8 +7,8 @@ python benchmarks/distillation.py pushcube RUN   # of `fenv train maniskill/Push
 memory, and for PPO's preset alone. `pushcube` trains a student on a 32 x 32 camera and the robot's own joints.
 """
 
+import argparse
 import statistics
-import sys
 import tempfile
 
 from fenv_agents import Distillation, StopTraining, fit, load_policy, preset
@@ -49,4 +49,12 @@ def pushcube(run):
 
 
 if __name__ == "__main__":
-    {"cartpole": cartpole, "pushcube": pushcube}[sys.argv[1]](*sys.argv[2:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    tasks = parser.add_subparsers(dest="task", required=True)
+    tasks.add_parser("cartpole")
+    tasks.add_parser("pushcube").add_argument("run", help="The teacher's run folder.")
+    arguments = parser.parse_args()
+    if arguments.task == "cartpole":
+        cartpole()
+    else:
+        pushcube(arguments.run)

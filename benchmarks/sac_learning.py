@@ -1,4 +1,4 @@
-"""Score SAC's presets over 3 seeds, at the steps where each has a bar. Exits with 1 if a median falls short.
+"""Score SAC's presets over 3 seeds, after a few budgets each. Exits with 1 if a median falls short of its bar.
 
 python benchmarks/sac_learning.py [ENV ...] [--runs DIR] [--seeds N ...]
 
@@ -13,11 +13,11 @@ from pathlib import Path
 
 from fenv_agents import fit, preset
 
-# The steps between evaluations, the column to score, and its bar after so many steps.
+# The steps between evaluations, the column to score, and its bar, if any, after so many steps.
 TASKS = {
     "Pendulum-v1": (20_000, "eval_return_mean", {20_000: -170}),
     "envpool/HalfCheetah-v4": (25_000, "eval_return_mean", {50_000: 4000, 100_000: 5500}),
-    "maniskill/PushCube-v1": (25_000, "eval_success_once", {50_000: 0.9}),
+    "maniskill/PushCube-v1": (25_000, "eval_success_once", {25_000: None, 50_000: 0.9}),
 }
 
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
         seeds = [scores(env_id, seed, arguments.runs) for seed in arguments.seeds]
         for steps, bar in TASKS[env_id][2].items():
             values = [seed[steps] for seed in seeds]
-            spread = f"{min(values):.4g} to {max(values):.4g}"
-            print(f"| {env_id} | {steps:,} | {statistics.median(values):.4g} | {spread} | {bar} |", flush=True)
-            is_short |= statistics.median(values) < bar
+            each = ", ".join(f"{value:.4g}" for value in values)
+            print(f"| {env_id} | {steps:,} | {each} | {bar or ''} |", flush=True)
+            is_short |= bar is not None and statistics.median(values) < bar
     sys.exit(int(is_short))

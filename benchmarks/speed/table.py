@@ -84,7 +84,7 @@ def benchmarks(platform):
             rounds=5,
         ),
         "command": Benchmark(
-            "From the command to a solved CartPole",
+            "A command that trains CartPole for 100k steps",
             {
                 "fenv": _one("ours:command", cached=False),
                 "fenv, repeated": _one("ours:command", cached=True),
@@ -116,6 +116,18 @@ def _against_bare(work, ours, bare, target=None):
     return Benchmark(work, {"fenv": ours, "bare loop": bare}, {"bare loop": target}, rounds=15)
 
 
+def _gymnasium(env_id, num_envs, num_steps, target=None):
+    batch = {"num_envs": num_envs, "num_steps": num_steps}
+    ours = {n: _one("simulators:bridged", env_id=f"gymnasium/{env_id}", num_workers=n, **batch) for n in (0, 2)}
+    kinds = {"sync": False, "async": True} if num_envs <= 16 else {"sync": False}  # async has a process per env
+    bare = [
+        Setup("simulators:bare_gymnasium", batch | {"env_id": env_id, "asynchronous": asynchronous}, label)
+        for label, asynchronous in kinds.items()
+    ]
+    libraries = {"fenv": ours[0], "fenv, 2 workers": ours[2], "Gymnasium": bare}
+    return Benchmark(f"Rollout on Gymnasium's {env_id}, {num_envs} envs", libraries, {"Gymnasium": target}, 15)
+
+
 def _simulator_benchmarks(cores):
     push = {"env_id": "maniskill/PushCube-v1", "num_envs": 16, "num_steps": 50, "ignore_terminations": True}
     cheetah, isaac = {"num_envs": 16, "num_steps": 1000}, {"num_envs": 256, "num_steps": 25}
@@ -137,6 +149,7 @@ def _simulator_benchmarks(cores):
             _one("simulators:bare_envpool", env_id="HalfCheetah-v4", **cheetah),
             0.9,
         ),
+        "gymnasium-16": _gymnasium("CartPole-v1", 16, 1000, 1),
         "pushcube": Benchmark(
             "PPO on PushCube, 16 CPU envs",
             {
@@ -159,17 +172,6 @@ def _scaling_benchmarks():
 
 
 def _named_benchmarks(cores):
-    def gymnasium(env_id, num_envs, num_steps, target=None):
-        batch = {"num_envs": num_envs, "num_steps": num_steps}
-        ours = {n: _one("simulators:bridged", env_id=f"gymnasium/{env_id}", num_workers=n, **batch) for n in (0, 2)}
-        kinds = {"sync": False, "async": True} if num_envs <= 16 else {"sync": False}  # async has a process per env
-        bare = [
-            Setup("simulators:bare_gymnasium", batch | {"env_id": env_id, "asynchronous": asynchronous}, label)
-            for label, asynchronous in kinds.items()
-        ]
-        libraries = {"fenv": ours[0], "fenv, 2 workers": ours[2], "Gymnasium": bare}
-        return Benchmark(f"Rollout on Gymnasium's {env_id}, {num_envs} envs", libraries, {"Gymnasium": target}, 15)
-
     def particles(device, num_envs):
         kinds = {"fenv": {}, "fenv, host": {"transport": "host"}, "fenv, main thread": {"main_thread": True}}
         batch = {"device": device, "num_envs": num_envs, "num_steps": 200}
@@ -181,9 +183,8 @@ def _named_benchmarks(cores):
     acrobot = {"num_envs": 16, "num_steps": 300, "num_workers": 1}
     old_python = str(ROOT / ".venv-gym-0.23/bin/python")
     return {
-        "minigrid": gymnasium("MiniGrid-DoorKey-5x5-v0", 16, 250),
-        "gymnasium-16": gymnasium("CartPole-v1", 16, 1000, 1),
-        "gymnasium-256": gymnasium("CartPole-v1", 256, 64),
+        "minigrid": _gymnasium("MiniGrid-DoorKey-5x5-v0", 16, 250),
+        "gymnasium-256": _gymnasium("CartPole-v1", 256, 64),
         "torch-cpu": particles("cpu", 1024),
         "torch-cuda": particles("cuda", 4096),
         "maniskill-cuda": _against_bare(
