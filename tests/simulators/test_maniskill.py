@@ -19,7 +19,7 @@ import fenv
 from fenv.simulators import vulkan
 from fenv_agents import PPO
 
-pytestmark = pytest.mark.simulator("mani_skill")
+pytestmark = [pytest.mark.simulator("mani_skill"), pytest.mark.usefixtures("one_renderer")]
 
 
 def push_cube(num_envs=2, **options):
@@ -67,7 +67,7 @@ def test_the_tasks_limit_is_fifty_steps():
     assert (result.lengths.tolist(), result.success_once.tolist()) == ([50, 50], [False, False])
 
 
-@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 2)])
+@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 1)])
 def test_cameras_keep_their_dtypes_and_final_frames(mode, num_envs, num_workers):
     import gymnasium
 

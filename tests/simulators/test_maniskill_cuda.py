@@ -20,7 +20,7 @@ from fenv.bridge.callback import handle
 from fenv.simulators.maniskill import backends
 from fenv_agents.cli import main
 
-pytestmark = pytest.mark.simulator("mani_skill")
+pytestmark = [pytest.mark.simulator("mani_skill"), pytest.mark.usefixtures("one_renderer")]
 ENABLE_GPU = physx_double.physx.enable_gpu
 # Which of three envs give up at each step. With a limit of 4, the middle one times out alone, at step 3.
 ENDS = np.array([[0, 0, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0], [1, 1, 1], [0, 0, 0]], bool)
