@@ -1,5 +1,8 @@
 """What `fenv train` starts from: the settings that a task's authors tuned, or fenv's own, or a guess."""
 
+import jax
+
+import fenv
 from fenv.simulators import trainer_config
 
 from . import maniskill
@@ -22,6 +25,10 @@ def preset_for(env_id: str, device: str | None = None, env_options: dict | None 
         return sac_preset(env_id, device, options)
     if env_id.startswith("maniskill/"):
         return maniskill.preset(env_id.partition("/")[2], device, options)
+    if env_id in _OWN["mjx"] and (device == "cuda" if device else _runs_on_mjx(env_id, options)):
+        settings = _OWN["tuned"][env_id] | _OWN["mjx"][env_id]
+        source = f"fenv's own settings for {env_id}, with an untried batch for a GPU"
+        return with_num_envs(Preset(settings, {}, source), options.get("num_envs"))
     found = trainer_config(env_id, **options)
     on_cpu = found is not None and (device or found.device) == "cpu"
     if found is None or (on_cpu and env_id in _OWN["tuned"]):
@@ -29,6 +36,11 @@ def preset_for(env_id: str, device: str | None = None, env_options: dict | None 
     preset = CONVERSIONS[found.library](found.config, found.num_envs, f"the {found.library} config of {env_id}")
     preset = scaled_for_cpu(preset, _MAX_CPU_ENVS[found.library]) if on_cpu else preset
     return with_num_envs(preset, options.get("num_envs"))
+
+
+def _runs_on_mjx(env_id: str, options: dict) -> bool:
+    """MuJoCo's own engine stays on the CPU's threads, wherever JAX is."""
+    return jax.default_backend() != "cpu" and fenv.make(env_id, **options).get_attr("engine") == ("mjx",)
 
 
 def _own(env_id: str) -> Preset:
