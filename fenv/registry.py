@@ -95,6 +95,7 @@ def _make_native(
     max_episode_steps: int | None = None,
     frame_skip: int = 1,
     last_info: tuple[str, ...] = (),
+    sum_info: tuple[str, ...] = (),
     **physics: Any,
 ) -> Env:
     if num_workers != 0:
@@ -110,7 +111,7 @@ def _make_native(
     if max_episode_steps is not None:
         env = TimeLimit(env, max_episode_steps)
     if check_count("frame_skip", frame_skip) > 1:
-        env = ActionRepeat(env, frame_skip, last_info)
+        env = ActionRepeat(env, frame_skip, last_info, sum_info)
     if not env.auto_resets:
         return AutoReset(env, num_envs)
     if num_envs in (None, env.num_envs):
@@ -130,7 +131,7 @@ def _make_from_suite(prefix: str, name: str, /, num_envs: int | None = None, **o
         raise ValueError(f"Unknown env id {env_id!r}.{suggest(name, suite.ids())} `fenv list {prefix}` gives the ids.")
     ours = {
         key: options.pop(key)
-        for key in ("num_workers", "max_episode_steps", "frame_skip", "last_info")
+        for key in ("num_workers", "max_episode_steps", "frame_skip", "last_info", "sum_info")
         if key in options
     }
     return _from_suite(env_id, lambda limit: suite.load(name, limit, options), num_envs, **ours)
@@ -145,6 +146,7 @@ def _from_suite(
     max_episode_steps: int | None = None,
     frame_skip: int | None = None,
     last_info: tuple[str, ...] = (),
+    sum_info: tuple[str, ...] = (),
 ) -> Env:
     loaded = load(None if max_episode_steps is None else check_count("max_episode_steps", max_episode_steps))
     return _make_native(
@@ -155,6 +157,7 @@ def _from_suite(
         max_episode_steps=loaded.max_episode_steps,
         frame_skip=loaded.frame_skip if frame_skip is None else frame_skip,
         last_info=last_info,
+        sum_info=sum_info,
     )
 
 

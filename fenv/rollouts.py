@@ -11,7 +11,8 @@ from .env import Env
 from .keys import split
 from .policy import Policy, require_policy
 from .struct import Struct, field_names, select
-from .wrappers.episodes import LAST_SUCCESS, as_names, require_auto_reset
+from .wrappers.episodes import as_names, require_auto_reset
+from .wrappers.info import LAST_SUCCESS
 
 
 class Steps(Struct):

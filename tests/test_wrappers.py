@@ -30,10 +30,10 @@ from fenv.spaces import Box, Dict, Discrete
 def counter(request):
     """Builds a self-resetting counter of either kind."""
 
-    def build(limit=NEVER, repeats=1, ends_at=NEVER, last_info=()):
+    def build(limit=NEVER, repeats=1, ends_at=NEVER, **names):
         if request.param == "native":
-            return wrappers.ActionRepeat(looping(Counter(ends_at), limit), repeats, last_info)
-        options = {"max_episode_steps": limit, "frame_skip": repeats, "last_info": last_info}
+            return wrappers.ActionRepeat(looping(Counter(ends_at), limit), repeats, **names)
+        options = {"max_episode_steps": limit, "frame_skip": repeats, **names}
         env, _ = stack.enter_context(bridged_counter(1, ends_at=ends_at, **options))
         return wrappers.TransformObservation(env, lambda obs: obs[:1])
 
@@ -99,10 +99,28 @@ def test_a_frame_stack_restarts_over_a_self_resetting_env(counter):
 
 def test_action_repeat_counts_every_substep(counter):
     steps = rollout(counter(repeats=4), IDLE, KEY, 1, 2)
-    assert first_env(steps.info["metric"]) == [1, 0]
+    assert first_env(steps.info["metric"]) == [0, 0]
     assert first_env(steps.info["success"]) == [True, False]
     assert first_env(steps.reward) == [4, 4]
-    assert first_env(rollout(counter(repeats=4, last_info="metric"), IDLE, KEY, 1, 2).info["metric"]) == [0, 0]
+    assert first_env(rollout(counter(repeats=4, sum_info="metric"), IDLE, KEY, 1, 2).info["metric"]) == [1, 0]
+
+
+def test_under_frame_skip_a_number_keeps_its_last_value_and_a_sum_is_asked_for_by_name():
+    class Logging(Counter):
+        def step(self, state, action):
+            state, timestep = super().step(state, action)
+            log = {"height": 1.5, "reward/speed": 2.0, "reward/slip": 3.0}
+            return state, timestep.replace(info=TimeStep.of({"log": log, "hit": timestep.obs[0] == 2}).obs)
+
+    def info(**names):
+        env = wrappers.ActionRepeat(Logging(), 4, **names)
+        return jax.tree.map(float, env.step(env.reset(KEY)[0], 0)[1].info)
+
+    assert info() == {"hit": 1, "log": {"height": 1.5, "reward/speed": 2, "reward/slip": 3}}
+    assert info(sum_info="log/reward")["log"] == {"height": 1.5, "reward/speed": 8, "reward/slip": 12}
+    assert info(sum_info="log", last_info=["hit", "log/height"]) == info(sum_info="log/reward") | {"hit": 0}
+    with pytest.raises(ValueError, match=r"sum_info names \['height'\].*log/height"):
+        info(sum_info="height")
 
 
 @pytest.mark.parametrize(("marked", "at_end"), [(9, False), (10, True)])

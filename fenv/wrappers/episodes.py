@@ -10,9 +10,8 @@ from ..engines import engine_states, has_open_loop, needed_only_if
 from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
 from ..keys import split
 from ..struct import Struct, select, set_fields, static
+from .info import LAST_SUCCESS, summed_entries
 
-# Keys of `info` that fenv adds. Over repeated actions `success` means "ever", and LAST_SUCCESS "still".
-LAST_SUCCESS, PHYSICS = "last_success", "physics"
 # Far from the small numbers that `split` folds in, so that the share is independent of the start.
 _STAGGER_STREAM = 2**31 - 1
 
@@ -159,19 +158,20 @@ def _with_time_used(state: Any, limits: list[Any], share: jax.Array) -> Any:
 class ActionRepeat(EpisodeWrapper):
     """Take each action `repeats` times, or until the episode ends.
 
-    Rewards and `info` values add up over the repeats, and an `info` flag is true if it ever was.
-    Name in `last_info` the keys that are readings rather than amounts, such as a position.
+    Rewards add up over the repeats. An `info` number keeps its last value, unless `sum_info` names it, as in
+    `"cost"`, `"log"` or `"log/energy"`. A flag is true if it ever was, unless `last_info` names it.
 
     Where there is a `success`, `info["last_success"]` holds its value on the last repeat.
     """
 
     repeats: int = static()
     last_info: tuple[str, ...] = static(default=())
+    sum_info: tuple[str, ...] = static(default=())
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("repeats", self.repeats)
-        set_fields(self, last_info=as_names(self.last_info))
+        set_fields(self, last_info=as_names(self.last_info), sum_info=as_names(self.sum_info))
 
     @property
     def render_fps(self) -> float:
@@ -184,20 +184,16 @@ class ActionRepeat(EpisodeWrapper):
         return _with_last_success(*self.env.reset(key))
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        readings = {*self.last_info, LAST_SUCCESS, PHYSICS}
+        first = _with_last_success(*self.env.step(state, action))
+        is_summed = summed_entries(first[1].info, self.sum_info, self.last_info)
 
         def repeat(so_far: tuple[Any, TimeStep], _: None) -> tuple[tuple[Any, TimeStep], None]:
             state, total = so_far
             state, timestep = _with_last_success(*self.env.step(state, action))
-            info = {
-                key: value if key in readings else jax.tree.map(jnp.add, total.info[key], value)
-                for key, value in timestep.info.items()
-            }
+            info = jax.tree.map(lambda add, old, new: old + new if add else new, is_summed, total.info, timestep.info)
             timestep = timestep.replace(reward=total.reward + timestep.reward, info=info)
             return select(total.done, so_far, (state, timestep)), None
 
-        first = _with_last_success(*self.env.step(state, action))
-        check_info_names("last_info", self.last_info, first[1].info)
         return jax.lax.scan(repeat, first, length=self.repeats - 1)[0]
 
 

@@ -11,7 +11,8 @@ from ..env import Env, TimeStep
 from ..keys import is_typed, split
 from ..spaces import Box
 from ..struct import Struct, as_pytree_function, set_fields
-from .episodes import PHYSICS, EpisodeWrapper
+from .episodes import EpisodeWrapper
+from .info import PHYSICS
 
 
 class PhysicsState(Struct):
