@@ -3,7 +3,7 @@
 import collections
 import json
 import math
-import warnings
+import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,13 +12,14 @@ import numpy as np
 
 from .registry import BUILT_IN, built_in
 from .settings import settings_of, to_json
-from .statistics import ENOUGH_SEEDS, METRICS, area_under_curve, estimate
-from .storage import folders, metrics, plots, runs
+from .statistics import METRICS, area_under_curve, estimate
+from .storage import folders, metrics, runs
 from .storage.files import read_json
-from .sweeps.folders import write_table
+from .sweeps.curves import curve_rows, plot_bands
 from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
 from .sweeps.space import caption
+from .sweeps.tables import plot_table, write_table
 
 
 class _Entry(NamedTuple):
@@ -143,28 +144,35 @@ def compare(sources: Sequence[Path], out: Path, metric: str) -> list[dict[str, A
             "Give one env's folders, or at least two kinds of run for each."
         )
     rows = [
-        {"task": task, "group": name, **estimate([np.array([_score(entry, metric) for entry in group])])}
+        {"task": task, "group": name, **estimate(np.array([[_score(entry, metric) for entry in group]]))}
         | {"env_steps": max((int(entry.log["env_steps"][-1]) for entry in group if entry.log), default=0)}
         for (task, name), group in groups.items()
     ]
     tasks = list(dict.fromkeys(row["task"] for row in rows))
     rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"])))
-    if few := [row for row in rows if row["seeds"] - row["diverged"] < ENOUGH_SEEDS]:
-        warnings.warn(
-            f"{len(few)} of {len(rows)} groups have fewer than {ENOUGH_SEEDS} scores, so their intervals are too "
-            "narrow to trust. Train more seeds.",
-            stacklevel=1,
-        )
-
-    out.mkdir(parents=True, exist_ok=True)
-    logs = {key: [entry.log for entry in group if entry.scores] for key, group in groups.items()}
-    seeds = [
-        ({"task": task, "group": name, "seed": one.run.seed}, one.log)
-        for (task, name), group in groups.items()
-        for one in group
-    ]
-    write_table(out / "table.csv", rows)
-    write_table(out / "curves.csv", [who | row for who, log in seeds if log for row in plots.curve_rows(log)])
-    plots.plot_bands(logs, "success_once" if metric.startswith("success") else "episode_return", out / "curves.png")
-    plots.plot_table(rows, metric, out / "table.png")
+    shutil.rmtree(draft := out / "comparison.draft", ignore_errors=True)
+    try:  # so that a full disk or a kill leaves `out` free
+        draft.mkdir(parents=True)
+        _write(draft, rows, groups, metric)
+        for path in list(draft.iterdir()):
+            path.replace(out / path.name)
+    except OSError as error:
+        raise OSError(f"Cannot write {out}: {error.strerror or error}. Nothing was kept.") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     return rows
+
+
+def _write(folder: Path, rows: list[dict[str, Any]], groups: dict[tuple[str, str], list[_Entry]], metric: str) -> None:
+    ranked = {(row["task"], row["group"]): groups[row["task"], row["group"]] for row in rows}
+    curves = [
+        {"task": task, "group": name, "seed": entry.run.seed} | row
+        for (task, name), group in groups.items()
+        for entry in group
+        for row in (curve_rows(entry.log) if entry.log else ())
+    ]
+    write_table(folder / "table.csv", rows)
+    write_table(folder / "curves.csv", curves)
+    logs = {key: [entry.log for entry in group if entry.scores] for key, group in ranked.items()}
+    plot_bands(logs, "success_once" if metric.startswith("success") else "episode_return", folder / "curves.png")
+    plot_table(rows, metric, folder / "table.png")

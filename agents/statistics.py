@@ -1,40 +1,64 @@
-"""Scores over seeds, as Agarwal et al. (2021) recommend: the interquartile mean, with a bootstrap interval."""
+"""Scores over seeds: the interquartile mean (Agarwal et al., 2021), with an interval that assumes no distribution."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 METRICS = ("eval_return_mean", "success_once", "success_at_end", "auc")
-ENOUGH_SEEDS = 5
-_RESAMPLES, _CURVE_POINTS = 2000, 100
+# Where runs either learn or fail, fewer seeds too often show only one of the two, and no interval can tell.
+SEEDS_FOR_INTERVAL = 8
+_DRAWS, _CURVE_POINTS = 4000, 100
 
 
 def interquartile_mean(scores: np.ndarray) -> Any:
     """Along the last axis, the mean without the lowest and the highest quarter, rounded down."""
-    cut = scores.shape[-1] // 4
-    return np.sort(scores)[..., cut : scores.shape[-1] - cut].mean(axis=-1)
+    from scipy import stats  # slow to import
+
+    return stats.trim_mean(scores, 0.25, axis=-1)
 
 
-def interval(*strata: np.ndarray) -> tuple[Any, Any, Any]:
-    """The interquartile mean over the last axis of all strata, and its 95% percentile-bootstrap interval.
+def interval(scores: np.ndarray) -> tuple[Any, Any]:
+    """A 95% interval for the interquartile mean of the last axis. It is NaN for too few seeds, or if they all tie.
 
-    Runs are redrawn within each stratum. With no more than one run in any, there is no interval.
+    This is the Bayesian bootstrap with one more seed, which ties with the worst for the lower end and with the best
+    for the upper. For scores of 0 or 1, that gives Clopper and Pearson's bounds.
     """
-    rng, center = np.random.default_rng(0), interquartile_mean(np.concatenate(strata, axis=-1))
-    if max(one.shape[-1] for one in strata) < 2:
-        return center, center * math.nan, center * math.nan
-    draws = [one[..., rng.integers(one.shape[-1], size=(_RESAMPLES, one.shape[-1]))] for one in strata]
-    low, high = np.percentile(interquartile_mean(np.concatenate(draws, axis=-1)), [2.5, 97.5], axis=-1)
-    return center, low, high
+    count, ordered = scores.shape[-1], np.sort(scores)
+    if count < SEEDS_FOR_INTERVAL:
+        return np.full(scores.shape[:-1], math.nan), np.full(scores.shape[:-1], math.nan)
+    worst, best = ordered[..., :1], ordered[..., -1:]
+    # The chance that no seed lies in the worst quarter is taken out of the 5% first.
+    tail = max(0.005, (0.05 - 0.75**count) / 2)
+    low = np.quantile(np.concatenate([worst, ordered], axis=-1) @ _middle_shares(count + 1), tail, axis=-1)
+    high = np.quantile(np.concatenate([ordered, best], axis=-1) @ _middle_shares(count + 1), 1 - tail, axis=-1)
+    has_spread = worst[..., 0] < best[..., 0]
+    return np.where(has_spread, low, math.nan), np.where(has_spread, high, math.nan)
 
 
-def estimate(strata: Sequence[np.ndarray]) -> dict[str, Any]:
-    """A table's cells for these scores. One that is not finite has diverged, and is counted and left out."""
-    finite = [one[np.isfinite(one)] for one in strata if np.isfinite(one).any()]
-    cells = dict(zip(("iqm", "low", "high"), map(float, interval(*finite) if finite else [math.nan] * 3), strict=True))
-    return cells | {"seeds": max(map(len, strata)), "diverged": sum(map(len, strata)) - sum(map(len, finite))}
+@functools.lru_cache(maxsize=8)
+def _middle_shares(count: int) -> np.ndarray:
+    """`[count, draws]`: each ordered score's share of the middle half, under random weights."""
+    from scipy import stats
+
+    weights = stats.dirichlet(np.ones(count)).rvs(_DRAWS, random_state=np.random.default_rng(0))
+    return 2 * np.diff(np.clip(weights.cumsum(axis=1), 0.25, 0.75), prepend=0.25).T
+
+
+def estimate(scores: np.ndarray) -> dict[str, Any]:
+    """A table's cells for `[conditions, seeds]` scores. One that is not finite has diverged, and is left out.
+
+    Several conditions get no interval: they share their seeds, and their scale comes from the scores themselves.
+    """
+    finite = scores[np.isfinite(scores)]
+    cells = dict.fromkeys(("iqm", "low", "high", "min", "max"), math.nan)
+    if finite.size:
+        cells |= {"iqm": float(interquartile_mean(finite)), "min": float(finite.min()), "max": float(finite.max())}
+    if len(scores) == 1:
+        cells["low"], cells["high"] = map(float, interval(finite))
+    return cells | {"seeds": scores.shape[1], "diverged": scores.size - finite.size}
 
 
 def resampled(log: Mapping[str, Any], name: str, last: int) -> tuple[np.ndarray, np.ndarray]:

@@ -6,7 +6,8 @@ from pathlib import Path
 import tyro
 
 from ..comparison import compare
-from ..sweeps.results import as_table
+from ..statistics import SEEDS_FOR_INTERVAL
+from ..sweeps.tables import as_table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -18,5 +19,7 @@ class Compare:
     def run(self) -> None:
         if not self.folders:
             raise ValueError("Give the runs or sweeps to compare.")
-        print(as_table(compare(self.folders, self.out.expanduser(), self.metric)))
+        print(as_table(rows := compare(self.folders, self.out.expanduser(), self.metric)))
+        if any(row["seeds"] - row["diverged"] < SEEDS_FOR_INTERVAL for row in rows):
+            print(f"A 95% interval needs {SEEDS_FOR_INTERVAL} seeds.")
         print(f"The curves and this table are in {self.out}")

@@ -1,11 +1,13 @@
 """A sweep's plots."""
 
+import collections
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..storage.plots import COLORS, count_steps, panels, plot_bands, save_figure
+from ..storage.plots import COLORS, count_steps, panels, save_figure
+from .curves import plot_bands
 from .ranking import grouped_by
 from .results import SweepResult
 from .space import Point, caption, choice_of, condition_of
@@ -31,7 +33,8 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     for number, point in enumerate(result.points):
         key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
         members = range(number * num_seeds, (number + 1) * num_seeds)
-        logs.setdefault(key, []).extend(result.curves[i] for i in members if np.isfinite(result.scores.flat[i]))
+        seeds = [result.curves[i] for i in members if np.isfinite(result.scores.flat[i])]
+        logs.setdefault(key, seeds)  # a point that is listed twice has the same seeds, which must not count twice
     order = sorted(logs, key=lambda key: ranks.get(key[1], 0)) if len(ranks) > len(COLORS) else logs
     plot_bands({key: logs[key] for key in order}, "episode_return", path, title)
 
@@ -55,9 +58,8 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
         for own, color in zip(conditions if is_coloured else [list(range(len(rows)))], COLORS, strict=False):
             words = _name(condition_of(result.points[own[0]])) + ": " if is_coloured else ""
             axes.vlines(x[own], low[own], high[own], color=color, linewidth=1)
-            axes.plot(
-                x[own], iqm[own], "o", color=color, markersize=5, label=f"{words}IQM, 95% interval".replace("$", r"\$")
-            )
+            words += "IQM, 95% interval" if np.isfinite(low[own]).any() else "IQM"
+            axes.plot(x[own], iqm[own], "o", color=color, markersize=5, label=words.replace("$", r"\$"))
         if (diverged := np.isnan(scores).any(axis=1)).any():
             foot = axes.get_xaxis_transform()
             axes.plot(x[diverged], np.full(diverged.sum(), 0.02), "x", color="C3", transform=foot, label="diverged")
@@ -81,8 +83,12 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)
-    shifts = [(values[:index].count(value) + 0.5) / values.count(value) - 0.5 for index, value in enumerate(values)]
-    return np.array([distinct.index(value) for value in values]) + 0.6 * np.array(shifts)
+    places, counts = {value: place for place, value in enumerate(distinct)}, collections.Counter(values)
+    seen, positions = collections.Counter[Any](), []
+    for value in values:
+        positions.append(places[value] + 0.6 * ((seen[value] + 0.5) / counts[value] - 0.5))
+        seen[value] += 1
+    return np.array(positions)
 
 
 def plot_lineage(result: SweepResult, title: str, path: Path) -> None:

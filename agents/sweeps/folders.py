@@ -1,19 +1,12 @@
 """The tables and figures in a sweep's folder."""
 
 from pathlib import Path
-from typing import Any
 
-from ..storage.files import csv_text, replace_file
-from ..storage.plots import curve_rows
+from .curves import curve_rows
 from .figures import plot_curves, plot_lineage, plot_scores
 from .results import SweepResult
-from .space import condition_of, label
-
-
-def write_table(path: Path, rows: list[dict[str, Any]], columns: list[str] | None = None) -> None:
-    columns = columns or list(dict.fromkeys(name for row in rows for name in row))
-    cells = ({name: label(value) if isinstance(value, tuple) else value for name, value in row.items()} for row in rows)
-    replace_file(path, csv_text(columns, cells))
+from .space import condition_of
+from .tables import write_table
 
 
 def write_results(folder: Path, result: SweepResult, metric: str, title: str) -> None:

@@ -27,7 +27,7 @@ def _ranked(rows: list[Row]) -> list[Row]:
 
 def rank(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
     """A row for each point, ranked within its condition. `scores` is `[points, seeds]`."""
-    rows = [{"point": number, **point, **estimate([scores[number]])} for number, point in enumerate(points)]
+    rows = [{"point": number, **point, **estimate(scores[[number]])} for number, point in enumerate(points)]
     return [row for group in grouped_by(points, condition_of) for row in _ranked([rows[number] for number in group])]
 
 
@@ -39,7 +39,7 @@ def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
         envs = grouped_by(points, lambda point: point.get("env"))
         scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
         scores = scores if is_crossed else _residuals(scores, points)
-    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(list(scores[group]))} for group in choices]
+    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]
     return _ranked(rows)
 
 

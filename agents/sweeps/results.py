@@ -22,9 +22,8 @@ from ..storage.policies import policy_in
 from ..training.scoring import summarize
 from .plan import Plan
 from .ranking import Row, rank, rank_across
-from .space import Point, choice_of, condition_of, label
-
-_ROWS_SHOWN = 20
+from .space import Point, choice_of, condition_of
+from .tables import as_table
 
 
 class SweepResult:
@@ -155,13 +154,6 @@ class SweepResult:
 
 def _short(value: Any) -> float:
     return float(f"{value:.6g}")
-
-
-def as_table(rows: list[Row]) -> str:
-    cells = [list(rows[0]), *([label(value) for value in row.values()] for row in rows[:_ROWS_SHOWN])]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ["  ".join(map(str.rjust, row, widths)) for row in cells]
-    return "\n".join(lines + [f"and {len(rows) - _ROWS_SHOWN} more"] * (len(rows) > _ROWS_SHOWN))
 
 
 def load_sweep(folder: str | os.PathLike) -> SweepResult:

@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 from agent_toys import QUIET, Drift
 from paths import TESTS
-from scipy import stats
 from stored import STORED, edit_config
 from toys import KEY, Counter
 
 import fenv
 from fenv_agents import fit, load_policy, load_sweep, setting, sweep
 from fenv_agents.cli import main
-from fenv_agents.statistics import area_under_curve, estimate, interval
+from fenv_agents.statistics import area_under_curve
 from fenv_agents.sweeps.ranking import rank, rank_across
 
 
@@ -115,15 +114,6 @@ def test_where_every_choice_met_another_gravity_the_trend_is_taken_out():
     assert {row["rank"] for row in rank(points, scores)} == {1}
 
 
-def test_the_interval_is_scipys():
-    scores = np.random.default_rng(1).lognormal(size=20)
-    theirs = stats.bootstrap(
-        (scores,), lambda x, axis: stats.trim_mean(x, 0.25, axis), method="percentile", random_state=0
-    )
-    assert interval(scores) == pytest.approx((stats.trim_mean(scores, 0.25), *theirs.confidence_interval), rel=0.05)
-    assert estimate([np.array([1.0, np.nan, 3])]) == {"iqm": 2, "low": 1, "high": 3, "seeds": 3, "diverged": 1}
-
-
 def copy_of_run(folder, score, seed, **changes):
     shutil.copytree(STORED / "format-3", folder, ignore=shutil.ignore_patterns("best", "checkpoints"))
     config = json.loads((folder / "config.json").read_text())
@@ -138,7 +128,7 @@ def test_compare_groups_seeds_labels_by_what_differs_and_counts_the_diverged(tmp
         copy_of_run(tmp_path / "runs" / f"b{seed}", 2 * score, seed, agent="=evil:$A$", settings={"gamma": 0.5})
     (copy_of_run(tmp_path / "c", 0, 9, agent="=evil:$A$", metadata={"diverged": True}) / "summary.json").unlink()
     assert main(["compare", str(tmp_path / "runs"), str(tmp_path / "c"), "--out", str(tmp_path / "out")]) == 0
-    assert "2 of 2 groups have fewer than 5" in capsys.readouterr().err
+    assert "A 95% interval needs 8 seeds" in capsys.readouterr().out
     table = [
         [row[name] for name in ("group", "iqm", "seeds", "diverged")]
         for row in read_csv(tmp_path / "out" / "table.csv")

@@ -21,7 +21,6 @@ from toys import KEY, Counter, CounterSimulator, Everything, bridged_counter, co
 import fenv
 from fenv_agents import PPO, Range, load_policy, memory, sweep
 from fenv_agents.cli import main
-from fenv_agents.statistics import interquartile_mean
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
 from fenv_agents.sweeps import programs, running, waves
@@ -86,7 +85,8 @@ def test_the_ranking_and_the_folder(searched):
     assert searched.best == {"learning_rate": 1e-2}
     assert repr(searched).splitlines()[1].split()[:3] == ["1", "1", "0.01"]
     table, members = (read_csv(searched.folder / name) for name in ("results.csv", "members.csv"))
-    assert float(table[0]["low"]) <= float(table[0]["iqm"]) <= float(table[0]["high"])
+    assert [float(table[0][name]) for name in ("min", "max")] == pytest.approx(sorted(searched.scores[1]))
+    assert table[0]["low"] == table[0]["high"] == ""
     assert [float(row["score"] or "nan") for row in members] == pytest.approx(searched.scores.ravel(), nan_ok=True)
     assert {"learning_curves.png", "scores.png"} <= {path.name for path in searched.folder.iterdir()}
 
@@ -230,14 +230,7 @@ def test_draws_from_ranges(sampler):
     assert {point["num_epochs"] for point in points} == set(range(1, 9))
 
 
-@given(st.lists(st.floats(-1e3, 1e3), min_size=1, max_size=12))
-def test_the_interquartile_mean_is_scipys(scores):
-    assert interquartile_mean(np.array(scores)) == pytest.approx(stats.trim_mean(scores, 0.25), abs=1e-9)
-
-
-def test_intervals_cover_the_truth_and_a_diverged_seed_never_wins():
-    rows = rank([{}] * 200, np.random.default_rng(0).normal(5, 2, (200, 16)))
-    assert 0.87 < np.mean([row["low"] < 5 < row["high"] for row in rows]) < 0.99
+def test_a_diverged_seed_never_wins():
     rows = rank([{}] * 3, np.array([[np.nan, np.nan], [100, np.nan], [-5, -7]]))
     assert [row["point"] for row in rows] == [2, 1, 0]
 
