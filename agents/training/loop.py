@@ -19,6 +19,7 @@ from .signals import Signals, raise_signal
 Log = dict[str, np.ndarray]  # a value for each update
 MAX_STALLED_UPDATES = 10
 _MAX_CHUNK, _CHUNK_SECONDS = 256, 0.5
+_TRAINING_PER_SAVING = 9  # so that saving takes at most a tenth of the time
 
 
 def repeat(update: Callable[[Any], tuple[Any, Any]], state: Any, count: Any) -> tuple[Any, Any]:
@@ -65,6 +66,7 @@ class Loop(abc.ABC):
     def __init__(self, agent: Agent, env: Any, checkpoint_seconds: float):
         self.batch, self.total = math.prod(agent.batch_shape(env)), agent.num_updates(env)
         self.signals, self._checkpoint_seconds, self.is_stopped = Signals(), checkpoint_seconds, False
+        self._interval = checkpoint_seconds
         self.start_at(0, 0.0)
 
     def start_at(self, done: int, seconds: float) -> None:
@@ -117,7 +119,7 @@ class Loop(abc.ABC):
             self.done += count
             self.report(log)
 
-            is_due: int = time.monotonic() - self.saved_at > self._checkpoint_seconds or self.done == self.total
+            is_due: int = time.monotonic() - self.saved_at > self._interval or self.done == self.total
             count, is_due, is_stopped, signal = self.agree(pace, is_due, self.is_stopped, self.signals.received)
             self.is_stopped = bool(is_stopped)
             if is_due or is_stopped or signal:
@@ -127,5 +129,8 @@ class Loop(abc.ABC):
 
     def _save_once(self) -> None:
         if self.saved < self.done:
+            started = time.monotonic()
             self.save()
             self.saved, self.saved_at = self.done, time.monotonic()
+            if self._checkpoint_seconds:  # 0 asks for every chunk
+                self._interval = max(self._checkpoint_seconds, _TRAINING_PER_SAVING * (self.saved_at - started))
