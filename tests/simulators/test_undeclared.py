@@ -42,7 +42,7 @@ def make(host, settings, **options):
 @pytest.mark.parametrize("place", ["info", "method"])
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_mask_is_that_of_the_observation_it_comes_with(host, place):
-    with make(host, {"mask": place}, action_mask="auto") as env:
+    with make(host, {"mask": place}) as env:
         steps = rollout(env, FIRST_ALLOWED, KEY, num_steps=6)
     expected = [[0, 1, 1], [1, 0, 1], [1, 1, 0]]
     if (host, place) == ("old gym", "info"):  # its reset has no info
@@ -54,10 +54,14 @@ def test_the_mask_is_that_of_the_observation_it_comes_with(host, place):
     assert first_env(steps.obs["observation"][..., 0]) == [0, 1, 2] * 2
 
 
-@pytest.mark.parametrize("host", ["id", OLD_GYM, "SameStep"])
-def test_an_unused_mask_is_named(host):
-    with pytest.warns(UserWarning, match="unused.*action_mask=True"), make(host, {"mask": "method"}) as env:
-        assert env.observation_space.shape == (3,)
+def test_a_mask_of_the_wrong_size_is_refused_unless_it_is_switched_off():
+    class Short(Undeclared):
+        def action_masks(self):
+            return [1, 1]
+
+    with pytest.raises(ValueError, match=r"has 2 flags, but needs 3.*action_mask=False"):
+        fenv.from_gymnasium(Short)
+    fenv.from_gymnasium(Short, action_mask=False).close()
 
 
 @pytest.mark.filterwarnings("error")

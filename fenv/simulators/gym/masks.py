@@ -87,8 +87,8 @@ def choose_mask(
     option: Any, observation_space: Any, action_space: Any, after_reset: Any, after_step: Any, notices: list[str]
 ) -> ActionMask | None:
     """What the `action_mask` option asks for, given the masks that a trial saw."""
-    is_required, size = option not in (None, False, "auto"), sum(choice_sizes(action_space))
-    if option is False or mask_in_observation(observation_space) is not None:
+    is_required, size = option not in (False, "auto"), sum(choice_sizes(action_space))
+    if option is False or mask_in_observation(observation_space) is not None or not (size or is_required):
         return None
     example = after_step if after_reset is None else after_reset
     if example is None:
@@ -99,16 +99,7 @@ def choose_mask(
             )
         return None
     if (given := as_flags(example).size) != size:
-        if is_required:
-            raise ValueError(_wrong_size(given, size))
-        notices.append(f"{_wrong_size(given, size)} It is unused. To say that this is meant, pass action_mask=False.")
-        return None
-    if option is None:
-        notices.append(
-            "The env gives an action mask, which is unused, so a policy may take forbidden actions. Make the env "
-            "with action_mask=True to add it to the observation, or with action_mask=False to ignore it."
-        )
-        return None
+        raise ValueError(f"{_wrong_size(given, size)} To train without it, pass action_mask=False.")
     if after_reset is None:
         notices.append(
             "The env gives an action mask after a step but not after a reset, so an episode's first action is not "

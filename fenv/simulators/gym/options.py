@@ -31,7 +31,8 @@ class EnvOptions:
             raise ValueError(f"trial_steps is {trial_steps!r}, but must be a whole number of at least 0.")
         names = [info_keys] if isinstance(info_keys, str) else info_keys
         self.info_keys = dict(names) if isinstance(names, Mapping) else list(names)
-        self.action_mask, self.trial_steps = action_mask, trial_steps
+        self.action_mask = "auto" if action_mask is None else action_mask
+        self.trial_steps = trial_steps
         self.reset_options = None if reset_options is None else dict(reset_options)
         if not trial_steps and self.needs_trial:
             raise ValueError("With trial_steps=0, info_keys must be a dict of values, and no action mask can be found.")
@@ -39,7 +40,7 @@ class EnvOptions:
     @property
     def needs_trial(self) -> bool:
         has_bare_names = isinstance(self.info_keys, list) and bool(self.info_keys)
-        return has_bare_names or self.action_mask not in (None, False, "auto")
+        return has_bare_names or self.action_mask not in (False, "auto")
 
     @classmethod
     def taken_from(cls, keywords: dict[str, Any]) -> EnvOptions:
