@@ -92,8 +92,15 @@ class RescaleAction(Wrapper):
         return description
 
 
+def with_reward_term(timestep: TimeStep, name: str, term: Any) -> TimeStep:
+    """Log what a wrapper adds to the reward, so that the logged terms still add up to it."""
+    log, key = timestep.info.get("log", {}), f"reward/{name}"
+    total = log.get(key, 0) + jnp.asarray(term, timestep.reward.dtype)
+    return timestep.replace(info=timestep.info | {"log": log | {key: total}})
+
+
 class TransformReward(Wrapper):
-    """Apply a JAX function to each step's reward."""
+    """Apply a JAX function to each step's reward. Beside any logged reward terms, it logs the change that it made."""
 
     function: Callable[[jax.Array], jax.Array]
     _keeps = DESCRIBES_VALUES
@@ -102,7 +109,16 @@ class TransformReward(Wrapper):
         super().__post_init__()
         set_fields(self, function=as_pytree_function(self.function))
 
+    def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
+        state, timestep = self.env.reset(key)
+        return state, _with_reward(timestep, timestep.reward)
+
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         state, timestep = self.env.step(state, action)
-        reward = jnp.asarray(self.function(timestep.reward), timestep.reward.dtype)
-        return state, timestep.replace(reward=reward)
+        return state, _with_reward(timestep, jnp.asarray(self.function(timestep.reward), timestep.reward.dtype))
+
+
+def _with_reward(timestep: TimeStep, reward: jax.Array) -> TimeStep:
+    if any(name.startswith("reward") for name in timestep.info.get("log", ())):
+        timestep = with_reward_term(timestep, "transform", reward - timestep.reward)
+    return timestep.replace(reward=reward)

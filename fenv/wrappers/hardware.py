@@ -1,7 +1,4 @@
-"""Wrappers that prepare a policy for a real robot: noisy sensors, late commands and smooth motion. Over any env.
-
-Before an episode's first action, each takes the previous action to be zero.
-"""
+"""Wrappers that prepare a policy for a real robot: noisy sensors, late commands and smooth motion. Over any env."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,8 +13,10 @@ from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
 from ..keys import fast_key, split
 from ..spaces import Box, Dict, Space
 from ..struct import Struct, select, set_fields, static
+from .actions import with_reward_term
 
 _LAST_ACTION = "last_action"
+_NO_PREVIOUS = np.finfo(np.float32).max
 # The groups that an actor and a critic read by default. They would not see a part beside these.
 _GROUPS = (("policy", "critic"), ("state", "privileged_state"))
 
@@ -125,31 +124,34 @@ class ObservationNoise(_Stateful):
 
 class DelayState(Struct):
     actions: Any  # newest first
-    delay: jax.Array
+    delay: jax.Array  # negative, as ~delay, while `actions` waits to be filled
     key: jax.Array
 
 
 class ActionDelay(_Stateful):
     """Apply each action some steps late. Every episode draws its delay, from `min_steps` to `max_steps` inclusive.
 
-    Until an episode's first action arrives, the env gets zeros, or the nearest action that its space allows.
+    The steps before anything has arrived get the episode's first action, so that a held pose stays. If an action is
+    known to do nothing, such as zero torque, give it as `initial_action`, and they get that.
     """
 
     min_steps: int = static()
     max_steps: int | None = static(default=None)
+    initial_action: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         least = check_count("min_steps", self.min_steps, least=0, most=4096)
         most = least if self.max_steps is None else check_count("max_steps", self.max_steps, least=least, most=4096)
-        set_fields(self, min_steps=least, max_steps=most)
+        set_fields(self, min_steps=least, max_steps=most, initial_action=_whole_action(self, self.initial_action))
 
     def _fresh(self, key: jax.Array) -> DelayState:
         assert self.max_steps is not None
         length, (next_key, delay_key) = self.max_steps + 1, split(key)
-        idle = jax.tree.map(lambda part: jnp.clip(0, part.low, part.high), self.action_space.tree())
-        actions = jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), _as_action(self, idle))
-        return DelayState(actions, spaces.Discrete(length - self.min_steps, self.min_steps).sample(delay_key), next_key)
+        delay = spaces.Discrete(length - self.min_steps, self.min_steps).sample(delay_key)
+        initial = _whole_action(self, 0) if self.initial_action is None else self.initial_action
+        actions = jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), _as_action(self, initial))
+        return DelayState(actions, ~delay if self.initial_action is None else delay, next_key)
 
     def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.reset(key)
@@ -157,15 +159,27 @@ class ActionDelay(_Stateful):
 
     def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
         own, action = state.own, _as_action(self, action)
-        own = own.replace(
-            actions=jax.tree.map(lambda new, old: jnp.concatenate([new[None], old[:-1]]), action, own.actions)
-        )
+        is_first = own.delay < 0
+
+        def push(new: jax.Array, old: jax.Array) -> jax.Array:
+            return jnp.concatenate([new[None], jnp.where(is_first, new[None], old[:-1])])
+
+        own = DelayState(jax.tree.map(push, action, own.actions), jnp.where(is_first, ~own.delay, own.delay), own.key)
         inner, timestep = self.env.step(state.inner, jax.tree.map(lambda actions: actions[own.delay], own.actions))
         return HardwareState(inner, select(self._restarted(timestep), self._fresh(own.key), own)), timestep
 
 
 def _as_action(env: Env, action: Any) -> Any:
     return TimeStep.of(env.action_space.cast(action, "action")).obs  # without weak types, which a scan cannot carry
+
+
+def _whole_action(env: Env, action: Any) -> Any:
+    """An `initial_action` as the env takes it. One number stands for every entry."""
+    if action is None:
+        return None
+    if isinstance(action, int | float):
+        action = jax.tree.map(lambda part: np.full(part.shape, action, part.dtype), env.action_space.tree())
+    return env.action_space.cast(action, "initial_action")
 
 
 def _no_action(env: Env) -> jax.Array:
@@ -178,6 +192,7 @@ class LastAction(Wrapper):
 
     It is appended to an observation that is a vector, or to the groups `policy` and `critic`, or `state` and
     `privileged_state`. Any other Dict gains the part `last_action`, and anything else becomes the part `observation`.
+    An episode's first observation shows zeros.
     """
 
     _keeps = DESCRIBES_VALUES
@@ -233,9 +248,14 @@ class LastAction(Wrapper):
 
 
 class ActionRatePenalty(_Stateful):
-    """Subtract from the reward `weight` times the squared distance between each action and the one before."""
+    """Subtract from the reward `weight` times the squared distance between each action and the one before.
+
+    An episode's first action is free, unless `initial_action` gives the one before it. The term is logged as
+    `log/reward/action_rate`.
+    """
 
     weight: Any
+    initial_action: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -244,14 +264,22 @@ class ActionRatePenalty(_Stateful):
             raise ValueError(f"ActionRatePenalty needs continuous actions, but this env takes {self.action_space}.")
         if np.shape(self.weight) not in ((), (size := _no_action(self).shape)):
             raise ValueError(f"weight has shape {np.shape(self.weight)}, but must be a number or have shape {size}.")
+        set_fields(self, initial_action=_whole_action(self, self.initial_action))
+
+    def _at_start(self) -> jax.Array:
+        if self.initial_action is None:
+            return jnp.full_like(_no_action(self), _NO_PREVIOUS)
+        return self.action_space.flatten(self.initial_action)
 
     def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.reset(key)
-        return HardwareState(inner, _no_action(self)), timestep
+        return HardwareState(inner, self._at_start()), with_reward_term(timestep, "action_rate", 0)
 
     def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.step(state.inner, action)
         vector = self.action_space.flatten(action)
-        penalty = jnp.sum(self.weight * jnp.square(vector - state.own)).astype(timestep.reward.dtype)
-        previous = jnp.where(self._restarted(timestep), 0, vector)
-        return HardwareState(inner, previous), timestep.replace(reward=timestep.reward - penalty)
+        change = jnp.where(state.own == _NO_PREVIOUS, 0, vector - state.own)
+        term = -jnp.sum(self.weight * jnp.square(change)).astype(timestep.reward.dtype)
+        previous = jnp.where(self._restarted(timestep), self._at_start(), vector)
+        timestep = with_reward_term(timestep, "action_rate", term)
+        return HardwareState(inner, previous), timestep.replace(reward=timestep.reward + term)
