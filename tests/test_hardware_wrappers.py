@@ -20,6 +20,7 @@ from fenv.wrappers import (
     SelectObservation,
     TimeLimit,
     TransformObservation,
+    TransformReward,
 )
 
 BATCH, LIMIT = 64, 4
@@ -90,11 +91,17 @@ def test_noise_is_fresh_everywhere_but_between_obs_and_final_obs(wrapped):
 
 
 def test_a_delay_is_drawn_for_each_episode_and_no_action_crosses_into_the_next(wrapped):
-    applied = np.asarray(play(wrapped(ActionDelay, 0, 2))[1].final_obs[..., 1]).reshape(2, LIMIT, BATCH)
+    applied = np.asarray(play(wrapped(ActionDelay, 0, 2, 0.0))[1].final_obs[..., 1]).reshape(2, LIMIT, BATCH)
     delays = (applied == 0).sum(axis=1)
     assert {tuple(pair) for pair in delays.T.tolist()} == {(a, b) for a in range(3) for b in range(3)}
     since = np.arange(LIMIT)[None, :, None] - delays[:, None]
     np.testing.assert_array_equal(applied, np.where(since < 0, 0, since + np.array([1, 5])[:, None, None]))
+
+
+def test_a_delay_holds_the_first_action_until_others_arrive(wrapped):
+    applied = np.asarray(play(wrapped(ActionDelay, 0, 2))[1].final_obs[..., 1]).reshape(2, LIMIT, BATCH)
+    assert {tuple(episode) for episode in applied[0].T.tolist()} == {(1, 2, 3, 4), (1, 1, 2, 3), (1, 1, 1, 2)}
+    assert {tuple(episode) for episode in applied[1].T.tolist()} == {(5, 6, 7, 8), (5, 5, 6, 7), (5, 5, 5, 6)}
 
 
 def test_the_last_action_is_in_the_final_observation_and_not_in_the_next_episode(wrapped):
@@ -104,10 +111,21 @@ def test_the_last_action_is_in_the_final_observation_and_not_in_the_next_episode
     assert steps.obs[:, 0, 2].tolist() == [1, 2, 3, 0, 5, 6, 7, 0]
 
 
+@pytest.mark.parametrize("initial", [None, 2.0])
 @given(st.lists(st.integers(-9, 9), min_size=8, max_size=8))
-def test_the_penalty_never_reaches_into_the_episode_before(wrapped, actions):
-    changes = np.diff(np.reshape(actions, (2, LIMIT)), prepend=0).ravel()
-    assert play(wrapped(ActionRatePenalty, 0.5), actions)[1].reward[:, 0].tolist() == (1 - 0.5 * changes**2).tolist()
+def test_the_penalty_is_logged_and_never_reaches_into_the_episode_before(wrapped, initial, actions):
+    episodes = np.reshape(actions, (2, LIMIT))
+    terms = -0.5 * np.diff(episodes, prepend=initial or episodes[:, :1]).ravel() ** 2
+    steps = play(wrapped(ActionRatePenalty, 0.5, initial), actions)[1]
+    assert steps.reward[:, 0].tolist() == (1 + terms).tolist()
+    assert steps.info["log"]["reward/action_rate"][:, 0].tolist() == terms.tolist()
+
+
+def test_logged_terms_add_up_to_the_reward_through_several_wrappers():
+    env = TransformReward(ActionRatePenalty(ActionRatePenalty(looping(Echo(), LIMIT), 1), 2), lambda reward: reward / 4)
+    steps = play(env)[1]
+    np.testing.assert_array_equal(1 + sum(steps.info["log"].values()), steps.reward)
+    assert steps.reward[:2, 0].tolist() == [0.25, -0.5]
 
 
 @pytest.mark.slow
@@ -120,7 +138,7 @@ def test_they_pass_check_env(env_id):
 @pytest.mark.slow
 def test_nested_spaces():
     base = looping(Everything(), 5)
-    env = LastAction(ActionDelay(ObservationNoise(base, {"sensors": 0.1}), 1))
+    env = LastAction(ActionDelay(ObservationNoise(base, {"sensors": 0.1}), 1, initial_action=0))
     start = jax.jit(lambda env: env.reset(KEY))
     (state, ts), exact = start(env), start(base)[1].obs
     noisy, action = dict(ts.obs), {"gear": 1, "grip": jnp.array([1, 0]), "move": jnp.array([3.0, 4.0])}
@@ -159,6 +177,15 @@ def test_check_env_refuses_a_layout_of_the_wrong_size():
         fenv.check_env(Mislabelled())
 
 
+@pytest.mark.parametrize(("low", "high", "entries"), [([0], [0], "0"), ([-1, 0], [1, 0], "1"), ([2], [2], "0")])
+def test_check_env_refuses_actions_that_cannot_move(low, high, entries):
+    class Stuck(Echo):
+        action_space = Box(low, high)
+
+    with pytest.raises(fenv.EnvCheckError, match=rf"low equal to high in entries \[{entries}\].*ctrlrange"):
+        fenv.check_env(Stuck())
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -167,6 +194,7 @@ def test_check_env_refuses_a_layout_of_the_wrong_size():
         (lambda: ObservationNoise(Everything(), {"sensor": 1}), "Did you mean 'sensors'"),
         (lambda: ObservationNoise(fenv.make("Catch-v0"), 1), "needs float observations"),
         (lambda: ActionDelay(Echo(), 2, 1), "max_steps is 1, but must be a whole number from 2"),
+        (lambda: ActionDelay(Echo(), 1, initial_action=[1, 2]), r"initial_action has shape \(2,\)"),
         (lambda: ActionRatePenalty(Counter(), 1), "needs continuous actions"),
         (lambda: LastAction(LastAction(Everything())), "already has"),
     ],

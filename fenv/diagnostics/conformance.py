@@ -16,7 +16,7 @@ from ..bridge.callback.main_thread import run
 from ..bridge.env import BridgedEnv
 from ..checks import check_count
 from ..env import Env, TimeStep
-from ..spaces import Space
+from ..spaces import Box, Space
 from ..wrappers import AutoReset
 
 # How many episode ends must agree before a pattern counts as a fault rather than chance.
@@ -83,9 +83,23 @@ def _check_declarations(env: Env) -> None:
         with _reporting(name):
             space = getattr(env, name)
         _require(isinstance(space, Space), f"{name} is {space!r}, but must come from fenv.spaces")
+    for path, part in jax.tree.leaves_with_path(env.action_space.tree()):
+        if isinstance(part, Box) and part.dtype.kind == "f":
+            _check_room(f"action_space{jax.tree_util.keystr(path)}", part)
     for path, leaf in jax.tree.leaves_with_path(env):
         is_number = isinstance(leaf, jax.Array | np.ndarray | np.generic | bool | int | float)
         _require(is_number, f"env{jax.tree_util.keystr(path)} is {leaf!r}. Mark it with fenv.static()")
+
+
+def _check_room(name: str, actions: Box) -> None:
+    """One entry may be pinned on purpose, but bounds of (0, 0) are how MuJoCo says that there are none."""
+    is_pinned = np.ravel(actions.low == actions.high)
+    stuck = np.flatnonzero(is_pinned if is_pinned.all() else is_pinned & np.ravel(actions.high == 0)).tolist()
+    _require(
+        not stuck,
+        f"{name} has low equal to high in entries {stuck}, so no policy can move them. MuJoCo gives (0, 0) for an "
+        "actuator without a ctrlrange: set one, or give the Box bounds of your own",
+    )
 
 
 def _check_description(env: Env) -> None:

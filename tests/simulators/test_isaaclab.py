@@ -90,7 +90,7 @@ class TestBothWorkflows:
 
     def test_one_simulation_serves_a_sweep_and_then_its_evaluation(self, env):
         ppo = PPO(num_steps=26, total_steps=52)
-        result = sweep(ppo, env, {"learning_rate": [1e-4, 1e-3]}, eval_episodes=2, progress=False)
+        result = sweep(ppo, env, {"learning_rate": [1e-4, 1e-3]}, 1, eval_episodes=2, progress=False)
         assert np.isfinite(result.scores).all()
         assert [curve["episode_length"].tolist() for curve in result.curves] == [[25], [25]]
 
