@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import fenv
@@ -16,8 +17,11 @@ from ...networks.observations import Parts
 from ...reductions import largest, mean_where, num_devices
 from ..returns import follow_returns
 from .atoms import ATOMS, LIMIT, projected
-from .replay import Sample, Step
+from .replay import ReplayBuffer, Sample, Step
 from .settings import ACTION, SACSettings
+
+Draws = tuple[jax.Array, jax.Array, jax.Array]  # for each gradient step: envs, their rows, and a key
+_NO_STEP = {"actor_loss": np.float32(0), "entropy": np.float32(0), "dropped": np.False_, "taken": np.False_}
 
 
 class Optimizers(NamedTuple):
@@ -83,30 +87,57 @@ class SAC(SACSettings):
         state, metrics = self._collect_and_store(env, state)
         buffer, start, (_, num_envs) = state.buffer, without_envs(state), self.batch_shape(env)
 
-        def step(learner: SACState, inputs: tuple) -> tuple[SACState, Metrics]:
-            trains_actor, envs, rows, key = inputs
-            batch, (critic_key, actor_key) = buffer.windows(envs, rows, self.n_steps, self.gamma), jax.random.split(key)
-            learner, critic_metrics = self._critic_step(learner, batch, critic_key)
-            no_metrics = {"actor_loss": jnp.float32(0), "entropy": jnp.float32(0), "actor_dropped": jnp.array(False)}
-            branches = lambda: self._actor_step(learner, batch, actor_key), lambda: (learner, no_metrics)
-            learner, actor_metrics = jax.lax.cond(trains_actor, *branches)
-            return learner, critic_metrics | actor_metrics
-
         count = self.steps_per_update(env)
         draws = buffer.draw(draw_key, (count, -(-self.batch_size // num_devices(self.axis_name))))
-        # Where every update begins with an actor's step, the branch is the same for all members of a sweep.
-        carried = count % self.policy_delay and count * (state.update_count % self.policy_delay)
-        trains_actor = (carried + jnp.arange(count)) % self.policy_delay == 0
-        learner, log = jax.lax.scan(step, start, (trains_actor, *draws, jax.random.split(noise_key, count)))
+        learner, critic_log, actor_log = self._gradient_steps(
+            start, buffer, (*draws, jax.random.split(noise_key, count))
+        )
         # Masked rather than branched: under vmap, a branch would copy the buffer.
         is_ready = largest(buffer.size.max(), self.axis_name) >= min(self.learning_starts // num_envs, buffer.capacity)
         learner = jax.tree.map(lambda new, old: jnp.where(is_ready, new, old), learner, start)
 
-        metrics |= {name: log[name].mean() for name in ("critic_loss", "q_value")}
-        metrics |= {name: mean_where(log[name], trains_actor, None) for name in ("actor_loss", "entropy")}
-        dropped = jnp.sum(is_ready & (log["critics_dropped"] | log["actor_dropped"]), dtype=jnp.int32)
+        metrics |= {name: critic_log[name].mean() for name in ("critic_loss", "q_value")}
+        metrics |= {name: mean_where(actor_log[name], actor_log["taken"], None) for name in ("actor_loss", "entropy")}
+        dropped = sum(jnp.sum(is_ready & log["dropped"], dtype=jnp.int32) for log in (critic_log, actor_log))
         metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped}
         return with_envs_of(state, learner), metrics
+
+    def _gradient_steps(self, state: SACState, buffer: ReplayBuffer, draws: Draws) -> tuple[SACState, Metrics, Metrics]:
+        """A step of the critics on each of `draws`, and of the actor on the first of every `policy_delay`.
+
+        The loop is over such rounds, and holds no branch, since a GPU waits for the host at each one.
+        """
+
+        def critic_step(state: SACState, draw: Draws) -> tuple[SACState, Metrics]:
+            return self._critic_step(state, windows(draw), jax.random.split(draw[2])[0])
+
+        def windows(draw: Draws) -> Sample:
+            return buffer.windows(draw[0], draw[1], self.n_steps, self.gamma)
+
+        def one_round(state: SACState, draws: Draws, actor_step: Any = self._actor_step) -> tuple[SACState, Any]:
+            first, rest = _sliced(draws, 0), _sliced(draws, slice(1, None))
+            state, first_log = critic_step(state, first)
+            state, actor_log = actor_step(state, windows(first), jax.random.split(first[2])[1])
+            state, rest_log = jax.lax.scan(critic_step, state, rest)
+            return state, (_joined(first_log, rest_log), actor_log)
+
+        count, delay = len(draws[0]), self.policy_delay
+        num_rounds, left_over = divmod(count, delay)
+        logs = []
+        if num_rounds:
+            whole = _sliced(draws, slice(num_rounds * delay))
+            rounds = jax.tree.map(lambda leaf: leaf.reshape(num_rounds, delay, *leaf.shape[1:]), whole)
+            state, log = jax.lax.scan(one_round, state, rounds)
+            logs.append(log)
+        if left_over:  # a short last round trains the actor just often enough to keep the ratio
+            is_due = -left_over * (state.update_count % delay) % delay < left_over
+
+            def step_if_due(state: SACState, batch: Sample, key: jax.Array) -> tuple[SACState, Metrics]:
+                return jax.lax.cond(is_due, self._actor_step, lambda state, *_: (state, _NO_STEP), state, batch, key)
+
+            state, log = one_round(state, _sliced(draws, slice(-left_over, None)), step_if_due)
+            logs.append(log)
+        return state, *_joined(*logs)
 
     def _collect_and_store(self, env: fenv.Env, state: SACState) -> tuple[SACState, Metrics]:
         """The buffer holds raw values. Each sample is normalised by the statistics of the time when it is drawn."""
@@ -155,7 +186,7 @@ class SAC(SACSettings):
         metrics = {
             "critic_loss": value,
             "q_value": state.reward_unit * _mean(target @ ATOMS, batch),
-            "critics_dropped": dropped,
+            "dropped": dropped,
         }
         optimizer = state.optimizer._replace(critics=moments)
         return state.replace(critics=critics, targets=targets, optimizer=optimizer), metrics
@@ -176,7 +207,8 @@ class SAC(SACSettings):
             self._optimizer, gradients, params, state.optimizer.actor
         )
         state = state.replace(actor=state.actor.replace(params=weights), log_alpha=log_alpha)
-        return state.replace(optimizer=state.optimizer._replace(actor=moments)), metrics | {"actor_dropped": dropped}
+        metrics |= {"dropped": dropped, "taken": jnp.array(True)}
+        return state.replace(optimizer=state.optimizer._replace(actor=moments)), metrics
 
     def q_values(self, state: SACState, obs: Any, action: Any) -> jax.Array:
         """Both critics' estimates for one raw observation and one of the env's actions, in the env's rewards."""
@@ -197,6 +229,15 @@ class SAC(SACSettings):
     @property
     def _optimizer(self) -> optax.GradientTransformation:
         return optax.adam(jnp.float32(self.learning_rate))
+
+
+def _sliced(draws: Draws, index: int | slice) -> Draws:
+    return jax.tree.map(lambda leaf: leaf[index], draws)
+
+
+def _joined(*logs: Any) -> Any:
+    """One log, with a vector of all the values of each metric."""
+    return jax.tree.map(lambda *values: jnp.concatenate(values, axis=None), *logs)
 
 
 def _sampled(actor: Actor, obs: Parts, key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -51,6 +51,15 @@ def test_it_finds_the_best_action_and_holds_the_entropy():
     assert metrics["alpha"][0] == pytest.approx(0.1) != float(metrics["alpha"][1])  # learning starts at 64 steps
 
 
+@pytest.mark.parametrize("delay", [1, 2, 3])
+def test_the_loop_of_gradient_steps_has_no_branch(delay):
+    sac, env = TINY.replace(policy_delay=delay), looping(Blind())
+    program = jax.make_jaxpr(SAC.update)(sac, env, jax.eval_shape(sac.init, env, KEY))
+    loops = [str(equation) for equation in program.eqns if equation.primitive.name == "scan"]
+    assert any("dot_general" in loop for loop in loops)
+    assert not any("cond[" in loop for loop in loops)
+
+
 def test_the_squashed_density_is_that_of_the_action():
     distribution, sample = SquashedNormal(jnp.array([0.3, 0.0]), jnp.zeros(1)), np.array([1.2])
     expected = stats.norm(0.3, 1).logpdf(sample) - np.log(1 - np.tanh(sample) ** 2)
