@@ -1,11 +1,15 @@
 """Pytrees on disk, as Orbax checkpoints of named arrays. Each is a folder, named by its env steps."""
 
+import contextlib
+import io
+import math
 import os
 import re
 import shutil
 import urllib.parse
 import warnings
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,11 +19,12 @@ import numpy as np
 
 from ..keys import is_typed
 
-Arrays = dict[str, np.ndarray]
-_CHECKSUM = "checksum"
-# A replay buffer is too large to copy or to checksum, so it is streamed to and from plain .npy files.
+Arrays = dict[str, Any]  # NumPy's, but a replay buffer stays where it is: on the device, or in its files
+_CHECKSUM, _FILE_CHECKSUM = "checksum", "checksum_of."
+# A replay buffer is too large to copy, so it is streamed to and from plain .npy files.
 _BUFFER = re.compile(r"(population\.)?state\.buffer\b")
 _PIECE_BYTES = 2**23
+_BYTES_PER_ARRAY, _BYTES_PER_CHECKPOINT = 2**13, 2**17  # more than Orbax's own records take
 
 
 class Checkpoint(NamedTuple):
@@ -39,7 +44,8 @@ def _by_name(tree: Any) -> dict[str, Any]:
 
 def to_arrays(tree: Any) -> Arrays:
     leaves = {name: leaf for name, leaf in _by_name(tree).items() if leaf.size}  # Orbax refuses empty arrays
-    return {name: np.asarray(jax.random.key_data(leaf) if is_typed(leaf) else leaf) for name, leaf in leaves.items()}
+    arrays = {name: jax.random.key_data(leaf) if is_typed(leaf) else leaf for name, leaf in leaves.items()}
+    return {name: array if _BUFFER.match(name) else np.asarray(array) for name, array in arrays.items()}
 
 
 def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
@@ -55,7 +61,7 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
                 f"{held_as.shape}. Use the env and the networks that the run was trained with."
             )
         is_streamed = isinstance(array, np.memmap) and array.nbytes > _PIECE_BYTES
-        value = _streamed(array) if is_streamed else jax.device_put(np.array(array, held_as.dtype))
+        value = _load_in_pieces(array) if is_streamed else jax.device_put(np.array(array, held_as.dtype))
         if not is_typed(leaf):
             return value
         return jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), leaf.dtype)))
@@ -63,21 +69,63 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
     return jax.tree.unflatten(jax.tree.structure(template), [restore(*pair) for pair in _by_name(template).items()])
 
 
-def _streamed(array: Any) -> jax.Array:
-    """A file's array on the device, a piece at a time, so that it is never in memory twice."""
-    leading = next(axis for axis in range(array.ndim + 1) if array[(0,) * axis].nbytes <= _PIECE_BYTES)
-    unit, whole = array[(0,) * leading], jnp.zeros(array.shape, array.dtype)
-    length, step = array.shape[leading - 1], _PIECE_BYTES // unit.nbytes
+def _pieces(array: Any) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """The start and the shape of each block of at most `_PIECE_BYTES`, in the order of a file."""
+    shape, most = array.shape, _PIECE_BYTES // array.dtype.itemsize
+    axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
+    inner = shape[axis + 1 :]
+    step = most // math.prod(inner)
+    for outer in np.ndindex(shape[:axis]):
+        for start in range(0, shape[axis], step):
+            yield (*outer, start, *[0] * len(inner)), (*[1] * axis, min(step, shape[axis] - start), *inner)
+
+
+_read_piece = jax.jit(jax.lax.dynamic_slice, static_argnums=2)
+_write_piece = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+
+
+def _load_in_pieces(array: Any) -> jax.Array:
+    """A file's array on the device, without ever being in memory twice."""
+    whole = jnp.zeros(array.shape, array.dtype)
     with open(array.filename, "rb") as file:
         file.seek(array.offset)
-        for *outer, index in np.ndindex(*array.shape[: leading - 1], -(-length // step)):
-            piece = np.fromfile(file, array.dtype, unit.size * min(step, length - index * step))
-            piece = piece.reshape(*[1] * len(outer), -1, *unit.shape)
-            whole = _with_piece(whole, piece, (*outer, index * step, *[0] * unit.ndim)).block_until_ready()
+        for start, shape in _pieces(array):
+            piece = np.fromfile(file, array.dtype, math.prod(shape)).reshape(shape)
+            whole = _write_piece(whole, piece, start).block_until_ready()
     return whole
 
 
-_with_piece = jax.jit(jax.lax.dynamic_update_slice, donate_argnums=0)
+def _npy_blocks(array: Any) -> Iterator[bytes]:
+    """The content of an array's .npy file. Devices hold whole rows of it, and hand over one piece at a time."""
+    header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
+    yield stream.getvalue()
+    if not isinstance(array, jax.Array) or array.nbytes <= _PIECE_BYTES:
+        yield np.asarray(array).tobytes()
+        return
+    shards = {shard.index[0].start or 0: shard.data for shard in array.addressable_shards}
+    for _, shard in sorted(shards.items()):
+        yield from (np.asarray(_read_piece(shard, start, shape)).tobytes() for start, shape in _pieces(shard))
+
+
+def _write_npy(path: Path, array: Any) -> int:
+    """Returns the file's checksum."""
+    total = 0
+    with path.open("wb") as file:
+        for block in _npy_blocks(array):
+            file.write(block)
+            total = zlib.crc32(block, total)
+        file.flush()
+        os.fsync(file.fileno())
+    return total
+
+
+def _file_checksum(path: Path) -> int:
+    total = 0
+    with path.open("rb") as file:
+        while block := file.read(_PIECE_BYTES):
+            total = zlib.crc32(block, total)
+    return total
 
 
 def _checksum(arrays: Arrays) -> int:
@@ -96,54 +144,91 @@ def _checkpointer() -> Any:
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
 
 
+def _reason(error: Exception) -> str:
+    """Orbax's messages end in pages of options."""
+    return getattr(error, "strerror", None) or str(error).partition(" [")[0][:200] or type(error).__name__
+
+
 def finished(folder: Path) -> list[Path]:
     """The finished checkpoints, oldest first. One that is still being written has a longer name."""
     return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
+def remove(folder: Path) -> None:
+    """Delete a folder, if it exists. Its files are emptied first, since Google Drive keeps them in its trash."""
+    for path in () if folder.is_symlink() else folder.rglob("*"):
+        with contextlib.suppress(OSError):
+            if not path.is_symlink() and path.stat().st_nlink == 1:  # other links must keep their content
+                os.truncate(path, 0)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_drafts(folder: Path) -> None:
+    for unfinished in [*folder.glob("*.draft*"), *folder.glob("*.orbax-checkpoint-tmp*")]:
+        remove(unfinished)
+
+
+def _check_room(probe: Path, arrays: Arrays) -> None:
+    """Write as many bytes as Orbax will. Were it to meet a full disk, each of its threads would print a traceback."""
+    with probe.open("wb") as file:
+        for array in arrays.values():
+            file.write(bytes(array.nbytes + _BYTES_PER_ARRAY))
+        file.write(bytes(_BYTES_PER_CHECKPOINT))
+        file.truncate(0)
+
+
+def _write(draft: Path, arrays: Arrays) -> None:
+    # Keys of observations and states may hold slashes, which would be taken for folders.
+    small = {urllib.parse.quote(name, safe=""): array for name, array in arrays.items()}
+    # Orbax makes its own folder, and stores the files' checksums, so they wait beside it.
+    (files := draft.with_suffix(".draft-buffer")).mkdir(parents=True)
+    for name in [name for name in small if _BUFFER.match(name)]:
+        small[_FILE_CHECKSUM + name] = np.array(_write_npy(files / f"{name}.npy", small.pop(name)), np.uint32)
+    _check_room(files / "probe", small)
+    with _checkpointer() as checkpointer:
+        checkpointer.save(draft.absolute(), small | {_CHECKSUM: np.array(_checksum(small), np.uint32)})
+    for file in list(files.glob("*.npy")):
+        file.rename(draft / file.name)
+
+
 def save(folder: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
     """Write under another name, rename, and only then drop all but this and the `keep - 1` before it."""
     path, draft = folder / str(env_steps), folder / f"{env_steps}.draft"
-    # Keys of observations and states may hold slashes, which would be taken for folders.
-    small = {urllib.parse.quote(name, safe=""): array for name, array in arrays.items()}
-    large = {name: small.pop(name) for name in list(small) if _BUFFER.match(name)}
+    _remove_drafts(folder)
     try:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(draft.absolute(), small | {_CHECKSUM: np.array(_checksum(small), np.uint32)}, force=True)
-        for name, array in large.items():
-            with (draft / f"{name}.npy").open("wb") as file:
-                np.save(file, array, allow_pickle=False)
-                file.flush()
-                os.fsync(file.fileno())
+        _write(draft, arrays)
         draft.rename(path)
     except Exception as error:
-        reason = f"{type(error).__name__}: {str(error).partition(' [')[0]}"
-        raise OSError(f"Cannot write {path} ({reason}). Earlier checkpoints are whole.") from error
+        raise OSError(f"Cannot write {path} ({_reason(error)}). Earlier checkpoints are whole.") from None
     finally:
-        for unfinished in [*folder.glob("*.draft*"), *folder.glob("*.orbax-checkpoint-tmp*")]:
-            shutil.rmtree(unfinished, ignore_errors=True)
+        _remove_drafts(folder)
     kept = [other for other in finished(folder) if int(other.name) <= env_steps][-keep:]
     for other in set(finished(folder)) - set(kept):
-        shutil.rmtree(other)
+        remove(other)
 
 
-def _read(path: Path) -> Checkpoint:
+def _read(path: Path, with_buffer: bool) -> Checkpoint:
     with _checkpointer() as checkpointer:
         arrays = dict(checkpointer.restore(path.absolute()))
     if _CHECKSUM in arrays and int(arrays.pop(_CHECKSUM)) != _checksum(arrays):
         raise ValueError("its checksum differs")
-    arrays |= {file.stem: np.load(file, "r", allow_pickle=False) for file in path.glob("*.npy")}
+    for name in [name for name in arrays if name.startswith(_FILE_CHECKSUM)]:
+        file, checksum = path / f"{name.removeprefix(_FILE_CHECKSUM)}.npy", int(arrays.pop(name))
+        if with_buffer and not (file.is_file() and _file_checksum(file) == checksum):
+            raise ValueError(f"{file.name} {'has changed' if file.exists() else 'is missing'}")
+    if with_buffer:
+        arrays |= {file.stem: np.load(file, "r", allow_pickle=False) for file in path.glob("*.npy")}
     return Checkpoint(path, {urllib.parse.unquote(name): array for name, array in arrays.items()})
 
 
-def newest(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint that can be read, or None if none was ever finished."""
+def newest(folder: Path, with_buffer: bool = True) -> Checkpoint | None:
+    """The newest checkpoint that can be read, or None if none was ever finished. Only resuming needs the buffer."""
     problems: list[str] = []
     for path in reversed(finished(folder)):
         try:
-            checkpoint = _read(path)
+            checkpoint = _read(path, with_buffer)
         except Exception as error:
-            problems.append(f"{path} is damaged or incomplete ({str(error).partition(' [')[0][:200]})")
+            problems.append(f"{path} is damaged or incomplete ({_reason(error)})")
             continue
         if problems:
             warnings.warn(f"{'; '.join(problems)}. Using {path} instead.", stacklevel=2)
@@ -157,5 +242,5 @@ def set_aside_after(folder: Path, env_steps: int) -> None:
     """Rename the damaged checkpoints that `newest` passed over, so that they displace no whole one."""
     for path in finished(folder):
         if int(path.name) > env_steps:
-            shutil.rmtree(aside := path.with_suffix(".damaged"), ignore_errors=True)
+            remove(aside := path.with_suffix(".damaged"))
             path.rename(aside)
