@@ -62,7 +62,7 @@ def test_weights_that_turn_to_nan_end_a_run_and_lose_a_member_its_score(tmp_path
 
     with pytest.raises(FloatingPointError, match="By step 16"):
         fit(Unguarded(rate=np.inf), "CartPole-v1", tmp_path, **QUIET)
-    result = sweep(Unguarded(), "CartPole-v1", {"rate": [1, np.inf]}, **QUIET)
+    result = sweep(Unguarded(), "CartPole-v1", {"rate": [1, np.inf]}, 1, **QUIET)
     assert np.isnan(result.scores[:, 0]).tolist() == [False, True]
 
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 
@@ -24,8 +23,9 @@ def generalized_advantages(
     of its true successor. A time-out bootstraps from the successor, but no sum crosses an episode's end.
     Nor does one cross a step that is not `valid`, whose own advantage is 0.
     """
-    chex.assert_rank(rewards, 1)
-    chex.assert_equal_shape([rewards, values, final_values, terminated, truncated])
+    shapes = [jnp.shape(array) for array in (rewards, values, final_values, terminated, truncated)]
+    if len(set(shapes)) > 1 or len(shapes[0]) != 1:
+        raise ValueError(f"The arrays have shapes {shapes}, but must all be [T]. Map over envs with jax.vmap.")
     has_future = jnp.logical_or(~terminated, bootstrap_terminations)
     errors = rewards + gamma * jnp.where(has_future, final_values, 0) - values
     ends = terminated | truncated
