@@ -12,7 +12,8 @@ from ..checks import MAX_ENVS, check_count
 from ..env import Env, TimeStep
 from ..spaces import MultiDiscrete
 from ..struct import select
-from ..wrappers.episodes import LAST_SUCCESS, require_auto_reset
+from ..wrappers.episodes import require_auto_reset
+from ..wrappers.info import LAST_SUCCESS
 from .pictures import Camera
 
 MOVES_AS_ONE = (

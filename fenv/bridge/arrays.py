@@ -51,8 +51,11 @@ def own_copy(array: Any, torch_device: str | None) -> Any:
     return tensor if torch_device == "cpu" else tensor.to(torch_device)
 
 
-def write(target: Any, value: Any, name: str, rows: Any = None, add: bool = False) -> None:
-    """Copy `value` into the nested arrays of `target`, or add it. `rows` is a mask of the rows to write."""
+def write(target: Any, value: Any, name: str, rows: Any = None, merge: Any = None) -> None:
+    """Copy `value` into the nested arrays of `target`.
+
+    `rows` is a mask of the rows to write. With it, `merge` may nest functions from the old and the new to what is kept.
+    """
     if rows is None and type(target) is np.ndarray:
         # The usual cases, told apart cheaply: this runs for every env on every step.
         if type(array := value) is not np.ndarray:
@@ -69,10 +72,10 @@ def write(target: Any, value: Any, name: str, rows: Any = None, add: bool = Fals
             except (LookupError, TypeError):
                 given = f"has keys {list(value)}" if isinstance(value, Mapping) else "is not a dict"
                 raise ValueError(f"The simulator's {name} {given}, but its space declares {key!r}.") from None
-            write(part, value_part, f"{name}[{key!r}]", rows, add)
+            write(part, value_part, f"{name}[{key!r}]", rows, merge and merge[key])
     elif isinstance(target, tuple):
         for place, (part, value_part) in enumerate(zip(target, value, strict=True)):
-            write(part, value_part, f"{name}[{place}]", rows, add)
+            write(part, value_part, f"{name}[{place}]", rows, merge and merge[place])
     else:
         value = _conform(target, value, name)
         if rows is None:
@@ -80,9 +83,9 @@ def write(target: Any, value: Any, name: str, rows: Any = None, add: bool = Fals
         elif is_tensor(target):  # indexing by a mask would wait for the GPU, to count its rows
             torch = sys.modules["torch"]
             mask = torch.as_tensor(rows, device=target.device).reshape(-1, *[1] * (target.ndim - 1))
-            target[...] = torch.where(mask, target + value if add else value, target)
+            target[...] = torch.where(mask, merge(target, value) if merge else value, target)
         else:
-            target[rows] = target[rows] + value[rows] if add else value[rows]
+            target[rows] = merge(target[rows], value[rows]) if merge else value[rows]
 
 
 def _conform(target: Any, value: Any, name: str) -> Any:

@@ -159,6 +159,7 @@ BRIDGE_OPTIONS = (
     "num_workers",
     "max_episode_steps",
     "frame_skip",
+    "sum_info",
     "last_info",
     "rewind",
     "transport",
@@ -182,30 +183,34 @@ def from_simulator(
     *,
     max_episode_steps: int | None = None,
     frame_skip: int = 1,
+    sum_info: Sequence[str] = (),
     last_info: Sequence[str] = (),
     rewind: bool = False,
     transport: str = "auto",
     timeout: float | None = 300.0,
     python: str | os.PathLike | None = None,
-    reset_nonfinite: bool = False,
+    reset_nonfinite: bool = True,
 ) -> Env:
     """Bridge a batched simulator.
 
     `rewind` is refused for Gym, Gymnasium, EnvPool and Isaac, under another Python, and for a simulator that fails to
-    repeat one trial step. A discrete observation outside its space gets a warning.
+    repeat one trial step. A discrete observation outside its space is an error.
 
     Args:
         factory: Builds a `Simulator` of the given number of envs. Each worker calls it for its share.
         num_envs: The batch. The vmaps around `reset` and `step` must multiply to it.
         num_workers: How many processes host the batch; 0 is this one.
         max_episode_steps: The time limit, in simulator steps.
-        frame_skip: Simulator steps per action. Rewards and `info` add up, as in `ActionRepeat`.
-        last_info: The `info` keys that keep their last value under `frame_skip`.
+        frame_skip: Simulator steps per action. As in `ActionRepeat`, rewards add up, a number in `info` keeps its last
+            value, and a flag is true if it ever was.
+        sum_info: The `info` entries that add up under `frame_skip`, such as "cost" or "log/energy".
+        last_info: The flags that keep their last value under `frame_skip`.
         rewind: Keep a snapshot in the state, so that any state can be stepped, any number of times.
         transport: "dlpack" shares buffers, "host" copies through NumPy, "auto" shares where it can.
         timeout: Seconds after which a silent worker counts as hung; None waits for ever.
         python: Another interpreter for the workers, at least one. `factory` is then named, as "module:name".
-        reset_nonfinite: Truncate an episode at a NaN, an infinite reward, or an infinity outside the observation space.
+        reset_nonfinite: Truncate an episode that blows up: at a NaN, or at a value beyond 1e15 that is a reward or lies
+            outside the observation space. An entry that is NaN as every env starts does not count.
     """
     num_envs = check_count("num_envs", num_envs, most=MAX_BRIDGED_ENVS)
     num_workers = check_count("num_workers", num_workers, least=0, most=min(num_envs, MAX_WORKERS))
@@ -216,7 +221,8 @@ def from_simulator(
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout is {timeout!r}, but must be a positive number of seconds, or None.")
     frame_skip = check_count("frame_skip", frame_skip)
-    options = EpisodeOptions(max_episode_steps, frame_skip, as_names(last_info), bool(rewind), bool(reset_nonfinite))
+    info_names = as_names(sum_info), as_names(last_info)
+    options = EpisodeOptions(max_episode_steps, frame_skip, *info_names, bool(rewind), bool(reset_nonfinite))
 
     if python is not None:
         # Those workers only step. The episode contract is kept on this side.

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import operator
+import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -9,17 +11,19 @@ import jax
 import numpy as np
 
 from ..spaces import Dict, Space
-from ..wrappers.episodes import LAST_SUCCESS, check_info_names, with_repeats
+from ..wrappers.episodes import with_repeats
+from ..wrappers.info import LAST_SUCCESS, summed_entries
 from . import devices, streams, validation
-from .arrays import as_rgb, device_of, own_copy, to_numpy, write
+from .arrays import as_rgb, device_of, is_tensor, own_copy, to_numpy, write
 from .simulator import Simulator
-from .spec import NOT_STAGGERED, Operation, Spec, allocate, narrow, space_of_rows
+from .spec import NOT_STAGGERED, Operation, Spec, allocate, narrow, shapes, space_of_rows
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeOptions:
     max_episode_steps: int | None
     frame_skip: int
+    sum_info: tuple[str, ...]
     last_info: tuple[str, ...]
     rewind: bool
     reset_nonfinite: bool
@@ -54,7 +58,6 @@ class Episodes:
         self.needs_main_thread = simulator.needs_main_thread
         self._options = options
         self._limit = options.max_episode_steps or simulator.max_episode_steps
-        self._readings = {*options.last_info, *simulator.last_info, LAST_SUCCESS}
         self.devices = tuple(map(devices.pinned, (simulator.torch_device, simulator.render_device)))
         gpus = [str(gpu) for gpu in dict.fromkeys(self.devices) if devices.is_cuda(gpu)]
         self.names_stream = _names_stream(simulator, self.devices[0], gpus)
@@ -65,8 +68,7 @@ class Episodes:
         self._elapsed: Any = np.zeros(simulator.num_envs, np.int32)
         self._seeds: Any = np.zeros(simulator.num_envs, np.int64)
         observation_space = narrow(simulator.observation_space)
-        self._finite_limits = validation.finite_limits(observation_space) if options.reset_nonfinite else {}
-        check_info_names("last_info", options.last_info, simulator.info_space.spaces)
+        self._limits = validation.healthy_limits(observation_space) if options.reset_nonfinite else {}
         info = simulator.info_space.spaces
         self._adds_last_success = options.frame_skip > 1 and "success" in info
         self.spec = Spec(
@@ -83,6 +85,7 @@ class Episodes:
             max_episode_steps=self._limit,
             has_curriculum=bool(simulator.has_curriculum),
         )
+        self._merge_info = _info_mergers(shapes(self.spec.info_space), simulator, options)
         if options.rewind:
             self._check_rewind()
 
@@ -125,14 +128,15 @@ class Episodes:
     def _move_to(self, device: Any) -> None:
         """Keep the bridge's own arrays where the outputs are: in NumPy, or in tensors on `device`."""
         if device != self._device:
-            arrays = jax.tree.map(to_numpy, (self._elapsed, self._seeds, self._finite_limits))
-            self._elapsed, self._seeds, self._finite_limits = own_copy(arrays, device and str(device))
+            arrays = jax.tree.map(to_numpy, (self._elapsed, self._seeds, self._limits))
+            self._elapsed, self._seeds, self._limits = own_copy(arrays, device and str(device))
             self._device = device
 
     def _reset(self, seeds: np.ndarray, time_used: np.ndarray, out: dict[str, Any]) -> None:
         write(self._seeds, seeds, "seed")
         self._elapsed[:] = 0
         write(out["obs"], self._call(self.simulator.reset, seeds.astype(np.int32)), "observation")
+        validation.excuse_missing(out["obs"], self._limits)
         if (time_used != NOT_STAGGERED).any():
             fractions = time_used.astype(np.float64).clip(0)
             write(self._elapsed, (fractions * (self._limit or 0)).astype(np.int32), "step count")
@@ -166,18 +170,17 @@ class Episodes:
         """Write a first simulator step, or fold a later one into `rows`. Returns which envs have ended."""
         obs, reward, terminated, truncated, info = result
         write(out["final_obs"], obs, "observation", rows)
-        write(out["reward"], reward, "reward", rows, add=True)
+        write(out["reward"], reward, "reward", rows, operator.add)
         write(out["terminated"], terminated, "terminated", rows)
         write(out["truncated"], truncated, "truncated", rows)
         if self._adds_last_success:
             info = {**info, LAST_SUCCESS: info["success"]}
-        for key, target in out["info"].items():
-            write({key: target}, info, "info", rows, add=key not in self._readings)
+        write(out["info"], info, "info", rows, self._merge_info)
         if self._limit is not None:
             self._elapsed += 1 if rows is None else rows
             out["truncated"] |= self._elapsed >= self._limit
-        if self._options.reset_nonfinite:
-            out["truncated"] |= validation.nonfinite_rows(out["reward"], out["final_obs"], self._finite_limits)
+        if self._options.reset_nonfinite and not validation.is_plainly_healthy(out["reward"], out["final_obs"]):
+            out["truncated"] |= validation.unhealthy_rows(out["reward"], out["final_obs"], self._limits)
         if "raw_reward" in out["info"] and "game_over" in out["info"]:  # the reset after a truncation starts a new game
             out["info"]["game_over"] |= out["truncated"] & ~out["terminated"]
         return out["terminated"] | out["truncated"]
@@ -218,6 +221,26 @@ class Episodes:
                     f"rewind=True is not available: a replayed step gave another {jax.tree_util.keystr(path)}, "
                     "so this task keeps state outside its snapshots. Leave rewind out."
                 )
+
+
+def _info_mergers(info: dict[str, Any], simulator: Simulator, options: EpisodeOptions) -> dict[str, Any]:
+    """For each entry of `info`, what `write` merges a later step of a frame skip with."""
+    declared = (info.keys() & simulator.last_info) - set(options.sum_info)
+    is_summed = summed_entries(info, options.sum_info, (*options.last_info, *declared))
+
+    def merger(key: str, adds: bool) -> Any:
+        if key in simulator.sparse_info:
+            return functools.partial(_merge_sparse, adds)
+        return operator.add if adds else None
+
+    return {key: jax.tree.map(functools.partial(merger, key), part) for key, part in is_summed.items()}
+
+
+def _merge_sparse(adds: bool, old: Any, new: Any) -> Any:
+    """NaN is a step with nothing to report, and hides no other step's value."""
+    library = sys.modules["torch"] if is_tensor(old) else np
+    merged = library.where(library.isnan(old), new, old + new) if adds else new
+    return library.where(library.isnan(new), old, merged)
 
 
 def _names_stream(simulator: Simulator, torch_device: str | None, gpus: list[str]) -> bool:

@@ -23,7 +23,6 @@ class Instance(Protocol):
     observation_space: Space
     action_space: Space
     info_space: Dict
-    last_info: tuple[str, ...]
     max_episode_steps: int | None
     render_fps: float
 
@@ -61,8 +60,7 @@ class Instances(Simulator):
             setattr(self, name, space := getattr(first, name))
             if other := next((getattr(i, name) for i in self.instances if getattr(i, name) != space), None):
                 raise ValueError(f"Every env must have the same {name}, but got {space} and {other}.")
-        self.last_info, self.render_fps = first.last_info, first.render_fps
-        self.max_episode_steps = first.max_episode_steps
+        self.max_episode_steps, self.render_fps = first.max_episode_steps, first.render_fps
 
     def share_progress(self, first_row: int, busy: np.ndarray) -> None:
         """Flag the env at work in `busy`, where a pool can read it even after this process has died."""

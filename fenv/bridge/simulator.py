@@ -20,7 +20,7 @@ class Simulator(abc.ABC):
         observation_space: Of one env. 64-bit values reach JAX as 32-bit ones.
         action_space: Of one env.
         info_space: The `info` keys that reach JAX.
-        last_info: The `info` keys that are readings: under `frame_skip`, they are not added up.
+        last_info: The `info` keys whose flags keep their last value under `frame_skip`, and do not mean "ever".
         sparse_info: The `info` keys that are NaN on steps with nothing to report, and so after a reset.
         max_episode_steps: The task's time limit, if the bridge is to apply it.
         torch_device: None to exchange NumPy arrays, or the device of the torch tensors to exchange.

@@ -359,23 +359,26 @@ def test_rewind_is_refused_without_whole_snapshots():
 
 
 @pytest.mark.parametrize("dtype", [object, float])
-def test_numbers_in_an_object_array_are_cast_and_a_choice_out_of_range_is_named(dtype):
+def test_numbers_in_an_object_array_are_cast_and_a_choice_out_of_range_is_refused(dtype):
     class Overflowing(CounterSimulator):
         observation_space = fenv.spaces.Dict(level=fenv.spaces.Discrete(2), row=fenv.spaces.Box(0, 9, (2,)))
 
         def reset_rows(self, mask, seeds):
+            self.obs[mask] = 0
+            return self.observe()
+
+        def observe(self):
             return {"level": self.obs[:, 0].astype(int), "row": (self.obs + 0.5).astype(dtype)}
 
         def step(self, action):
             _, *rest = super().step(action)
-            return self.reset_rows(None, None), *rest
+            return self.observe(), *rest
 
-    with (
-        bridged_counter(1, kind=Overflowing) as (env, _),
-        pytest.warns(RuntimeWarning, match=r"obs\['level'\] holds 2"),
-    ):
+    with bridged_counter(1, kind=Overflowing) as (env, _), pytest.raises(FAILURES, match=r"obs\['level'\] holds 2"):
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=3))
+    with bridged_counter(1, kind=Overflowing, ends_at=2) as (env, _):  # no policy acts on a final observation
         steps = jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=3))
-    assert steps.final_obs["row"][:, 0, 0].tolist() == [1.5, 2.5, 3.5]
+    assert steps.final_obs["row"][:, 0, 0].tolist() == [1.5, 2.5, 1.5]
 
 
 def test_debug_nans_finds_the_users_nan_and_not_a_stale_state():

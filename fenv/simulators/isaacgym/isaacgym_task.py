@@ -86,7 +86,7 @@ def _check_supported(env: Any, name: str) -> None:
 
 
 class IsaacGymTask:
-    last_info = sparse_info = ("log",)
+    sparse_info = ("log",)
 
     def __init__(self, env: Any, name: str, has_bounded_actions: bool, has_curriculum: bool):
         _check_supported(env, name)

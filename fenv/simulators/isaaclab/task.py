@@ -30,7 +30,7 @@ _RESET_BY_MASK = "_reset_envs_from_buffer"
 class IsaacTask(Simulator):
     """Isaac Lab resets ended envs inside `step`. This observes them just before, and keeps the new start."""
 
-    last_info = sparse_info = ("log",)
+    sparse_info = ("log",)
 
     def __init__(
         self,
