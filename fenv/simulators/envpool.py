@@ -16,7 +16,6 @@ from ..bridge.env import from_simulator, split_options
 from ..bridge.simulator import Simulator
 from ..checks import suggest
 from ..env import Env
-from ..wrappers.episodes import check_info_names
 from . import gym_spaces
 from .gym import masks
 from .gym.actions import action_converter
@@ -49,13 +48,13 @@ class EnvPoolSimulator(Simulator):
         # A pool's info has the same keys after a reset as after every step.
         example = {key: value[0] for key, value in self._pool.reset()[1].items() if isinstance(value, np.ndarray)}
         self._info = ChosenInfo(options.info_keys, example, success_in(example) is not None)
-        check_info_names("info_keys", tuple(self._info.defaults), example)
+        if unknown := sorted(self._info.defaults.keys() - example.keys()):
+            raise ValueError(f"info_keys names {unknown}, but the keys of info are {sorted(example)}.")
         self._success_key = next((key for key in SUCCESS_KEYS if key in example and self._info.adds_success), None)
 
-        notices: list[str] = []
         self._mask_names = masks.mask_names(options.action_mask)
         mask = masks.mask_in_info(example, self._mask_names)
-        self._mask = masks.choose_mask(options.action_mask, observation_space, action_space, mask, mask, notices)
+        self._mask = masks.choose_mask(options.action_mask, observation_space, action_space, mask, mask, [])
         if self._mask is not None:
             observation_space = self._mask.added_to(observation_space, gymnasium.spaces)
         self.observation_space = _mend_bounds(gym_spaces.observation_space(observation_space))
@@ -65,11 +64,14 @@ class EnvPoolSimulator(Simulator):
         has_aids = self._has_lives or getattr(config, "reward_clip", False)
         self._reports_raw_score = has_aids and {"reward", "terminated"} <= set(example)
         if has_aids and not self._reports_raw_score:
-            notices.append(f"envpool/{name} does not say when a game is over, so a score is that of one life.")
+            self.close()
+            raise ValueError(
+                f"envpool/{name} does not report its whole game's score, which episodic_life and reward_clip would "
+                "change. Make it without them."
+            )
         self.info_space = gym_spaces.info_space(
             self._info.pick({}) | (RAW_SCORE_INFO if self._reports_raw_score else {})
         )
-        gym_spaces.warn(notices)
 
     def _create_pool(self, **seeding: Any) -> tuple[Any, Any]:
         """Returns its spaces, which it builds on first use, to a remark from Gymnasium on their bounds."""

@@ -1,7 +1,7 @@
 """Translating Gymnasium's spaces and values."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from .. import spaces
 from ..bridge.instances import Notice
+from ..bridge.workers.guest.values import dropped_notice
 from ..spaces import Space
 
 
@@ -46,8 +47,8 @@ def observation_space(space: Any, *, notify: bool = True) -> Space:
             f"The observation space {space} holds no arrays. Use Gymnasium's Box, Discrete, MultiDiscrete "
             "or MultiBinary, alone or in a Dict or Tuple."
         )
-    if dropped and notify:
-        warn([f"Dropped {', '.join(dropped)}: JAX takes only fixed-size arrays."])
+    if notify:
+        warn(dropped_notice(dropped))
     return converted
 
 
@@ -60,16 +61,6 @@ def action_space(space: Any) -> Space:
             "or MultiBinary, alone or in a Dict or Tuple."
         )
     return converted
-
-
-def observation_reader(space: Any) -> Callable[[Any], Any]:
-    """A function that leaves the dropped parts out of an observation, or of a batch of them."""
-    if not isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        return lambda obs: obs
-    readers = {key: observation_reader(part) for key, part in _parts(space) if _convert(part, "", [])}
-    if isinstance(space, gym_spaces.Dict):
-        return lambda obs: {key: read(obs[key]) for key, read in readers.items()}
-    return lambda obs: tuple(read(obs[place]) for place, read in readers.items())
 
 
 def info_space(example: dict[str, Any]) -> spaces.Dict:

@@ -1,6 +1,8 @@
 """What is particular to Python envs. test_contract.py holds the rest."""
 
+import contextlib
 import functools
+import sys
 import warnings
 
 import chex
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 from gym_toys import Faulty, GymCounter, Messy
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from paths import SUPPORT
 from toys import IDLE, KEY, first_env, random_policy, rollout
 
 import fenv
@@ -104,7 +107,7 @@ def test_frame_skip_when_envs_end_apart(mode):
     factories = [functools.partial(GymCounter, ends_at, reuse=False) for ends_at in (1, 2, 7)]
     queue = iter(factories)
     source = SyncVectorEnv(factories, autoreset_mode=mode) if mode else lambda: next(queue)()
-    with fenv.from_gymnasium(source, 3, frame_skip=4, info_keys={"metric": 0.0}) as env:
+    with fenv.from_gymnasium(source, 3, frame_skip=4, info_keys={"metric": 0.0}, sum_info="metric") as env:
         steps = rollout(env, IDLE, KEY, num_steps=4)
     assert steps.reward.T.tolist() == [[1] * 4, [2] * 4, [4, 3, 4, 3]]
     assert steps.final_obs[..., 0].T.tolist() == [[1] * 4, [2] * 4, [4, 7, 4, 7]]
@@ -173,6 +176,75 @@ def test_wrong_results(factory, message):
         jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=1))
 
 
+class Unmaskable(gymnasium.vector.VectorWrapper):
+    def reset(self, *, seed=None, options=None):
+        assert options is None
+        return super().reset(seed=seed)
+
+
+class Unstable(GymCounter):
+    """From its second step on, it stays NaN until it is reset."""
+
+    def step(self, action):
+        self.buffer[1] += np.nan if self.buffer[0] else 0
+        return super().step(action)
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_an_env_that_turns_nan_restarts(mode):
+    with fenv.from_gymnasium(SyncVectorEnv([Unstable] * 2, autoreset_mode=mode) if mode else Unstable, 2) as env:
+        steps = rollout(env, IDLE, KEY, num_steps=4)
+    assert first_env(steps.truncated) == [False, True] * 2
+    assert np.isfinite(steps.obs).all()
+
+
+def test_a_same_step_vector_env_that_cannot_restart_a_nan_says_so():
+    with fenv.from_gymnasium(Unmaskable(SyncVectorEnv([Unstable] * 2, autoreset_mode="SameStep"))) as env:
+        assert not rollout(env, IDLE, KEY, num_steps=1).done.any()
+        with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match=r"turned NaN.*reset_nonfinite=False"):
+            jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=4))
+
+
+def test_a_same_step_vector_env_keeps_the_final_observation_of_a_reused_buffer():
+    with fenv.from_gymnasium(SyncVectorEnv([lambda: GymCounter(2)] * 2, autoreset_mode="SameStep")) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=4).final_obs[..., 0]) == [1, 2, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_reused_buffer_in_another_process_is_refused():
+    source = AsyncVectorEnv([GymCounter], autoreset_mode="SameStep", context="spawn")
+    with contextlib.closing(source), pytest.raises(ValueError, match="overwrites the final observation"):
+        fenv.from_gymnasium(source)
+
+
+def test_a_vector_env_whose_final_observation_is_its_own_buffer_is_refused():
+    class Aliasing(gymnasium.vector.VectorEnv):
+        num_envs, metadata, obs = 1, {"autoreset_mode": "SameStep"}, np.zeros((1, 2))
+        single_observation_space, single_action_space = GymCounter.observation_space, GymCounter.action_space
+        action_space = gymnasium.spaces.MultiDiscrete([2])
+
+        def reset(self, **_):
+            return self.obs, {}
+
+        def step(self, action):
+            return self.obs, np.ones(1), np.ones(1, bool), np.zeros(1, bool), {"final_obs": self.obs}
+
+    with pytest.raises(ValueError, match="writes the next start over"):
+        fenv.from_gymnasium(Aliasing())
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_another_python_drops_the_same_parts(monkeypatch):
+    monkeypatch.chdir(SUPPORT)
+    options = {"num_envs": 2, "disable_env_checker": True}
+    with (
+        fenv.from_gymnasium(Messy, 2) as here,
+        fenv.make("gymnasium/gym_toys:Messy-v0", python=sys.executable, **options) as there,
+    ):
+        assert there.observation_space == here.observation_space
+        chex.assert_trees_all_equal(*(rollout(env, random_policy(here), KEY, num_steps=4) for env in (here, there)))
+
+
 SHARED = GymCounter()
 
 
@@ -188,7 +260,8 @@ SHARED = GymCounter()
         (lambda: returning(space=gymnasium.spaces.Text(5)), {}, "holds no arrays"),
         (lambda: counters("NextStep"), {"num_envs": 5}, "has 2 envs, but num_envs is 5"),
         (lambda: counters("NextStep"), {"num_workers": 1}, "lives in this process"),
-        (lambda: gymnasium.wrappers.vector.NormalizeObservation(counters("NextStep")), {}, "cannot reset single"),
+        (lambda: Unmaskable(counters("NextStep")), {}, "cannot reset single"),
+        (lambda: GymCounter, {"sum_info": ["x"]}, r"sum_info names \['x'\]"),
         (lambda: AsyncVectorEnv([GymCounter], shared_memory=False, context="spawn"), {}, "resets a second time"),
     ],
 )

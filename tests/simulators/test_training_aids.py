@@ -11,7 +11,7 @@ from undeclared import Undeclared
 
 import fenv
 
-pytestmark = [pytest.mark.simulator("gymnasium"), pytest.mark.filterwarnings("ignore:The env has a Normalize")]
+pytestmark = pytest.mark.simulator("gymnasium")
 FIRE = fenv.as_policy(lambda key, obs: jnp.int32(1))  # in Undeclared, it pays 10, 0, 10
 
 
@@ -68,24 +68,46 @@ def test_fenvs_own_time_limit_ends_the_game():
         assert first_env(rollout(env, FIRE, KEY, num_steps=6).info["game_over"]) == [False, True] * 3
 
 
+class Whiten(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.count = 0.0, 0
+
+
+def normalized():
+    return wrappers.NormalizeObservation(Undeclared())
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        (lambda: lambda: wrappers.NormalizeObservation(Undeclared()), "NormalizeObservation wrapper.*not saved"),
-        (lambda: lambda: halved(wrappers.NormalizeReward(Undeclared())), "NormalizeReward wrapper.*not saved"),
-        (lambda: SyncVectorEnv([lambda: wrappers.NormalizeObservation(Undeclared())]), "NormalizeObservation wrapper"),
+        (lambda: lambda: halved(normalized()), "NormalizeObservation wrapper.*Remove it"),
+        (lambda: lambda: Whiten(Undeclared()), "Whiten wrapper.*Remove it"),
+        (lambda: SyncVectorEnv([normalized]), "NormalizeObservation wrapper"),
+        (lambda: wrappers.vector.NormalizeObservation(SyncVectorEnv([Undeclared])), "NormalizeObservation wrapper"),
         (lambda: wrappers.vector.ClipReward(SyncVectorEnv([Undeclared]), -1, 1), "ClipReward wrapper, so scores"),
+        (lambda: SyncVectorEnv([lambda: wrappers.NormalizeReward(Undeclared())]), "NormalizeReward wrapper, so scores"),
     ],
 )
-def test_a_wrapper_that_fenv_cannot_undo_is_named(source, message):
-    with pytest.warns(UserWarning, match=message):
-        fenv.from_gymnasium(source()).close()
+def test_a_wrapper_that_would_leave_a_score_wrong_is_refused(source, message):
+    with pytest.raises(ValueError, match=message):
+        fenv.from_gymnasium(source())
+
+
+def test_fixed_statistics_are_part_of_the_task():
+    def frozen():
+        env = normalized()
+        env.obs_rms.mean[:], env.update_running_mean = 2, False
+        return env
+
+    with fenv.from_gymnasium(frozen) as env:
+        assert first_env(rollout(env, FIRE, KEY, num_steps=6).obs[..., 0]) == [-2, -1, 0] * 2
 
 
 @pytest.mark.simulator("envpool")
 @pytest.mark.parametrize("frame_skip", [1, 3])
 def test_envpool_plays_every_life_and_a_reset_starts_a_new_game(frame_skip):
-    options = {"episodic_life": True, "info_keys": "lives", "last_info": "lives", "frame_skip": frame_skip}
+    options = {"episodic_life": True, "info_keys": "lives", "frame_skip": frame_skip}
     with fenv.make("envpool/Breakout-v5", num_envs=2, **options) as env:
         for _ in range(2):
             steps = rollout(env, FIRE, KEY, num_steps=170 // frame_skip, keep=("terminated", "info"))

@@ -105,3 +105,6 @@ class Canvas(GymCounter):
 
     def render(self):
         return self.canvas
+
+
+gymnasium.register("Messy-v0", Messy)

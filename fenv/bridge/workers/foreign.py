@@ -84,8 +84,8 @@ class ForeignSimulator(Simulator):
             raise ValueError("Every env must have the same spaces and info, but the workers differ.")
         parts: dict[str, Any] = {name: spaces.from_json(space) for name, space in first["spaces"].items()}
         self.observation_space, self.action_space, self.info_space = parts["obs"], parts["action"], parts["info"]
-        self.last_info, self.max_episode_steps = first["last_info"], first["max_episode_steps"]
-        self.render_fps = first["render_fps"]
+        self.last_info, self.sparse_info = first["last_info"], first["sparse_info"]
+        self.max_episode_steps, self.render_fps = first["max_episode_steps"], first["render_fps"]
         self.physics_device, self.has_curriculum = first["torch_device"], first["has_curriculum"]
         self._guest_staggers = first["staggers"]
         inputs = {"mask": scalar(np.bool_), "seeds": scalar(np.int32), "action": shapes(self.action_space)}
@@ -93,8 +93,6 @@ class ForeignSimulator(Simulator):
         outputs = [shapes(self.observation_space), *map(scalar, (np.float32, bool, bool)), shapes(self.info_space)]
         self._workers.share(inputs, dict(zip(STEP_RESULTS, outputs, strict=True)))
         devices.leave_memory_for(first["torch_device"])
-        if dropped := ", ".join(first["dropped"]):
-            warnings.warn(f"Dropped {dropped}: JAX takes only fixed-size arrays.", Notice, stacklevel=2)
         for notice in first["notices"]:
             warnings.warn(notice, Notice, stacklevel=2)
 

@@ -33,11 +33,13 @@ class GymEnvs:
             return env
 
         self._batch = EnvBatch(build, num_envs, EnvOptions(**options), OldGymApi if is_old else GymnasiumApi)
-        self._envs, self.notices, self.render_fps = self._batch.envs, self._batch.notices, self._batch.render_fps
+        self._envs, self.render_fps = self._batch.envs, self._batch.render_fps
         self.observation_space = self._envs[0].observation_space(gym.spaces)
         self.action_space = self._envs[0].env.action_space
         self.info_space = _space_of(self._envs[0].info_example)
-        spaces, _ = values.describe_simulator(self)
+        spaces, dropped = values.describe_simulator(self)
+        self.notices = [*values.dropped_notice(dropped), *self._batch.notices]
+        self._read, self.observation_space = values.reader(self.observation_space), spaces["obs"]
         self._convert_actions = action_converter(self.action_space)
         self._obs, self._info = (values.allocate(spaces[name], num_envs) for name in ("obs", "info"))
         self._obs_rows, self._info_rows = (
@@ -59,12 +61,12 @@ class GymEnvs:
 
     def reset(self, seeds: np.ndarray) -> Any:
         for row in self._rows(self._everyone):
-            values.write(self._obs_rows[row], self._envs[row].reset(int(seeds[row])), "observation")
+            values.write(self._obs_rows[row], self._read(self._envs[row].reset(int(seeds[row]))), "observation")
         return self._obs
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         for row in self._rows(mask):
-            values.write(self._obs_rows[row], self._envs[row].reset(None), "observation")
+            values.write(self._obs_rows[row], self._read(self._envs[row].reset(None)), "observation")
         return self._obs
 
     def step(self, action: Any) -> tuple[Any, ...]:
@@ -74,7 +76,7 @@ class GymEnvs:
         actions = split_actions(self._convert_actions(action))
         for row in self._rows(mask):
             obs, reward, terminated, truncated, info = self._envs[row].step(actions[row])
-            values.write(self._obs_rows[row], obs, "observation")
+            values.write(self._obs_rows[row], self._read(obs), "observation")
             values.write(self._info_rows[row], info, "info")
             self._reward[row] = reward.item() if isinstance(reward, np.ndarray) else reward
             self._terminated[row], self._truncated[row] = terminated, truncated

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -20,12 +20,20 @@ def mask_names(option: Any) -> tuple[str, ...]:
 def mask_reader(env: Any, option: Any) -> Callable[[Mapping[str, Any]], Any]:
     """A function from the latest `info` to one env's mask, or to None where it gives none."""
     names = mask_names(option)
+    method = next(_mask_methods(env, names), (None, None))[1]
+    return (lambda info: method()) if method else lambda info: mask_in_info(info, names)
+
+
+def mask_method_name(env: Any, names: tuple[str, ...]) -> str | None:
+    return next(_mask_methods(env, names), (None, None))[0]
+
+
+def _mask_methods(env: Any, names: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
     for layer in layers(env):
         for name in names:
             # Not `hasattr`, which old wrappers pass on to the env with a warning.
             if name in dir(layer) and callable(method := getattr(layer, name)) and takes_no_arguments(method):
-                return lambda info: method()
-    return lambda info: mask_in_info(info, names)
+                yield name, method
 
 
 def mask_in_info(info: Mapping[str, Any], names: tuple[str, ...]) -> Any:

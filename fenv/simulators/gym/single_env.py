@@ -11,7 +11,7 @@ import numpy as np
 
 from . import global_rngs, training_aids
 from .description import describe_env
-from .introspection import class_names
+from .introspection import class_names, layers
 from .masks import mask_reader
 from .options import EnvOptions, Findings
 from .trial import Seen, Trial
@@ -174,11 +174,12 @@ class EnvBatch:
             with global_rngs.restored():  # envs seed these as they are built
                 apis = [self._build(factory, options, api) for _ in range(num_envs)]
                 first = apis[0].env
+                training_aids.check_wrappers(layers(first))
                 trial = Trial(first.action_space)
                 if options.trial_steps:
                     _play(trial, self._spare(factory, options, api) or apis[0], options)
             findings = Findings(options, trial, first.observation_space, first.action_space)
-            self.notices = [*training_aids.notices_about(first), *findings.notices]
+            self.notices = findings.notices
             self.envs = [SingleEnv(each, options, findings) for each in apis]
         except BaseException:
             self.close()

@@ -11,34 +11,35 @@ from .introspection import class_names, layers
 RAW_SCORE_INFO = {"raw_reward": np.zeros((), np.float32), "game_over": np.zeros((), bool)}
 # The names in Gymnasium, Stable-Baselines3 and OpenAI's Baselines.
 SCORE_CHANGERS = ("ClipReward", "ClipRewardEnv", "NormalizeReward", "EpisodicLifeEnv")
-NORMALIZERS = ("NormalizeObservation", "NormalizeReward")
 _SCORE_KEEPERS = {"RecordEpisodeStatistics", "Monitor"}
 
 
-def notices_about(env: Any) -> list[str]:
-    """What the user should know of the env's wrappers before training."""
-    chain = layers(env)
-    notices = normalizer_notices(type(layer).__name__ for layer in chain if _keeps_statistics(layer))
-    if any(getattr(layer, "__dict__", {}).get("terminal_on_life_loss") for layer in chain):
-        notices.append(
-            "AtariPreprocessing has terminal_on_life_loss=True, which restarts the game at the first lost life. The "
-            "agent never sees the later game, and a score is that of one life. Use an EpisodicLifeEnv wrapper instead."
-        )
-    return notices
+def check_wrappers(chain: Iterable[Any]) -> None:
+    """Refuse the wrappers under which a policy would not get the score that its run reported."""
+    for layer in chain:
+        if _learns_observation_statistics(layer):
+            raise ValueError(
+                f"The env has a {type(layer).__name__} wrapper, whose running statistics cannot be saved with a "
+                "policy, so a reloaded policy would lose its score. Remove it: fenv's agents normalise observations "
+                "themselves. To use fixed statistics, load them in the factory, and set update_running_mean = False."
+            )
+        if getattr(layer, "__dict__", {}).get("terminal_on_life_loss"):
+            raise ValueError(
+                "AtariPreprocessing has terminal_on_life_loss=True, which restarts the game at the first lost life, "
+                "so a score would be that of one life. Turn it off, and use an EpisodicLifeEnv wrapper instead."
+            )
 
 
-def normalizer_notices(names: Iterable[str]) -> list[str]:
-    return [
-        f"The env has a {name} wrapper. Its running statistics are not saved with a policy, so a reloaded policy or "
-        "a resumed run meets other values than training did. Remove it: fenv's agents normalise observations and "
-        "rewards themselves, and save their statistics."
-        for name in names
-    ]
-
-
-def _keeps_statistics(layer: Any) -> bool:
-    has_statistics = any(name.endswith("_rms") for name in getattr(layer, "__dict__", ()))
-    return not class_names(layer).isdisjoint(NORMALIZERS) or (has_statistics and "env" in vars(layer))
+def _learns_observation_statistics(layer: Any) -> bool:
+    """Gymnasium's NormalizeObservation, or a wrapper that keeps a running mean as that does."""
+    fields = {name.lstrip("_"): value for name, value in getattr(layer, "__dict__", {}).items()}
+    if "env" not in fields or not fields.get("update_running_mean", True):
+        return False
+    if any("Reward" in name and "Obs" not in name for name in class_names(layer)):
+        return False
+    kept = [name for name in fields if name.split("_")[-1] == "rms" or "Running" in type(fields[name]).__name__]
+    is_inline = "count" in fields and any(name.endswith("mean") for name in fields)
+    return is_inline or any("ret" not in name and "rew" not in name for name in kept)
 
 
 def beneath_training_aids(env: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 
 from ...bridge.instances import Instances
+from ...bridge.workers.guest import values
 from .. import gym_spaces
 from ..gym.actions import action_converter, split_actions
 from ..gym.options import EnvOptions
@@ -50,7 +51,6 @@ def _checked(factory: Callable[[], Any]) -> Callable[[], Any]:
 
 
 class _Instance:
-    last_info: tuple[str, ...] = ()
     max_episode_steps: int | None = None
 
     def __init__(self, env: SingleEnv, batch: EnvBatch):
@@ -59,7 +59,7 @@ class _Instance:
         self.observation_space = gym_spaces.observation_space(observation_space, notify=env is batch.envs[0])
         self.action_space = gym_spaces.action_space(env.env.action_space)
         self.info_space = gym_spaces.info_space(env.info_example)
-        self._read = gym_spaces.observation_reader(observation_space)
+        self._read = values.reader(observation_space)
         self._convert_actions = action_converter(env.env.action_space)
         is_nested = isinstance(observation_space, gymnasium.spaces.Dict | gymnasium.spaces.Tuple)
         self.step = self._step_nested if is_nested else env.step

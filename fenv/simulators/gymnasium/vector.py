@@ -1,7 +1,7 @@
 """An existing Gymnasium `VectorEnv`, in any of its three auto-reset modes."""
 
 import copy
-import re
+import functools
 from typing import Any
 
 import gymnasium
@@ -13,15 +13,18 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from ...bridge.arrays import to_numpy, write
 from ...bridge.instances import split_rows
 from ...bridge.simulator import Simulator
+from ...bridge.workers.guest import values
 from .. import gym_spaces
-from ..gym import global_rngs, masks, training_aids
+from ..gym import global_rngs, masks
 from ..gym.actions import action_converter
 from ..gym.info import SUCCESS_KEYS
-from ..gym.introspection import class_names, layers
+from ..gym.introspection import layers, takes_no_arguments
 from ..gym.options import EnvOptions, Findings
 from ..gym.trial import Seen, Trial
+from .members import check_wrappers, keep_final_observations, one_env_of, share_memory
 
 _ADVICE = "Build it with vectorization_mode='sync', or use fenv.make('gymnasium/<id>'), which is faster."
+_OVERWRITES = "This VectorEnv writes the next start over its info['final_obs']. Make it give a copy."
 _GLOBAL_RNG_ADVICE = "If its envs draw from np.random or random, pass from_gymnasium their factory and num_workers."
 
 
@@ -36,20 +39,29 @@ class VectorSimulator(Simulator):
         self.num_envs = env.num_envs
         self.action_space = gym_spaces.action_space(env.single_action_space)
         self.render_fps = float(env.metadata.get("render_fps") or 30)
-        self._read = gym_spaces.observation_reader(env.single_observation_space)
+        gym_spaces.observation_space(env.single_observation_space, notify=False)  # refuses one without arrays
+        self._read = values.reader(env.single_observation_space)
         self._convert_actions = action_converter(env.action_space)
         self._has_single_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         # Its own resets take no options, so with options they are done again.
         self._keeps_own_resets = self._mode == AutoresetMode.SAME_STEP and options.reset_options is None
         self._mask_names = masks.mask_names(options.action_mask)
-        self._mask_method = self._find_mask_method()
         self._ended = np.zeros(self.num_envs, bool)
         self._obs: Any = None
+        self._was_overwritten = False
         trial = Trial(env.single_action_space)
         with global_rngs.restored():
-            if not self._keeps_own_resets or ends_early:
-                self._check_masked_reset()
+            with one_env_of(env.unwrapped) as one:
+                check_wrappers(env, one)
+                self._mask_method = self._find_mask_method(one)
+                if self._mode == AutoresetMode.SAME_STEP:
+                    keep_final_observations(env.unwrapped, one)
+            self._why_no_masked_reset = self._try_masked_reset()
+            if self._why_no_masked_reset and (not self._keeps_own_resets or ends_early):
+                raise ValueError(f"{self._why_no_masked_reset} {_ADVICE}")
             trial.play(self._trial_reset, self._trial_step, options.trial_steps)
+        if self._was_overwritten:
+            raise ValueError(_OVERWRITES)
         findings = Findings(options, trial, env.single_observation_space, env.single_action_space)
         self._info, self._mask = findings.info, findings.mask
         space = env.single_observation_space
@@ -58,7 +70,7 @@ class VectorSimulator(Simulator):
         self.info_space = gym_spaces.info_space(self._info.pick({}))
         self._streams = global_rngs.PrivateStreams(findings.generators)
         self._reset_env, self._step_env = self._streams.around(self._reset_env_with), self._streams.around(env.step)
-        gym_spaces.warn([*self._wrapper_notices(), *findings.notices])
+        gym_spaces.warn(findings.notices)
         if options.trial_steps and trial.error is None:
             self._check_seeding()
 
@@ -70,6 +82,11 @@ class VectorSimulator(Simulator):
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         if self._keeps_own_resets:
             mask = mask & ~self._ended
+        if mask.any() and self._why_no_masked_reset:
+            raise ValueError(
+                f"Envs {np.flatnonzero(mask).tolist()} turned NaN or huge, and cannot be restarted. "
+                f"{self._why_no_masked_reset} {_ADVICE} With reset_nonfinite=False, they run on."
+            )
         if mask.any():
             write(self._obs, self._observe(*self._reset_env(rows=mask)), "observation", mask)
         return self._obs
@@ -85,7 +102,7 @@ class VectorSimulator(Simulator):
         self._ended = to_numpy(terminated) | to_numpy(truncated)
         chosen = self._columns(info, self._info.defaults)
         if self._mode == AutoresetMode.SAME_STEP and self._ended.any():
-            final_obs = self._final_obs(info)
+            final_obs = self._final_obs(obs, info)
             final_info = self._columns(info.get("final_info", {}), self._info.defaults)
             # A key that a vector wrapper added lies outside final_info, and stays as it is.
             moved = {name: chosen[name] for name in chosen if name in info.get("final_info", ())}
@@ -127,17 +144,14 @@ class VectorSimulator(Simulator):
             return self._read(obs)
         return self._mask.join(self._read(obs), np.stack([self._mask.flags(mask) for mask in self._masks(info)]))
 
-    def _find_mask_method(self) -> Any:
-        """A function that gives every env's mask, or None if they are in `info`."""
-        name = self._mask_names[0]
-        for layer in layers(self._env):
-            if callable(method := getattr(layer, name, None)):
-                return method
-        base = self._env.unwrapped
-        # Asking an AsyncVectorEnv for a method that its envs lack would end its workers.
-        if self._has_single_envs and all(base.call("has_wrapper_attr", name)):
-            return lambda: base.call(name)
-        return None
+    def _find_mask_method(self, one: Any) -> Any:
+        """A function that gives every env's mask, or None if they are in `info`. `one` is like its single envs."""
+        for name in self._mask_names:
+            for layer in layers(self._env):
+                if callable(method := getattr(layer, name, None)) and takes_no_arguments(method):
+                    return method
+        name = masks.mask_method_name(one, self._mask_names)
+        return name and functools.partial(self._env.unwrapped.call, name)
 
     def _masks(self, info: dict[str, Any]) -> list[Any]:
         if self._mask_method is not None:
@@ -158,9 +172,16 @@ class VectorSimulator(Simulator):
         picked = [self._info.pick(self._step_info(found, row)) for row in range(self.num_envs)]
         return {"success": np.array([row["success"] for row in picked])} if self._info.adds_success else {}
 
-    def _final_obs(self, info: dict[str, Any]) -> Any:
+    def _overwrites_final_obs(self, obs: Any, info: dict[str, Any], ended: np.ndarray) -> bool:
+        if self._has_single_envs or "final_obs" not in info or not ended.any():
+            return False
+        return share_memory(self._read(info["final_obs"][ended.argmax()]), self._read(obs))
+
+    def _final_obs(self, batch: Any, info: dict[str, Any]) -> Any:
         if "final_obs" not in info:
             raise ValueError(f"This VectorEnv ended an episode without giving info['final_obs']. {_ADVICE}")
+        if self._overwrites_final_obs(batch, info, self._ended):
+            raise ValueError(_OVERWRITES)
         final_obs = _copy(self._obs)
         for row in np.flatnonzero(self._ended):
             target = jax.tree.map(lambda leaf: leaf[row, ...], final_obs)  # noqa: B023
@@ -190,22 +211,14 @@ class VectorSimulator(Simulator):
     def _trial_step(self, actions: list[Any]) -> list[Seen]:
         batch = create_empty_array(space := self._env.single_action_space, self.num_envs)
         obs, _, terminated, truncated, info = self._env.step(concatenate(space, actions, batch))
-        return self._seen(obs, info, to_numpy(terminated) | to_numpy(truncated))
+        ended = to_numpy(terminated) | to_numpy(truncated)
+        self._was_overwritten |= self._overwrites_final_obs(obs, info, ended)
+        return self._seen(obs, info, ended)
 
     def _seen(self, obs: Any, info: dict[str, Any], ended: np.ndarray) -> list[Seen]:
         rows = split_rows(jax.tree.map(to_numpy, self._read(obs)), self.num_envs)
         infos = [_row_of(info, row) | self._step_info(info, row) for row in range(self.num_envs)]
         return list(map(Seen, rows, infos, self._masks(info), ended.tolist()))
-
-    def _wrapper_notices(self) -> list[str]:
-        names = {name for layer in layers(self._env) for name in class_names(layer)}
-        if self._has_single_envs:  # an env prints as its wrappers' names
-            names.update(re.findall(r"<(\w+)", self._env.unwrapped.call("__str__")[0]))
-        return training_aids.normalizer_notices(sorted(names.intersection(training_aids.NORMALIZERS))) + [
-            f"This VectorEnv has a {name} wrapper, so scores are those that it leaves, and not the task's own. Pass "
-            "from_gymnasium a function that builds one env, and fenv reports the raw score."
-            for name in sorted(names.intersection(training_aids.SCORE_CHANGERS))
-        ]
 
     def _check_seeding(self) -> None:
         """The global generators of an AsyncVectorEnv's processes are out of reach."""
@@ -214,13 +227,13 @@ class VectorSimulator(Simulator):
             if not jax.tree.all(jax.tree.map(np.array_equal, first, second)):
                 gym_spaces.warn([f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}"])
 
-    def _check_masked_reset(self) -> None:
-        """Some vector envs and wrappers ignore the mask and restart every row, mid-episode."""
+    def _try_masked_reset(self) -> str | None:
+        """Why single rows cannot be reset, if so. Some vector envs and wrappers restart them all, mid-episode."""
         base = self._env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._mode == AutoresetMode.NEXT_STEP:
-            raise ValueError(f"With shared_memory=False, AsyncVectorEnv resets a second time. {_ADVICE}")
+            return "With shared_memory=False, AsyncVectorEnv resets a second time."
         if self._env is base and self._has_single_envs:
-            return
+            return None
         trial = Trial(self._env.single_action_space)
         stepped = self._trial_step([trial.action(seen) for seen in self._trial_reset(0)])
         before = jax.tree.map(lambda *rows: np.stack(rows), *(seen.obs for seen in stepped))
@@ -228,9 +241,8 @@ class VectorSimulator(Simulator):
             after = _copy(self._read(self._reset_env_with(rows=np.arange(self.num_envs) == 0)[0]))
             same = jax.tree.map(lambda old, new: np.array_equal(old[1:], new[1:]), before, after)
         except Exception as error:
-            raise ValueError(f"{self._env} cannot reset single envs: {error} {_ADVICE}") from error
-        if not jax.tree.all(same):
-            raise ValueError(f"{self._env} ignores reset_mask, so it cannot reset single envs. {_ADVICE}")
+            return f"{self._env} cannot reset single envs: {error}"
+        return None if jax.tree.all(same) else f"{self._env} ignores reset_mask, so it cannot reset single envs."
 
 
 def _mode_of(env: Any) -> AutoresetMode:

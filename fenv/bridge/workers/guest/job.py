@@ -49,12 +49,13 @@ class Job:
             raise ModuleNotFoundError(f"{error}. Install it for {sys.executable}, or change python=.") from None
         self._device = getattr(simulator, "torch_device", None)
         spaces, dropped = self._values.describe_simulator(simulator)
+        self._read = self._values.reader(simulator.observation_space)
         limit = getattr(simulator, "max_episode_steps", None)
         return {
             "spaces": spaces,
-            "dropped": dropped,
-            "notices": list(getattr(simulator, "notices", ())),
+            "notices": [*self._values.dropped_notice(dropped), *getattr(simulator, "notices", ())],
             "last_info": tuple(getattr(simulator, "last_info", ())),
+            "sparse_info": tuple(getattr(simulator, "sparse_info", ())),
             "max_episode_steps": limit and int(limit),
             "render_fps": float(getattr(simulator, "render_fps", 30)),
             "torch_device": self._device and str(self._device),
@@ -90,7 +91,7 @@ class Job:
             skips = name == "step_rows" and hasattr(simulator, "step_rows")
             results = simulator.step_rows(mask, action) if skips else simulator.step(action)
         values.synchronize(self._device)
-        for key, result in zip(STEP_RESULTS, results):
+        for key, result in zip(STEP_RESULTS, (self._read(results[0]), *results[1:])):
             values.write(self._outputs[key], result, key)
         return None
 

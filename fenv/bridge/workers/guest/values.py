@@ -32,13 +32,27 @@ def describe(space: Any, name: str, dropped: list[str]) -> Any:
         return {"type": "MultiDiscrete", "nvec": np.full(space.shape, 2).tolist(), "start": 0}
     if "Dict" in kinds:
         parts = {key: describe(part, f"{name}[{key!r}]", dropped) for key, part in space.spaces.items()}
-        return {"type": "Dict", "spaces": {key: part for key, part in parts.items() if part}}
+        kept = {key: part for key, part in parts.items() if part}
+        return {"type": "Dict", "spaces": kept} if kept else None
     if "Tuple" in kinds:
         places = [describe(part, f"{name}[{place}]", dropped) for place, part in enumerate(space.spaces)]
-        if all(places):  # otherwise the whole tuple goes
-            return {"type": "Tuple", "spaces": places}
+        return {"type": "Tuple", "spaces": [part for part in places if part]} if any(places) else None
     dropped.append(f"{name} ({type(space).__name__})")
     return None
+
+
+def reader(space: Any) -> Any:
+    """A function that leaves the dropped parts out of a value, or of a batch. None if it is dropped whole."""
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if kinds.isdisjoint({"Dict", "Tuple"}):
+        return None if kinds.isdisjoint({"dict", "Box", "Discrete", "MultiDiscrete", "MultiBinary"}) else lambda x: x
+    parts = space.spaces.items() if "Dict" in kinds else enumerate(space.spaces)
+    readers = {key: read for key, read in ((key, reader(part)) for key, part in parts) if read}
+    if not readers:
+        return None
+    if "Dict" in kinds:
+        return lambda value: {key: read(value[key]) for key, read in readers.items()}
+    return lambda value: tuple(read(value[place]) for place, read in readers.items())
 
 
 def describe_simulator(simulator: Any) -> tuple[dict[str, Any], list[str]]:
@@ -51,8 +65,12 @@ def describe_simulator(simulator: Any) -> tuple[dict[str, Any], list[str]]:
             f"JAX cannot hold {', '.join(dropped)}. Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a "
             "Dict or Tuple."
         )
-    info = describe(getattr(simulator, "info_space", {"type": "Dict", "spaces": {}}), "info", dropped)
-    return {"obs": obs, "action": action, "info": info}, dropped
+    info = describe(getattr(simulator, "info_space", {}), "info", dropped)
+    return {"obs": obs, "action": action, "info": info or {"type": "Dict", "spaces": {}}}, dropped
+
+
+def dropped_notice(dropped: list[str]) -> list[str]:
+    return [f"Dropped {', '.join(dropped)}: JAX takes only fixed-size arrays."] if dropped else []
 
 
 def allocate(space: dict[str, Any], num_envs: int) -> Any:
