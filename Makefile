@@ -1,12 +1,12 @@
 # Packages are installed uncompiled. Without cached bytecode, every new process would compile JAX and torch again.
 unexport PYTHONDONTWRITEBYTECODE
 PYTHON ?= python3
-# Installed first, and by pip: ManiSkill would otherwise pull whichever torch is newest.
+# For an environment without torch. Installed first, and by pip: ManiSkill would otherwise pull whichever is newest.
 TORCH ?= torch==2.13.0
 DEVICE ?= cuda
-# "cuda", the extra, where there is a GPU whose driver can run it. `make train CUDA=` does without.
-CUDA := $(shell $(PYTHON) fenv/diagnostics/nvidia.py 2>/dev/null)
-JAX ?= $(if $(CUDA),jax[cuda13],jax)
+# cuda13, or cuda12 if .venv already has that, where a GPU's driver can run it. `make train CUDA=` does without.
+CUDA := $(shell $(or $(wildcard .venv/bin/python),$(PYTHON) -S) fenv/diagnostics/nvidia.py 2>/dev/null)
+JAX ?= jax$(CUDA:%=[%])
 EXTRAS ?= all
 TASK := CartPole-v1
 BIN := .venv/bin
@@ -19,10 +19,10 @@ INSTALL := bash scripts/pip-install.sh
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
 
-.PHONY: train test test-all lint docs install vulkan old-gym isaac bench
-.PHONY: test-isaac test-gpu test-jax-versions test-install test-extras
+.PHONY: train test test-all lint docs install vulkan old-gym isaac bench notebooks
+.PHONY: test-isaac test-gpu test-jax-versions test-install test-extras test-colab
 
-train: .venv/$(or $(CUDA),core).stamp
+train: .venv/$(if $(CUDA),cuda,core).stamp
 	$(BIN)/fenv train $(TASK)
 
 # CI is unset because a test that needs an extra may skip here. `test-all` runs it.
@@ -72,6 +72,14 @@ test-install: $(UV)
 test-extras: $(UV)
 	bash scripts/test-install.sh $(EXTRAS)
 
+# Whether pip would replace what Colab has. PACKAGES=FILE takes a runtime's whole `pip freeze`, here and below.
+test-colab: $(UV)
+	.venv-uv/bin/python scripts/colab.py resolve $(PACKAGES:%=--packages %)
+
+# Runs the notebooks from a wheel in a stand-in for Colab, and stores their outputs. SMALL=1 is quick, and stores none.
+notebooks: $(UV) vulkan
+	.venv-uv/bin/python scripts/colab.py run $(PACKAGES:%=--packages %) $(if $(SMALL),--small)
+
 # `make bench BENCHMARKS="small wide"` runs some. CONTESTS is another name for that variable.
 bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp .venv-sbx/stamp
 	for venv in .venv .venv-isaac; do $(INSTALL) $$venv "$(JAX)"; done
@@ -91,7 +99,7 @@ $(UV): | .venv-uv/bin/python
 
 .venv/cuda.stamp: pyproject.toml | $(BIN)/python $(UV)
 	@echo "Found an NVIDIA GPU. Installing JAX with CUDA, which is a large download."
-	$(INSTALL) .venv --editable ".[cuda]"
+	$(INSTALL) .venv "$(JAX)" --editable .
 	touch $@ .venv/core.stamp
 
 .venv/test.stamp: pyproject.toml | $(BIN)/python $(UV)
@@ -102,15 +110,15 @@ $(UV): | .venv-uv/bin/python
 	$(INSTALL) .venv --editable ".[docs]"
 	touch $@ .venv/core.stamp
 
-# CUDA is resolved with the rest, since an extra may hold JAX back and the plugin must follow.
 .venv/dev.stamp: pyproject.toml | $(BIN)/python $(UV)
-	$(BIN)/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv "$(TORCH)" --editable ".[dev$(CUDA:%=,%)]"
+	$(BIN)/python -m pip show torch >/dev/null 2>&1 || $(BIN)/python $(PIP) "$(TORCH)"
+	$(INSTALL) .venv "$(JAX)" --editable ".[dev]"
+	$(INSTALL) .venv --no-deps mani_skill==3.0.1 gymnax==1.1.0
 	touch $@ .venv/core.stamp .venv/test.stamp .venv/docs.stamp
 
 .venv-isaac/stamp: pyproject.toml | .venv-isaac/bin/python $(UV)
 	.venv-isaac/bin/python $(PIP) "$(TORCH)"
-	$(INSTALL) .venv-isaac "$(TORCH)" $(NEWTON) --editable ".[test$(CUDA:%=,%)]"
+	$(INSTALL) .venv-isaac "$(TORCH)" "$(JAX)" $(NEWTON) --editable ".[test]"
 	.venv-isaac/bin/python $(PIP) --no-deps --ignore-requires-python isaaclab==3.0.0
 	touch $@
 

@@ -49,7 +49,13 @@ try() {
   venv=$work/user/venv
   "$(bash scripts/find-python.sh "$version")" -m venv --without-pip "$venv"
   bash scripts/pip-install.sh "$venv" "$requirement"
-  [[ $requirement != *maniskill* ]] || bash scripts/install-vulkan.sh "$venv"
+  case $requirement in
+    *'[gymnax]') bash scripts/pip-install.sh "$venv" --no-deps gymnax==1.1.0 ;;
+    *'[maniskill]')
+      bash scripts/pip-install.sh "$venv" --no-deps mani_skill==3.0.1
+      bash scripts/install-vulkan.sh "$venv"
+      ;;
+  esac
   (cd "$work/user" && "$@") >"$work/log" 2>&1 || { cat "$work/log"; exit 1; }
   rm -rf "$work/user"
 }

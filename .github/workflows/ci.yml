@@ -20,15 +20,16 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-extras VERSION=3.11, make test-extras VERSION=3.12]
+        command: [.ci/run, make test-extras VERSION=3.11, make test-extras VERSION=3.13]
     steps:
       - uses: actions/checkout@v4
-      # The last is the default. Old Gym needs 3.8, and the newest JAX 3.12.
+      # The last is the default. Old Gym needs 3.8, the newest JAX 3.12, and Colab has 3.13.
       - uses: actions/setup-python@v5
         with:
           python-version: |
             3.8
             3.12
+            3.13
             3.11
       # For the software Vulkan driver.
       - uses: mamba-org/setup-micromamba@v2

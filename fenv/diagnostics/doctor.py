@@ -5,7 +5,6 @@ import importlib.util
 import json
 import os
 import platform
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -26,7 +25,7 @@ _FIXES = {
     "gymnasium": "pip install --upgrade 'gymnasium>=1.1'",
     "gym": "Old Gym needs NumPy 1. Give it an environment of its own, and pass that as python=.",
     "envpool": "pip install --upgrade 'envpool>=1.2.5'",
-    "mani_skill": "Fix any problem under Devices and Downloads first. Then pip install 'mani_skill>=3.0.1,<3.1'.",
+    "mani_skill": "Fix any problem under Devices and Downloads first. Then install it as docs/maniskill.md says.",
     "isaaclab": "Check that Isaac Lab's own scripts run in this environment. `make isaac` builds one that works.",
     "isaacgymenvs": "It needs a GPU, Python 3.8 with Isaac Gym, and that Python's lib folder in LD_LIBRARY_PATH.",
 }
@@ -91,6 +90,8 @@ def _devices(gpu: Gpu | None) -> Iterator[_Finding]:
             yield _Finding(name, f"{text}. It does not use the GPU: {cause}", fix)
         elif "error" in found:
             yield _Finding(name, text, f"Reinstall {name}, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES.")
+        elif name == "jax" and (problem := placement.plugin_problem()):
+            yield _Finding(name, f"{text}. {problem.cause}", problem.fix)
         else:
             yield _Finding(name, text)
     yield from _cuda_majors()
@@ -105,14 +106,8 @@ def _driver(gpu: Gpu | None) -> _Finding:
     return _Finding("NVIDIA GPU", f"{gpu.name}, driver {gpu.driver}")
 
 
-def _torch_cuda_major() -> int | None:
-    """Read from torch's version file, since importing torch takes seconds and can crash."""
-    version = runpy.run_path(str(_folder_of("torch") / "version.py")).get("cuda")
-    return int(version.partition(".")[0]) if version else None
-
-
 def _why_torch_is_on_the_cpu(gpu: Gpu) -> Problem:
-    major = _torch_cuda_major()
+    major = nvidia.torch_cuda_major()
     if problem := nvidia.driver_problem(gpu, major or nvidia.CUDA_MAJOR):
         return problem
     if major is None:
@@ -124,13 +119,13 @@ def _why_torch_is_on_the_cpu(gpu: Gpu) -> Problem:
 
 
 def _cuda_majors() -> Iterator[_Finding]:
-    users = dict.fromkeys(placement.cuda_plugins(), "JAX")
-    if _is_installed("torch") and (major := _torch_cuda_major()):
+    users = dict.fromkeys(nvidia.jax_plugins(), "JAX")
+    if major := nvidia.torch_cuda_major():
         users[major] = "JAX and torch" if major in users else "torch"
     text = ", ".join(f"{major} for {names}" for major, names in sorted(users.items()))
     if len(users) > 1:
         fix = (
-            f'In a new environment, install one CUDA for both: the cuda extra with {_CUDA_TORCH}, or "jax[cuda12]" '
+            f'In a new environment, install one CUDA for both: "jax[cuda13]" with {_CUDA_TORCH}, or "jax[cuda12]" '
             "with a CUDA 12 build of torch."
         )
         yield _Finding("CUDA", f"{text}. Their cuDNN and NCCL packages overwrite each other's files", fix)

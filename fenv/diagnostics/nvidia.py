@@ -1,15 +1,18 @@
-"""The machine's NVIDIA GPU and driver, and which CUDA they can run.
+"""The machine's NVIDIA GPU and driver, which CUDA they can run, and which is installed.
 
 The Makefile runs this file before anything is installed, so it imports only the standard library.
 """
 
+import importlib.metadata
+import importlib.util
 import re
+import runpy
 import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-# Of the `cuda` extra, and of torch's wheels on PyPI.
+# Of torch's wheels on PyPI.
 CUDA_MAJOR = 13
 # For each CUDA major: the oldest driver, and the oldest compute capability, that JAX's wheels run on.
 _OLDEST = {12: (525, 5.2), 13: (580, 7.5)}
@@ -46,6 +49,28 @@ def find_gpu() -> Gpu | None:
     return Gpu(name, None if version is None else int(version), capability)
 
 
+def jax_plugins() -> dict[int, str]:
+    """The version of JAX's installed plugin for each CUDA major."""
+    return {
+        major: plugin.version
+        for major in _OLDEST
+        for plugin in list(importlib.metadata.distributions(name=f"jax-cuda{major}-plugin"))[:1]
+    }
+
+
+def torch_cuda_major() -> int | None:
+    """Read from torch's version file, since importing torch takes seconds and can crash."""
+    spec = importlib.util.find_spec("torch")
+    version = spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda")
+    return int(version.partition(".")[0]) if version else None
+
+
+def jax_cuda_major() -> int:
+    """The CUDA for JAX: its only plugin's, or else torch's. Two majors overwrite each other's cuDNN."""
+    plugins = jax_plugins()
+    return next(iter(plugins)) if len(plugins) == 1 else torch_cuda_major() or CUDA_MAJOR
+
+
 def driver_problem(gpu: Gpu, cuda_major: int = CUDA_MAJOR) -> Problem | None:
     """Why this GPU cannot run a build for that CUDA major, if it cannot."""
     if gpu.error:
@@ -55,7 +80,7 @@ def driver_problem(gpu: Gpu, cuda_major: int = CUDA_MAJOR) -> Problem | None:
             "Start a container with --gpus all, and ask a cluster's scheduler for a GPU.",
         )
     oldest_driver, oldest_capability = _OLDEST.get(cuda_major, (0, 0))
-    use_cuda_12 = 'pip install "jax[cuda12]" in place of the cuda extra, and a CUDA 12 build of torch from pytorch.org'
+    use_cuda_12 = 'pip install "jax[cuda12]" in place of "jax[cuda13]", and a CUDA 12 build of torch from pytorch.org'
     if gpu.capability is not None and gpu.capability < oldest_capability:
         cause = f"CUDA {cuda_major} needs compute capability {oldest_capability}, and this GPU has {gpu.capability}"
         return Problem(cause, f"Use CUDA 12: {use_cuda_12}." if gpu.capability >= _OLDEST[12][1] else "Use the CPU.")
@@ -92,6 +117,6 @@ def _is_on_pci_bus() -> bool:
 
 
 if __name__ == "__main__":
-    # The extra to install. Without it, training says why the GPU is unused.
-    if (found := find_gpu()) and not driver_problem(found):
-        print("cuda")
+    # JAX's extra to install. Without it, training says why the GPU is unused.
+    if (found := find_gpu()) and not driver_problem(found, jax_cuda_major()):
+        print(f"cuda{jax_cuda_major()}")

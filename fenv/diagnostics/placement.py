@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import re
 import warnings
 from typing import Any
 
@@ -17,7 +18,8 @@ from .nvidia import Gpu, Problem
 def describe_devices(env: Env) -> str:
     """One line that names JAX's devices and, for a simulator, its device and the transport between them.
 
-    If JAX is on the CPU beside a GPU, a `RuntimeWarning` gives the cause and the fix.
+    If JAX is on the CPU beside a GPU, or its CUDA plugin does not fit it, a `RuntimeWarning` gives the cause and
+    the fix.
     """
     devices = _jax_devices()
     platform = platform_of(devices[0])
@@ -26,8 +28,12 @@ def describe_devices(env: Env) -> str:
     if isinstance(bridged := env.unwrapped, BridgedEnv):
         transport = transports.choose(bridged.transport, platform, bridged.spec.torch_device)
         line += f", simulator on {env.device}, {transport} transport"
-    if platform == "cpu":
-        _warn_of_unused_gpu(simulator_is_on_cuda=env.device == "cuda")
+    simulator_is_on_cuda = env.device == "cuda"
+    if platform == "cpu" and (gpu := visible_gpu() or (Gpu() if simulator_is_on_cuda else None)):
+        _warn_of_unused_gpu(gpu, simulator_is_on_cuda)
+    elif problem := plugin_problem():
+        message = f"Training on a GPU may fail. Cause: {problem.cause}. Fix: {problem.fix}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
     return line
 
 
@@ -41,25 +47,25 @@ def visible_gpu() -> Gpu | None:
     return None if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") else nvidia.find_gpu()
 
 
-def cuda_plugins() -> dict[int, str]:
-    """The version of JAX's installed plugin for each CUDA major."""
-    return {
-        major: plugin.version
-        for major in (12, nvidia.CUDA_MAJOR)
-        for plugin in importlib.metadata.distributions(name=f"jax-cuda{major}-plugin")
-    }
+def plugin_problem() -> Problem | None:
+    """JAX may start on the GPU with such plugins, but then lacks cuSOLVER, which initialising a network needs."""
+    plugins, jaxlib = nvidia.jax_plugins(), importlib.metadata.version("jaxlib")
+    if len(plugins) > 1:
+        # Uninstalling one would take the files of cuDNN that both have written.
+        fix = f"In a new environment, install only one: {_install_plugin()}."
+        return Problem("JAX has plugins for CUDA 12 and 13, and either may start", fix)
+    for version in plugins.values():
+        if _release(version) != _release(jaxlib):
+            cause = f"JAX's CUDA plugin is {version}, but jaxlib is {jaxlib}"
+            return Problem(cause, f"Match them: {_install_plugin()}.")
+    return None
 
 
 def why_jax_is_on_the_cpu(gpu: Gpu) -> Problem:
-    plugins, version = cuda_plugins(), importlib.metadata.version("jaxlib")
-    major = max(plugins, default=nvidia.CUDA_MAJOR)
-    install = f'pip install "jax[cuda{major}]=={jax.__version__}"'
-    if problem := nvidia.driver_problem(gpu, major):
+    if problem := nvidia.driver_problem(gpu, nvidia.jax_cuda_major()) or plugin_problem():
         return problem
-    if not plugins:
-        return Problem("JAX's CUDA plugin is not installed", f"Install fenv with its cuda extra, or {install}.")
-    if plugins[major] != version:
-        return Problem(f"JAX's CUDA plugin is {plugins[major]}, but jaxlib is {version}", f"Match them: {install}.")
+    if not nvidia.jax_plugins():
+        return Problem("JAX's CUDA plugin is not installed", f"Run {_install_plugin()}.")
     platforms = jax.config.values["jax_platforms"]
     if platforms and platforms.split(",")[0] == "cpu":
         return Problem(f"JAX_PLATFORMS is {platforms}", "Unset it.")
@@ -70,6 +76,15 @@ def why_jax_is_on_the_cpu(gpu: Gpu) -> Problem:
     )
 
 
+def _install_plugin() -> str:
+    return f'pip install "jax[cuda{nvidia.jax_cuda_major()}]=={jax.__version__}"'
+
+
+def _release(version: str) -> list[str]:
+    """Without a nightly's or a local build's suffix, as jaxlib compares them."""
+    return re.findall(r"\d+", version)[:3]
+
+
 def _jax_devices() -> list[Any]:
     default = jax.config.values["jax_default_device"]
     if default is None or isinstance(default, str):
@@ -77,10 +92,7 @@ def _jax_devices() -> list[Any]:
     return [default]
 
 
-def _warn_of_unused_gpu(simulator_is_on_cuda: bool) -> None:
-    gpu = visible_gpu() or (Gpu() if simulator_is_on_cuda else None)
-    if gpu is None:
-        return
+def _warn_of_unused_gpu(gpu: Gpu, simulator_is_on_cuda: bool) -> None:
     if jax.default_backend() == "cpu":
         cause, fix = why_jax_is_on_the_cpu(gpu)
     else:

@@ -51,8 +51,8 @@ def test_a_crash_and_an_error_are_reported_with_their_fixes(monkeypatch, tmp_pat
 def report(monkeypatch, tmp_path, capsys):
     """The doctor's problems on a made-up machine, as subject: (cause, fix). JAX and torch see only `devices`."""
 
-    def run(gpu, *, plugins=(13,), torch_cuda="13.0", devices="cuda:0", packages=()):
-        fake_machine(monkeypatch, tmp_path, gpu, plugins)
+    def run(gpu, *, plugins=(13,), plugin_version=None, torch_cuda="13.0", devices="cuda:0", packages=()):
+        fake_machine(monkeypatch, tmp_path, gpu, plugins, plugin_version)
         install_package(tmp_path, "torch", version=f"cuda = {torch_cuda!r}")
         for package in packages:
             install_package(tmp_path, package)
@@ -97,14 +97,25 @@ def test_an_old_driver_stops_both_libraries_but_suits_cuda_12(report):
 def test_builds_without_cuda(report):
     problems = report(H100, plugins=(), torch_cuda=None, devices="cpu")
     assert problems["jax"][0] == "cpu. It does not use the GPU: JAX's CUDA plugin is not installed"
-    assert problems["jax"][1].startswith("Install fenv with its cuda extra")
+    assert problems["jax"][1].startswith('Run pip install "jax[cuda13]==')
     assert problems["torch"][0] == "cpu. It does not use the GPU: this build of torch has no CUDA"
+
+
+def test_a_missing_plugin_follows_torchs_cuda(report):
+    problems = report(H100, plugins=(), torch_cuda="12.8", devices="cpu")
+    assert problems["jax"][1].startswith('Run pip install "jax[cuda12]==')
+
+
+def test_a_stale_plugin_is_a_problem_though_jax_is_on_the_gpu(report):
+    ((subject, (cause, fix)),) = report(H100, plugins=(12,), plugin_version="0.1", torch_cuda="12.8").items()
+    assert (subject, cause.partition(",")[0]) == ("jax", "cuda:0. JAX's CUDA plugin is 0.1")
+    assert "jax[cuda12]==" in fix
 
 
 def test_two_cuda_majors(report):
     ((subject, (cause, fix)),) = report(H100, torch_cuda="12.8").items()
     assert (subject, cause.partition(".")[0]) == ("CUDA", "12 for torch, 13 for JAX")
-    assert 'the cuda extra with "torch>=2.11"' in fix
+    assert '"jax[cuda13]" with "torch>=2.11"' in fix
 
 
 def test_missing_downloads(report, monkeypatch, tmp_path):

@@ -4,8 +4,8 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 import types
+import venv
 
 import jax
 import pytest
@@ -14,7 +14,6 @@ from paths import ROOT
 from toys import CounterSimulator, bridged_counter
 
 import fenv
-from fenv.diagnostics import nvidia, placement
 
 CARTPOLE = fenv.make("CartPole-v1")
 OnCuda = type("OnCuda", (CounterSimulator,), {"torch_device": "cuda:0"})
@@ -43,7 +42,7 @@ def test_without_a_visible_gpu_there_is_no_warning(machine, gpu):
 @pytest.mark.parametrize(
     ("gpu", "plugins", "version", "message"),
     [
-        (H100, [], None, r"GPU \(NVIDIA H100\) but JAX is on the CPU.*plugin is not installed.*its cuda extra"),
+        (H100, [], None, r"GPU \(NVIDIA H100\) but JAX is on the CPU.*plugin is not installed.*jax\[cuda1[23]\]"),
         (H100, [13], "0.1", r'plugin is 0.1, but jaxlib is .*pip install "jax\[cuda13\]==0'),
         (H100 | {"driver_version": "535.1"}, [13], None, r"driver 580 or later, and this one is 535.*jax\[cuda12\]"),
         (H100 | {"driver_version": "470.1"}, [12], None, r"driver 525 or later, and this one is 470.*driver\.$"),
@@ -73,13 +72,17 @@ def test_a_cuda_simulator_beside_a_cpu_jax_is_told_of_the_copies(machine):
         assert fenv.describe_devices(env) == "JAX on cpu, simulator on cuda, host transport"
 
 
-def test_jax_on_gpus(machine, monkeypatch):
-    machine(H100, [13])
+@pytest.fixture
+def on_two_gpus(machine, monkeypatch):
     card = type("Card", (types.SimpleNamespace,), {"__str__": lambda self: "cuda:0"})(
         platform="gpu", device_kind="H100"
     )
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: [card, card])
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+
+def test_jax_on_gpus(machine, on_two_gpus):
+    machine(H100, [12], f"{jax.__version__}.dev20260101")
     with bridged_counter(kind=OnCuda) as (env, _):
         assert fenv.describe_devices(env) == "JAX on 2 x cuda (H100), simulator on cuda, dlpack transport"
     with bridged_counter() as (env, _):
@@ -88,23 +91,42 @@ def test_jax_on_gpus(machine, monkeypatch):
         assert fenv.describe_devices(CARTPOLE) == "JAX on cpu"
 
 
-def test_plugins_are_found_by_their_distributions(monkeypatch, tmp_path):
-    install_package(tmp_path, "jax_cuda12_plugin-0.7.1.dist-info")
-    (tmp_path / "jax_cuda12_plugin-0.7.1.dist-info/METADATA").write_text("Name: jax-cuda12-plugin\nVersion: 0.7.1\n")
-    monkeypatch.syspath_prepend(tmp_path)
-    assert placement.cuda_plugins()[12] == "0.7.1"
+@pytest.mark.parametrize(
+    ("plugins", "version", "message"),
+    [
+        ([12], "0.1", r'plugin is 0.1, but jaxlib is .*pip install "jax\[cuda12\]==0'),
+        ([13], "0.1", r'plugin is 0.1, but jaxlib is .*pip install "jax\[cuda13\]==0'),
+        ([12, 13], None, "plugins for CUDA 12 and 13"),
+    ],
+)
+def test_plugins_are_checked_though_jax_is_on_the_gpu(machine, on_two_gpus, plugins, version, message):
+    machine(H100, plugins, version)
+    with pytest.warns(RuntimeWarning, match=message):
+        fenv.describe_devices(CARTPOLE)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "requirement"), [(H100, '".[cuda]"'), (H100 | {"driver_version": "550.1"}, "."), ({}, ".")]
+    ("gpu", "installed", "requirements"),
+    [
+        (H100, None, '"jax[cuda13]" --editable .'),
+        (H100, "plugin", '"jax[cuda12]" --editable .'),
+        (H100 | {"driver_version": "550.1"}, "torch", '"jax[cuda12]" --editable .'),
+        (H100 | {"driver_version": "550.1"}, None, "--editable ."),
+        ({}, None, "--editable ."),
+    ],
 )
-def test_make_train_installs_cuda_where_the_driver_can_run_it(gpu, requirement, tmp_path):
+def test_make_train_installs_a_cuda_that_suits_the_driver_and_the_venv(gpu, installed, requirements, tmp_path):
     write_nvidia_smi(tmp_path, gpu)
-    command = [shutil.which("make"), "--dry-run", "--always-make", "train", f"PYTHON={sys.executable}"]
-    plan = subprocess.check_output(command, cwd=ROOT, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
-    assert [line.split()[-1] for line in plan.splitlines() if "--editable" in line] == [requirement]
-
-
-def test_the_extra_and_the_drivers_check_name_one_cuda():
-    (requirement,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["cuda"]
-    assert requirement.startswith(f"jax[cuda{nvidia.CUDA_MAJOR}]")
+    for name in ("Makefile", "pyproject.toml", "fenv"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    if installed:
+        venv.create(tmp_path / ".venv", symlinks=True)
+        (packages,) = tmp_path.glob(".venv/lib/*/site-packages")
+    if installed == "plugin":
+        (metadata := packages / "jax_cuda12_plugin-0.7.2.dist-info").mkdir()
+        (metadata / "METADATA").write_text("Name: jax-cuda12-plugin\nVersion: 0.7.2\n")
+    if installed == "torch":
+        install_package(packages, "torch", version="cuda = '12.8'")
+    command = [shutil.which("make"), "--dry-run", "train", f"PYTHON={sys.executable}"]
+    plan = subprocess.check_output(command, cwd=tmp_path, env={"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
+    assert [line.partition(".venv ")[2] for line in plan.splitlines() if "--editable" in line] == [requirements]

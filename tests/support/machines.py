@@ -29,7 +29,7 @@ def fake_machine(monkeypatch, folder, gpu, plugins=(), plugin_version=None):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", (gpu or {}).get("visible", "0"))
     monkeypatch.syspath_prepend(folder)
     version = plugin_version or importlib.metadata.version("jaxlib")
-    monkeypatch.setattr("fenv.diagnostics.placement.cuda_plugins", lambda: dict.fromkeys(plugins, version))
+    monkeypatch.setattr(nvidia, "jax_plugins", lambda: dict.fromkeys(plugins, version))
 
 
 def install_package(folder, name, **modules):
