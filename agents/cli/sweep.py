@@ -1,6 +1,7 @@
 """`fenv sweep`, and the text of its lists and ranges."""
 
 import dataclasses
+import itertools
 import re
 from typing import Any
 
@@ -25,8 +26,8 @@ class Sweep(Training):
     as env.gravity=5,10, and compare as in agent=ppo,sac or env=CartPole-v1,Acrobot-v1. May be
     repeated. In a --config file, these go under [vary]."""
     space: Table = None
-    seeds: Count = 3
-    """How many seeds to train at each point."""
+    seeds: OptionalCount = None
+    """How many seeds to train at each point. By default 3."""
     samples: OptionalCount = None
     """How many points to draw from the ranges."""
     sampler: str = "sobol"
@@ -39,8 +40,9 @@ class Sweep(Training):
     """What to rank by: eval_return_mean, success_once, success_at_end, or auc (the area under the curve)."""
     stochastic: bool = False
     """Sample the actions of the final evaluation."""
-    confirm_seeds: Count = 0
-    """Train the winner and the default again on so many fresh seeds."""
+    confirm_seeds: OptionalCount = None
+    """How many fresh seeds the winner trains on again, for the score to report. By default up to 8. Given a count,
+    the base settings train beside it. 0 skips this."""
     eval_episodes: Count = 100
     """Episodes of each member's evaluation."""
     max_members: OptionalCount = None
@@ -93,8 +95,9 @@ def _before_any_point(run: Run, fresh: Agent, space: dict[str, Any]) -> Run:
 
 def varied_agents(arguments: list[str], entries: dict[str, Any]) -> list[str]:
     """Their settings are flags too."""
-    words = [word.removeprefix("--vary=") for word in arguments]
-    given = [word.removeprefix("agent=") for word in words if word.startswith("agent=")]
+    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    pairs = [pair.partition("=") for flag, pair in itertools.pairwise(words) if flag == "--vary"]
+    given = [values for name, _, values in pairs if name.strip() == "agent"]
     from_file = entries["vary"].get("agent") if isinstance(entries.get("vary"), dict) else None
     if not isinstance(names := _values(given[-1] if given else from_file or []), list):
         raise ValueError("Agents are varied by a list of names, as in agent=ppo,sac.")

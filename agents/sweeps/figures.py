@@ -60,6 +60,10 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
             axes.vlines(x[own], low[own], high[own], color=color, linewidth=1)
             words += "IQM, 95% interval" if np.isfinite(low[own]).any() else "IQM"
             axes.plot(x[own], iqm[own], "o", color=color, markersize=5, label=words.replace("$", r"\$"))
+        if fresh := result.fresh_rows:
+            won, *figures = ([row[column] for row in fresh] for column in ("point", "iqm", "low", "high"))
+            axes.vlines(x[won], *figures[1:], color="black", linewidth=5, alpha=0.2)
+            axes.plot(x[won], figures[0], "*", color="black", markersize=9, label="the winner, on fresh seeds")
         if (diverged := np.isnan(scores).any(axis=1)).any():
             foot = axes.get_xaxis_transform()
             axes.plot(x[diverged], np.full(diverged.sum(), 0.02), "x", color="C3", transform=foot, label="diverged")

@@ -2,11 +2,19 @@
 
 from pathlib import Path
 
+from ..storage.files import without_nan, write_json
 from .curves import curve_rows
 from .figures import plot_curves, plot_lineage, plot_scores
-from .results import SweepResult
+from .results import POLICY_SCORES, SweepResult
 from .space import condition_of
 from .tables import write_table
+
+
+def write_best(folder: Path, result: SweepResult) -> None:
+    if result.policy_scores:
+        write_json(folder / POLICY_SCORES, {"member": result.best_member} | without_nan(result.policy_scores))
+    if result.best_member is not None and not (folder / "best").exists():  # it may have been trained further
+        result.save_run(result.best_member, folder / "best")
 
 
 def write_results(folder: Path, result: SweepResult, metric: str, title: str) -> None:
@@ -24,6 +32,4 @@ def write_results(folder: Path, result: SweepResult, metric: str, title: str) ->
         write_table(folder / "lineage.csv", result.lineage, ["env_steps", "member", "parent", *result.points[0]])
         if result.points[0]:
             plot_lineage(result, title, folder / "lineage.png")
-    if result.best_member is not None and not (folder / "best").exists():  # it may have been trained further
-        result.save_run(result.best_member, folder / "best")
     write_table(folder / "results.csv", result.ranking)

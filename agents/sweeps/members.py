@@ -22,6 +22,21 @@ from .waves import Member
 # As `preset`: from an env's id, and the keywords `agent` and any env options, to an agent and env options.
 Preset = Callable[..., tuple[Agent, dict[str, Any]]]
 _SIMULATOR_ENVS = 8192
+_COLUMNS = (
+    "rank",
+    "point",
+    "member",
+    "parent",
+    "seed",
+    "score",
+    "iqm",
+    "low",
+    "high",
+    "min",
+    "max",
+    "seeds",
+    "diverged",
+)
 
 
 def base_at(base: Agent | Preset, env: Any, options: dict[str, Any], point: Point) -> tuple[Agent, Any, dict[str, Any]]:
@@ -53,6 +68,8 @@ def check_names(names: Any, agents: list[Agent]) -> None:
             f"Cannot sweep {name!r}.{suggest(str(name), known)} "
             f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
         )
+    if taken := sorted(set(_COLUMNS) & set(names)):
+        raise ValueError(f"Cannot sweep {taken[0]!r}, since a sweep's tables have such a column. Rename the setting.")
 
 
 def members_of(
@@ -92,20 +109,15 @@ def _envs(
     num_seeds: int,
     max_members: int | None,
 ) -> dict[int, fenv.Env]:
-    """Each point's env. Physics are replaced in one env, so that they share a program. Other options make another."""
-    numbers, envs, first = list(agents), dict[int, fenv.Env](), None if isinstance(env, str) else env
+    """Each point's env. A factory may derive one value from another, so it is called for each condition."""
+    numbers, envs = list(agents), dict[int, fenv.Env]()
     for group in grouped_by([points[number] for number in numbers], env_settings):
         own, changes = [numbers[index] for index in group], env_settings(points[numbers[group[0]]])
-        task = None
-        if not isinstance(env, str):
-            task = env.replace(**changes)
-        elif first and "max_episode_steps" not in changes:  # some tasks are built around their time limit
-            with contextlib.suppress(TypeError):
-                task = first.replace(**changes)
-        if task is None:
+        if isinstance(env, str):
             size = _simulator_size([agents[number] for number in own], num_seeds, max_members)
-            task = stack.enter_context(fenv.make(str(env), num_envs=size, **options | changes))
-            first = first or task
+            task = stack.enter_context(fenv.make(env, num_envs=size, **options | changes))
+        else:
+            task = env.replace(**changes)
         envs |= dict.fromkeys(own, task)
     return envs
 

@@ -13,7 +13,7 @@ from ..storage.runs import Run
 from .ranking import grouped_by
 from .space import Point, env_settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SEARCH = ("points", "seeds", "search_seed", "pbt_every", "metric", "stochastic", "eval_episodes")
 
 
@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     run_of_point: list[int]
     wave_sizes: list[int]  # for each group of members. They hold even on a machine with another memory
     waves: list[list[int]]  # the members of each
+    pbt_waits: bool = True  # for an episode in each env. Before format 3, selections did not
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -40,6 +41,7 @@ class Plan(NamedTuple):
                 raise ValueError(f"its format is {version!r}, and this fenv reads to {FORMAT_VERSION}. Upgrade fenv")
             plan["points"] = [{name: _from_json(value) for name, value in one.items()} for one in plan["points"]]
             plan |= _from_format_1(plan) if version == 1 else {"runs": [*map(Run.from_config, plan["runs"])]}
+            plan.setdefault("pbt_waits", False)
             return cls(*(plan[name] for name in cls._fields))
 
         return read_json(path, parse) if (path := folder / "sweep.json").is_file() else None

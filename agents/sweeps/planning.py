@@ -1,8 +1,7 @@
 """What a sweep works out before it trains: its members' full settings, their runs, and any population."""
 
 import math
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,7 +14,7 @@ from . import waves
 from .plan import Plan
 from .population import PopulationBasedTraining
 from .ranking import grouped_by
-from .space import Point, Range, Space, choice_of, condition_of, named, points_of
+from .space import Point, Range, Space, condition_of, named, points_of
 from .waves import Member, Wave
 
 
@@ -64,20 +63,8 @@ def state_shapes(member: Member) -> Any:
     return jax.eval_shape(lambda: without_envs(member.agent.init(member.env, jax.random.key(0))))
 
 
-def winner_and_default(points: list[Point], winner: Point, base_of: Callable) -> list[Point]:
-    """Both, in every condition. The default is the first agent with none of its settings changed."""
-    again = []
-    for group in grouped_by(named(points), condition_of):
-        condition, first = condition_of(points[group[0]]), {"agent": points[0]["agent"]} if "agent" in winner else {}
-        base = base_of(condition | first)[0]
-        default = {name: getattr(base, name, value) for name, value in choice_of(winner).items()} | first
-        again += [choice_of(winner) | condition, default | condition][: 1 if default == choice_of(winner) else 2]
-    return again
-
-
-def population_training(
-    space: Space, points: list[Point], schedule: list[Wave], every: int, seed: int
-) -> PopulationBasedTraining:
+def population_training(space: Space, plan: Plan, schedule: list[Wave]) -> PopulationBasedTraining:
+    points, every = plan.points, plan.pbt_every or 0
     wave, (_, agent, env, *_) = schedule[0], schedule[0].members[0]
     evolving = [name for name, one in settings_of(type(agent)).items() if one.may_evolve]
     if fixed := [name for name in points[0] if name not in evolving]:
@@ -94,9 +81,10 @@ def population_training(
     def bounds(name: str) -> tuple[float, float]:
         given = space[name] if isinstance(space, Mapping) else None
         values = (given.low, given.high) if isinstance(given, Range) else [point[name] for point in points]
-        if min(values) == max(values):
-            warnings.warn(f"{name} has one value, and PBT stays within the values given. Give a range.", stacklevel=1)
+        if min(values) == max(values) and plan.pbt_waits:
+            raise ValueError(f"{name} has one value, so PBT could not evolve it. Give a range, or set it on the agent.")
         return float(min(values)), float(max(values))
 
     limits = {name: bounds(name) for name in points[0]}
-    return PopulationBasedTraining(updates, agent.num_updates(env), limits, jax.random.key(seed))
+    episodes = agent.batch_shape(env)[1] if plan.pbt_waits else 0
+    return PopulationBasedTraining(updates, agent.num_updates(env), episodes, limits, jax.random.key(plan.search_seed))

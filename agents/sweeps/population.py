@@ -41,10 +41,14 @@ class Population(fenv.Struct):
 
 
 class PopulationBasedTraining(fenv.Struct):
-    """Select after `every` updates, up to `last_update`. `bounds` has the lowest and highest of each setting."""
+    """Select after `every` updates, up to `last_update`. `bounds` has the lowest and highest of each setting.
+
+    The first episodes to end are the short ones, so a selection is put off until each member has ended `episodes`.
+    """
 
     every: int
     last_update: int
+    episodes: int
     bounds: dict[str, tuple[float, float]]
     key: jax.Array
 
@@ -61,13 +65,15 @@ class PopulationBasedTraining(fenv.Struct):
     def _select(self, population: Population, key: jax.Array) -> tuple[Population, jax.Array]:
         parent_key, *keys = jax.random.split(key, 1 + len(self.bounds))
         is_lost = population.with_nan_diverged().diverged | (population.stalled >= self.every)
-        parents = choose_parents(jnp.where(is_lost, -jnp.inf, population.returns / population.episodes), parent_key)
+        is_ready = jnp.all(is_lost | (population.episodes >= self.episodes))
+        fitness = jnp.where(is_lost, -jnp.inf, population.returns / population.episodes)
+        parents = choose_parents(jnp.where(is_ready, fitness, jnp.nan), parent_key)
         population, is_child = jax.tree.map(lambda leaf: leaf[parents], population), parents != jnp.arange(len(parents))
         perturbed = {
             name: jnp.where(is_child, self._perturbed(population.agent, name, key), getattr(population.agent, name))
             for name, key in zip(self.bounds, keys, strict=True)
         }
-        sums = {name: jnp.zeros_like(getattr(population, name)) for name in ("returns", "episodes")}
+        sums = {name: jnp.where(is_ready, 0, getattr(population, name)) for name in ("returns", "episodes")}
         return population.replace(agent=population.agent.replace(**perturbed), **sums), parents
 
     def _perturbed(self, agent: Agent, name: str, key: jax.Array) -> jax.Array:

@@ -13,17 +13,20 @@ import numpy as np
 
 import fenv
 
-from ..statistics import area_under_curve
+from ..statistics import area_under_curve, estimate
 from ..storage import checkpoints, runs
 from ..storage.checkpoints import Arrays, Checkpoint
+from ..storage.files import read_json
 from ..storage.folders import check_free
 from ..storage.metrics import MetricsLogger, rows_of
 from ..storage.policies import policy_in
 from ..training.scoring import summarize
 from .plan import Plan
 from .ranking import Row, rank, rank_across
-from .space import Point, choice_of, condition_of
+from .space import Point, choice_of, condition_of, identity_of, label
 from .tables import as_table
+
+CONFIRMATION, POLICY_SCORES = "confirmation", "best.json"
 
 
 class SweepResult:
@@ -32,24 +35,29 @@ class SweepResult:
     Attributes:
         scores: One per member: an axis for each list, one for the draws, and one for the seeds. NaN if it diverged.
         points: The settings behind `scores.reshape(len(points), -1)`.
-        ranking: The rows of results.csv: the points of each condition, best first.
+        ranking: The rows of results.csv: the points of each condition, best first. The winner's `iqm` chose it, and so
+            is too high. Its `fresh_iqm` is not.
         overall: The rows of overall.csv: the choices of settings over all conditions, best first.
         best: The settings of the first of those. None, as is `policy`, if every member diverged.
+        best_score: The figure to report for `best`: its IQM on seeds that did not choose it, in its first condition.
+            With PBT, `policy`'s score on fresh episodes. NaN if there is none.
+        policy_scores: `policy`'s evaluation on episodes that did not choose it, as in best/summary.json.
         members: The rows of members.csv.
         curves: For each member, its metrics and `env_steps`, with one value per update.
         lineage: With population-based training, the rows of lineage.csv.
-        confirmation: With `confirm_seeds`, the sweep of the winner and the default on fresh seeds.
+        confirmation: The sweep of the winner on fresh seeds. With `confirm_seeds`, the default is in it too.
         folder: Where all this was written, if anywhere.
     """
 
     scores: np.ndarray
     points: list[Point]
-    ranking: list[Row]
     best: Point | None
     curves: list[dict[str, np.ndarray]]
     lineage: list[Row]
     folder: Path | None
+    policy_scores: dict[str, Any] | None = None
     confirmation: "SweepResult | None" = None
+    _is_confirmation = False
 
     def __init__(self, plan: Plan, waves: list[Arrays], folder: Path | None, live_policy: Callable | None = None):
         self.folder, self._plan, self._live_policy = folder, plan, live_policy
@@ -65,13 +73,53 @@ class SweepResult:
         self.scores = np.array([row["score"] for row in self.members]).reshape(shape)
         self.points = [self._point(member) for member in range(0, len(places), shape[-1])]
         by_point = self.scores.reshape(len(self.points), -1)
-        self.ranking, self.overall = rank(self.points, by_point), rank_across(self.points, by_point)
+        self._ranking, self.overall = rank(self.points, by_point), rank_across(self.points, by_point)
         # The winner's policy is that of the first condition in which it has a score.
         self.best = choice_of(self.points[self.overall[0]["point"]]) if np.isfinite(by_point).any() else None
         won = [
             i for i, point in enumerate(self.points) if choice_of(point) == self.best and np.isfinite(by_point[i]).any()
         ]
         self.best_member = won[0] * shape[-1] + int(np.nanargmax(by_point[won[0]])) if won else None
+
+    def confirm(self, confirmation: "SweepResult") -> None:
+        self.confirmation, confirmation._is_confirmation = confirmation, True
+
+    @property
+    def ranking(self) -> list[Row]:
+        fresh = {row["point"]: row["iqm"] for row in self.fresh_rows}
+        return [row | ({"fresh_iqm": fresh.get(row["point"], math.nan)} if fresh else {}) for row in self._ranking]
+
+    @property
+    def fresh_rows(self) -> list[Row]:
+        """The winner's rows, with scores that had no part in the choice. `point` is the search's."""
+        if self.best_member is None:
+            return []
+        if self._plan.pbt_every:
+            score = (self.policy_scores or {}).get(self._plan.metric)
+            return [] if score is None else [{"point": self.best_member, **estimate(np.array([[score]], float))}]
+        if not (again := self.confirmation):
+            return []
+        winner = choice_of(again.points[0])
+        won = [row for row in again.ranking if choice_of(again.points[row["point"]]) == winner]
+        fresh = {identity_of(condition_of(row)): row for row in won}
+        return [
+            fresh[condition] | {"point": number}
+            for number, point in enumerate(self.points)
+            if choice_of(point) == self.best and (condition := identity_of(condition_of(point))) in fresh
+        ]
+
+    @property
+    def best_score(self) -> float:
+        rows = self.fresh_rows if self._has_choice else self._ranking
+        point = None if self.best_member is None else self.best_member // self.scores.shape[-1]
+        return next((row["iqm"] for row in rows if row["point"] == point), math.nan)
+
+    @property
+    def _has_choice(self) -> bool:
+        return len(self.overall) > 1 or bool(self._plan.pbt_every)
+
+    def wave_of(self, member: int) -> Arrays:
+        return self._places[member][0]
 
     @functools.cached_property
     def policy(self) -> fenv.Policy | None:
@@ -101,7 +149,8 @@ class SweepResult:
         checkpoints.save(draft / runs.CHECKPOINTS, last["env_steps"], self._checkpoint(member).arrays)
         (logger := MetricsLogger(draft)).add(rows)
         logger.close(run.env_id)
-        summary = {"env_id": run.env_id, "env_steps": last["env_steps"], **self._evaluation(member)}
+        scores = (member == self.best_member and self.policy_scores) or self._evaluation(member)
+        summary = {"env_id": run.env_id, "env_steps": last["env_steps"], **scores}
         runs.write_summary(draft, summary | {"seconds": round(last["seconds"], 1)})
         return draft.replace(folder)
 
@@ -109,9 +158,25 @@ class SweepResult:
         parts = [as_table(self.ranking)]
         if condition_of(self.points[0]) and choice_of(self.points[0]):
             parts.append(f"Over all conditions, with scores relative to each one's:\n{as_table(self.overall)}")
-        if self.confirmation:
-            parts.append(f"The winner and the default, on fresh seeds:\n{as_table(self.confirmation.ranking)}")
+        if self._has_choice and self.best is not None and not self._is_confirmation:
+            parts[0] = f"The search. These scores chose the winner, so its iqm here is too high:\n{parts[0]}"
+            parts.append(self._verdict())
         return "\n\n".join(parts)
+
+    def _verdict(self) -> str:
+        settings = ", ".join(f"{name}={label(value)}" for name, value in (self.best or {}).items())
+        winner = f"The winner is {settings or f'member {self.best_member}'}."
+        if self.confirmation:
+            rows = [{k: v for k, v in row.items() if k not in ("rank", "point")} for row in self.confirmation.ranking]
+            return f"{winner} Report its score on fresh seeds:\n{as_table(rows)}"
+        if self._plan.pbt_every:
+            winner += f" Members were replaced {len(self.lineage)} times."
+        else:
+            winner += " It was not trained again on fresh seeds, so these settings have no score to report."
+        if not (scores := self.policy_scores):
+            return winner
+        name = self._plan.metric if self._plan.metric in scores else "eval_return_mean"
+        return f"{winner}\nOn fresh episodes, the best policy's {name} is {label(scores[name])}."
 
     def _part(self, member: int, prefix: str) -> Arrays:
         """One member's share of the arrays under `prefix`. The log's first axis is the updates'."""
@@ -133,7 +198,10 @@ class SweepResult:
             return {}
         episodes = self._part(member, "evaluation.")
         fields: Any = [episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation)]
-        return summarize(fenv.Evaluation(*fields)) | ({"eval_stochastic": True} if self._plan.stochastic else {})
+        return self.summarize(fenv.Evaluation(*fields))
+
+    def summarize(self, episodes: fenv.Evaluation) -> dict[str, Any]:
+        return summarize(episodes) | ({"eval_stochastic": True} if self._plan.stochastic else {})
 
     def _row(self, member: int) -> Row:
         scores, seeds = self._evaluation(member), self._plan.seeds
@@ -169,6 +237,12 @@ def load_sweep(folder: str | os.PathLike) -> SweepResult:
         updates = np.arange(1, len(stored.arrays["log.seconds"]) + 1, dtype=np.int64)
         waves.append({"log.env_steps": updates * (stored.env_steps // len(updates))} | stored.arrays)
     result = SweepResult(plan, waves, folder)
-    if (folder / "confirmation" / "results.csv").exists():
-        result.confirmation = load_sweep(folder / "confirmation")
+    result.policy_scores = stored_policy_scores(folder, result.best_member)
+    if (folder / CONFIRMATION / "results.csv").exists():
+        result.confirm(load_sweep(folder / CONFIRMATION))
     return result
+
+
+def stored_policy_scores(folder: Path, member: int | None) -> dict[str, Any] | None:
+    stored = read_json(path, dict) if (path := folder / POLICY_SCORES).is_file() else {}
+    return stored if stored and stored.pop("member", None) == member else None

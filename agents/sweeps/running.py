@@ -1,7 +1,7 @@
 """Training one wave, with its checkpoints, and evaluating it."""
 
 import functools
-import warnings
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ from .waves import Wave
 
 
 class WaveLoop(Loop):
-    def __init__(self, wave: Wave, pbt: PopulationBasedTraining | None, checkpoint_seconds: float):
+    def __init__(self, wave: Wave, pbt: PopulationBasedTraining | None, checkpoint_seconds: float = math.inf):
         super().__init__(wave.members[0].agent, wave.members[0].env, checkpoint_seconds)
         self.wave, self._pbt, self._chunks = wave, pbt, list[Log]()
         self._members, self._agents = Members.of(wave), programs.stacked_agents(wave)
@@ -54,10 +54,7 @@ class WaveLoop(Loop):
 
         learnt = jax.device_get(self._population.replace(state=without_envs(self._population.state)))
         del self._population  # the next wave needs the device
-        _, agent, env, *_ = self.wave.members[0]
-        play = functools.partial(programs.play, self._members, learnt, not plan.stochastic)
-        size = agent.batch_shape(env)[1] if env.unwrapped.num_envs else None
-        evaluation = play_all(play, [member.env for member in self.wave.members], plan.eval_episodes, size)
+        evaluation = self._evaluate(plan, self._members, learnt)
         policy = jax.vmap(lambda agent, state: agent.policy(state))(learnt.agent, learnt.state)
         arrays = checkpoints.to_arrays(
             {"population": learnt, "log": self._log, "evaluation": evaluation, "policy": policy}
@@ -66,6 +63,18 @@ class WaveLoop(Loop):
             checkpoints.save(folder, self.done * self.batch + 1, arrays, keep=1)
         return arrays
 
+    def evaluate_again(self, plan: Plan, arrays: Arrays, seed: int) -> fenv.Evaluation:
+        """The policies in `arrays`, which `finish` returned, on the episodes of another seed."""
+        learnt = self._population_in(Checkpoint(Path("waves"), arrays), without_envs(self.shapes.state))
+        members = self._members.replace(seeds=np.full_like(self._members.seeds, seed))
+        return self._evaluate(plan, members, jax.device_get(learnt))
+
+    def _evaluate(self, plan: Plan, members: Members, learnt: Population) -> fenv.Evaluation:
+        _, agent, env, *_ = self.wave.members[0]
+        play = functools.partial(programs.play, members, learnt, not plan.stochastic)
+        size = agent.batch_shape(env)[1] if env.unwrapped.num_envs else None
+        return play_all(play, [member.env for member in self.wave.members], plan.eval_episodes, size)
+
     def advance(self, count: int) -> Metrics:
         inputs = _with(self._population, buffer=None), self._population.state.buffer, count
         self._population, metrics = fenv.run(programs.advance, self._members, self._pbt, *inputs)
@@ -73,13 +82,7 @@ class WaveLoop(Loop):
 
     def report(self, log: Log) -> None:
         self._chunks.append(log)
-        self._bar.update((count := len(log["seconds"])) * self.batch * len(self.wave.members))
-        every = self._pbt.every if self._pbt else self.total
-        for update in range(self.done - count + 1, min(self.done + 1, self.total)):
-            if update % every == 0 and np.count_nonzero(self._log["episodes"][update - every : update].sum(0)) < 2:
-                warnings.warn(
-                    "A selection copied nothing, since too few episodes ended. Raise pbt_every.", stacklevel=1
-                )
+        self._bar.update(len(log["seconds"]) * self.batch * len(self.wave.members))
         for place, member in enumerate(self.wave.members if self._callback else ()):
             who = {
                 "member": member.number,
@@ -109,10 +112,13 @@ class WaveLoop(Loop):
         for counter in ("n", "last_print_n", "initial"):  # `update` would count these steps towards the speed
             setattr(self._bar, counter, getattr(self._bar, counter, 0) + steps)
 
-    def _restore(self, stored: Checkpoint) -> Population:
+    def _population_in(self, stored: Checkpoint, state: Any) -> Population:
         # A setting that is newer than the checkpoint has the sweep's value.
         stored = stored._replace(arrays=checkpoints.to_arrays({"population.agent": self._agents}) | stored.arrays)
-        population = checkpoints.from_arrays(stored, {"population": self.shapes.replace(state=None)})["population"]
+        return checkpoints.from_arrays(stored, {"population": self.shapes.replace(state=state)})["population"]
+
+    def _restore(self, stored: Checkpoint) -> Population:
+        population = self._population_in(stored, None)
         state, missing = resuming.restored(stored, "population.state", self.shapes.state, self._members.env.is_pure)
         fresh = fenv.run(programs.restart, self._members, population.agent, state.key, missing) if missing else {}
         population = population.replace(state=state.replace(**fresh))

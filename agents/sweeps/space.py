@@ -128,6 +128,11 @@ def choice_of(point: Point) -> Point:
     return {name: value for name, value in point.items() if name not in condition_of(point)}
 
 
+def identity_of(point: Point) -> str:
+    """Equal for equal points. An agent or an env equals only itself."""
+    return repr(sorted((name, id(x) if isinstance(x, Agent | fenv.Env) else x) for name, x in point.items()))
+
+
 def named(points: list[Point]) -> list[Point]:
     """With names in place of agents and envs. A second of the same name gets a number."""
     names: dict[int, str] = {}

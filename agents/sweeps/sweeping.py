@@ -1,8 +1,10 @@
 """`sweep`: every point of a search space, times every seed."""
 
 import contextlib
+import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -16,20 +18,21 @@ from ..agent import Agent
 from ..checks import check_count
 from ..settings import settings_of
 from ..statistics import METRICS
-from ..storage import checkpoints, resuming
+from ..storage import resuming
 from ..storage.folders import check_free, claim_default, latest_default, writing
 from ..training.arguments import also_taking_ppo, announce, check_seconds, identify
-from ..training.loop import progress_bar
 from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import waves
-from .folders import write_results
-from .members import Preset, agent_at, base_at, check_names, members_of
+from .confirming import confirmation, policy_scores, will_confirm
+from .folders import write_best, write_results
+from .members import Preset, base_at, check_names, members_of
 from .plan import Plan
-from .planning import agents_and_envs, population_training, resolved, runs_of, state_shapes, winner_and_default
-from .results import SweepResult
-from .running import WaveLoop
-from .space import MAX_MEMBERS, Point, Space, named, points_of
-from .waves import Member
+from .planning import agents_and_envs, population_training, resolved, runs_of
+from .results import CONFIRMATION, SweepResult, load_sweep
+from .space import MAX_MEMBERS, Space, named, points_of
+from .stages import Stage
+
+_SEEDS = 3
 
 
 @also_taking_ppo
@@ -37,7 +40,7 @@ def sweep(
     agent: Agent | Preset,
     env: fenv.Env | str,
     space: Space,
-    seeds: int | Sequence[int] = 1,
+    seeds: int | Sequence[int] | None = None,
     *,
     samples: int | None = None,
     sampler: str = "sobol",
@@ -46,7 +49,7 @@ def sweep(
     metric: str = "eval_return_mean",
     stochastic: bool = False,
     eval_episodes: int = 100,
-    confirm_seeds: int = 0,
+    confirm_seeds: int | None = None,
     max_members: int | None = None,
     out: str | os.PathLike | Literal[True] | None = None,
     resume: bool = False,
@@ -64,7 +67,7 @@ def sweep(
         env: An env, or an id for `fenv.make`. The members split a simulator's envs.
         space: For each setting, a list of values or a `Range`. Write the env's as "env.gravity". "agent" and "env"
             take lists of agents and envs, or of their names. Or a list of points.
-        seeds: How many, counted from 0, or a list of them.
+        seeds: How many, counted from 0, or a list of them. By default 3, or those of the sweep that is resumed.
         samples: How many points to draw from the ranges, for each point of the grid.
         sampler: "sobol", which is quasi-random, or "random".
         search_seed: Decides those draws, and the choices of population-based training.
@@ -73,7 +76,8 @@ def sweep(
             under the training curve.
         stochastic: Sample the actions of the final evaluation.
         eval_episodes: Episodes of each member's evaluation.
-        confirm_seeds: Train the winner and the default again on so many fresh seeds.
+        confirm_seeds: How many fresh seeds the winner trains on again, for the score to report. By default up to 8.
+            Given a count, the base settings train beside it. 0 skips this.
         max_members: The most to train at a time. By default, as many as fit in memory.
         out: A new or empty folder for the checkpoints and results, or True for one under runs/. By default, none.
         resume: Resume the sweep in `out`, or under runs/ the newest with these same arguments. If there is none, start.
@@ -91,12 +95,15 @@ def sweep(
         raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
     if resume and out is None:
         raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
-    seeds, search_seed = _seed_list(seeds), check_count("search_seed", search_seed, most=MAX_SEED, least=0)
+    folder = None if out is None or out is True else Path(out).expanduser()
+    stored = Plan.read(folder) if resume and folder else None
+    seeds = _seed_list((stored.seeds if stored else _SEEDS) if seeds is None else seeds)
+    search_seed = check_count("search_seed", search_seed, most=MAX_SEED, least=0)
     eval_episodes = check_count("eval_episodes", eval_episodes, most=MAX_EPISODES)
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     pbt_every = check_count("pbt_every", pbt_every, most=2**53) if pbt_every else None
-    if check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS) and pbt_every:
-        raise ValueError("confirm_seeds trains fixed settings again, and PBT finds a schedule. Leave one out.")
+    if confirm_seeds is not None:
+        confirm_seeds = check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS)
     check_seconds(checkpoint_seconds)
     whole = {name for base in bases for name, one in settings_of(type(base[0])).items() if one.kind is int}
     points, shape = points_of(
@@ -104,8 +111,6 @@ def sweep(
     )
     check_names(points[0], [base[0] for base in bases])
     search = named(points), seeds, search_seed, pbt_every, metric, bool(stochastic), eval_episodes, list(shape)
-    folder = None if out is None or out is True else Path(out).expanduser()
-    stored = Plan.read(folder) if resume and folder else None
     if folder and not stored:
         check_free(folder)
 
@@ -116,8 +121,9 @@ def sweep(
         groups, classes = waves.grouped(members), [type(member.agent) for member in members[:: len(seeds)]]
         for group in groups:
             _check_metric(metric, group[0].env)
+        is_confirmed = will_confirm(confirm_seeds, points, members, bool(pbt_every))
         # The copies that pad a wave must not evolve.
-        sizes = [waves.wave_size(group, max_members, may_pad=not pbt_every) for group in groups]
+        sizes = [waves.wave_size(group, max_members, not pbt_every, is_confirmed) for group in groups]
         runs, run_of_point = runs_of(groups, points, len(seeds), metadata, is_stored=out is not None)
         plan = Plan(*search, runs, run_of_point, sizes, [])
         title = "" if "env" in points[0] else members[0].env_id or type(members[0].env.unwrapped).__name__
@@ -126,56 +132,41 @@ def sweep(
             stored = Plan.read(folder) if folder else None
         if folder and stored:
             resuming.refuse(folder, plan.differences(stored, classes))
-        sizes = (stored or plan).wave_sizes
-        schedule = [wave for pair in zip(groups, sizes, strict=True) for wave in waves.waves_of(*pair)]
-        plan = plan._replace(wave_sizes=sizes, waves=[[one.number for one in wave.members] for wave in schedule])
-        pbt = population_training(space, points, schedule, pbt_every, search_seed) if pbt_every else None
-        loops = [WaveLoop(wave, pbt, checkpoint_seconds) for wave in schedule]
-        policy = jax.eval_shape(members[0].agent.policy, loops[0].shapes.state)
+            plan = plan._replace(wave_sizes=stored.wave_sizes, pbt_waits=stored.pbt_waits)
+        stage = Stage.of(plan, members, out is not None)
+        if pbt_every:
+            stage = dataclasses.replace(stage, pbt=population_training(space, plan, stage.waves))
+        policy = jax.eval_shape(members[0].agent.policy, stage.shapes().state)
 
         if out is not None:
             stack.enter_context(writing(folder := folder or claim_default(f"{title or 'envs'}-sweep"), not stored))
-            has_every_wave = all(checkpoints.finished(folder / "waves" / str(i)) for i in range(len(loops)))
-            if (folder / "results.csv").exists() and not has_every_wave:
-                raise FileNotFoundError(
-                    f"Cannot resume {folder}: it has results, but not every wave's checkpoint. Use a new folder."
-                )
-            if not stored:
-                plan.write(folder)
-        start = f"Sweeping {len(members)} members in {len(loops)} wave{'s' * (len(loops) > 1)}"
+            stage.check_whole(folder) if stored else stage.plan.write(folder)
+        start = f"Sweeping {len(members)} members in {len(stage.waves)} wave{'s' * (len(stage.waves) > 1)}"
         announce(start + (f" into {folder}" if folder else ""), runs[0], members[0].env, policy, progress)
-        with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
-            arrays = [
-                loop.finish(plan, folder and folder / "waves" / str(i), bar, callback) for i, loop in enumerate(loops)
-            ]
-        result = SweepResult(plan, arrays, folder, functools.partial(_live_policy, members))
+        result = stage.train(folder, checkpoint_seconds, progress, callback)
+        result.policy_scores = policy_scores(stage, result)
+        if folder:
+            write_best(folder, result)
+        inside = folder and folder / CONFIRMATION
+        if inside and not confirm_seeds and (inside / "results.csv").exists():
+            result.confirm(load_sweep(inside))
+        elif is_confirmed and result.best is not None:
+            winner = points[result.overall[0]["point"]]
+            again = confirmation(stage, points, winner, confirm_seeds, lambda point: base_of(point)[0])
+            again = again.opened(inside, stage.waves) if inside else again
+            if progress:
+                print(f"Training the winner again on {len(again.plan.seeds)} fresh seeds", file=sys.stderr)
+            result.confirm(fresh := again.train(inside, checkpoint_seconds, progress, None))
+            if inside:
+                write_results(inside, fresh, metric, title)
         if folder:
             write_results(folder, result, metric, title)
-
-    if confirm_seeds and result.best is not None:
-        again = winner_and_default(points, points[result.overall[0]["point"]], base_of)
-        shared: dict[str, Any] = {
-            "metric": metric,
-            "stochastic": stochastic,
-            "eval_episodes": eval_episodes,
-            "metadata": metadata,
-        }
-        shared |= {"max_members": max_members, "env_options": env_options, "checkpoint_seconds": checkpoint_seconds}
-        fresh, inside = range(max(seeds) + 1, max(seeds) + 1 + confirm_seeds), folder and folder / "confirmation"
-        result.confirmation = sweep(
-            agent, env, again, fresh, out=inside, resume=bool(inside), progress=progress, **shared
-        )
     return result
 
 
 def _is_same(stored: Plan | None, plan: Plan, classes: list[type]) -> bool:
     prints = [{run.metadata.get("fingerprint") for run in one.runs} for one in (stored, plan) if one]
     return stored is not None and prints[0] in ({None}, prints[1]) and not plan.differences(stored, classes)
-
-
-def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:
-    state = checkpoints.from_arrays(checkpoint, {"state": state_shapes(members[number])})["state"]
-    return agent_at(members[number].agent, point).policy(state, deterministic)
 
 
 def _seed_list(seeds: Any) -> list[int]:

@@ -12,9 +12,12 @@ import fenv
 
 from .. import memory
 from ..agent import Agent
+from ..keys import is_typed
 
 # The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
 _SHARE_OF_MEMORY = 0.4
+# A CPU gains nothing from a wider wave than this, and confirming the winner costs a whole wave.
+_CPU_MEMBERS, _MOST_CPU_WAVES = 16, 8
 
 
 class Member(NamedTuple):
@@ -44,10 +47,19 @@ def grouped(members: Sequence[Member]) -> list[list[Member]]:
     """Members whose settings and envs differ only in the values of leaves, and that share any simulator."""
     groups: dict[Any, list[Member]] = {}
     for member in members:
-        leaves, structure = jax.tree.flatten((member.agent, member.env))
-        simulator = id(member.env.unwrapped) if member.env.unwrapped.num_envs else None
-        groups.setdefault((structure, tuple(map(np.shape, leaves)), simulator), []).append(member)
+        groups.setdefault(_program(member), []).append(member)
     return list(groups.values())
+
+
+def _program(member: Member) -> Any:
+    leaves, structure = jax.tree.flatten((member.agent, member.env))
+    return structure, tuple(map(np.shape, leaves)), id(member.env.unwrapped) if member.env.unwrapped.num_envs else None
+
+
+def wave_like(member: Member, waves: Sequence[Wave]) -> Wave | None:
+    """The first whose program could train this member."""
+    program = _program(member)
+    return next((wave for wave in waves if _program(wave.members[0]) == program), None)
 
 
 def share_of_simulator(num_envs: int, members: int) -> int:
@@ -66,7 +78,7 @@ def _nearest_multiples(value: int, of: int) -> str:
     return f"{below} or {below + of}" if below else str(of)
 
 
-def wave_size(group: list[Member], max_members: int | None, may_pad: bool) -> int:
+def wave_size(group: list[Member], max_members: int | None, may_pad: bool, is_confirmed: bool = False) -> int:
     """As many members as fit, spread evenly over the fewest waves. With `may_pad`, a multiple of the devices."""
     _, agent, env, *_ = group[0]
     _, num_envs = agent.batch_shape(env)
@@ -84,6 +96,8 @@ def wave_size(group: list[Member], max_members: int | None, may_pad: bool) -> in
     # CPU devices share one memory.
     memories = 1 if jax.default_backend() == "cpu" else jax.local_device_count()
     fitting = memories * max(1, int(min(2**31, _SHARE_OF_MEMORY * memory.capacity() / sum(needs.values()))))
+    if is_confirmed and max_members is None and jax.default_backend() == "cpu":
+        max_members = max(_CPU_MEMBERS, jax.local_device_count(), math.ceil(len(group) / _MOST_CPU_WAVES))
     most = min(fitting, max_members or fitting)
     if not may_pad:
         return evenly(len(group), most)
@@ -99,8 +113,26 @@ def _most_devices(group: list[Member], size: int) -> int:
     return 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
 
 
-def waves_of(group: list[Member], size: int) -> list[Wave]:
+def waves_of(group: list[Member], size: int, earlier: Sequence[Wave] = ()) -> list[Wave]:
     devices = max(count for count in range(1, _most_devices(group, size) + 1) if size % count == 0)
     columns = zip(*(jax.tree.leaves(member.env) for member in group), strict=True)
-    swept = frozenset(index for index, column in enumerate(columns) if len({*map(id, column)}) > 1)
+    swept = frozenset(index for index, column in enumerate(columns) if _differ(column))
+    if like := wave_like(group[0], earlier):
+        swept |= like.swept_env_leaves
     return [Wave(group[start : start + size], size, devices, swept) for start in range(0, len(group), size)]
+
+
+def _differ(leaves: Sequence[Any]) -> bool:
+    distinct = {id(leaf): leaf for leaf in leaves}.values()
+    arrays = (jax.random.key_data(x) if isinstance(x, jax.Array) and is_typed(x) else x for x in distinct)
+    return len({np.asarray(array).tobytes() for array in arrays}) > 1
+
+
+def check_curricula(waves: Sequence[Wave]) -> None:
+    """A later wave would start at the level that the one before it reached."""
+    simulators = [id(wave.members[0].env.unwrapped) for wave in waves if wave.members[0].env.has_curriculum]
+    if len(set(simulators)) < len(simulators):
+        raise ValueError(
+            f"This task has a curriculum, which each of {len(simulators)} waves would inherit from the one before. "
+            "Train all members in one wave (the same shapes, and enough envs and max_members), or sweep in parts."
+        )

@@ -101,9 +101,9 @@ def test_ranking_by_the_area_under_the_curve_and_by_sampled_actions():
         def policy(self, state, deterministic=True):
             return super().policy(state if deterministic else state.replace(weights=-state.weights))
 
-    by_area = sweep(Sampling(), "PaysAction-v0", {}, metric="auc", **QUIET)
+    by_area = sweep(Sampling(), "PaysAction-v0", {}, 1, metric="auc", **QUIET)
     assert by_area.scores.item() == pytest.approx(area_under_curve(by_area.curves[0])) and 4 < by_area.scores.item() < 7
-    assert sweep(Sampling(), "PaysAction-v0", {}, stochastic=True, **QUIET).scores.item() == 4
+    assert sweep(Sampling(), "PaysAction-v0", {}, 1, stochastic=True, **QUIET).scores.item() == 4
 
 
 def test_where_every_choice_met_another_gravity_the_trend_is_taken_out():
@@ -187,3 +187,19 @@ def test_folders_that_cannot_be_compared_are_refused(changes, message, tmp_path,
     assert main(["compare", str(first), str(second), "--out", str(tmp_path / "out")]) == 1
     assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+class Walk(Counter):
+    size: int = 3
+    goal: int = 2
+
+    def step(self, count, action):
+        count, timestep = self._report(count + 1, -1.0)
+        return count, timestep.replace(terminated=count >= self.goal)
+
+
+def test_a_factory_is_called_for_each_condition_and_its_envs_share_a_program(tmp_path):
+    fenv.register("Walk-v0", lambda size=3: Walk(size=size, goal=size - 1), replace=True)
+    result = sweep(Drift(), "Walk-v0", {"env.size": [3, 10]}, 1, out=tmp_path, **QUIET)
+    assert result.scores.ravel().tolist() == [-2, -9]
+    assert len(json.loads((tmp_path / "sweep.json").read_text())["waves"]) == 1

@@ -30,7 +30,7 @@ from fenv_agents.sweeps.space import points_of
 from fenv_agents.training.scoring import score
 
 SHORT = SMALL.replace(total_steps=5120)
-QUIET = {"eval_episodes": 16, "progress": False}
+QUIET = {"eval_episodes": 16, "progress": False, "confirm_seeds": 0}
 RATES = {"learning_rate": [0, 1e-2, 1e9]}
 
 
@@ -83,7 +83,7 @@ def test_the_ranking_and_the_folder(searched):
     assert [row["learning_rate"] for row in searched.ranking] == [1e-2, 0, 1e9]
     assert [row["diverged"] for row in searched.ranking] == [0, 0, 2]
     assert searched.best == {"learning_rate": 1e-2}
-    assert repr(searched).splitlines()[1].split()[:3] == ["1", "1", "0.01"]
+    assert repr(searched).splitlines()[2].split()[:3] == ["1", "1", "0.01"]
     table, members = (read_csv(searched.folder / name) for name in ("results.csv", "members.csv"))
     assert [float(table[0][name]) for name in ("min", "max")] == pytest.approx(sorted(searched.scores[1]))
     assert table[0]["low"] == table[0]["high"] == ""
@@ -119,7 +119,7 @@ def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(sear
 def test_settings_that_change_shapes_are_grouped():
     before = programs.advance._cache_size()
     space = {"gamma": [0.5, 0.9], "hidden_sizes": [(2,), (3,)]}
-    result = sweep(SHORT.replace(total_steps=256), looping(Counter(), 3), space, metric="success_once", **QUIET)
+    result = sweep(SHORT.replace(total_steps=256), looping(Counter(), 3), space, 1, metric="success_once", **QUIET)
     assert programs.advance._cache_size() == before + 2
     assert result.scores.tolist() == [[[1], [1]], [[1], [1]]]
     assert result.points[1] == {"gamma": 0.5, "hidden_sizes": (3,)}
@@ -168,11 +168,11 @@ def test_members_split_one_simulator():
         result = sweep(ppo, env, {"learning_rate": [0, 1e-3]}, 2, **QUIET)
         assert result.scores.tolist() == [[1, 5], [9, 13]]
         assert [curve["episode_return"].tolist() for curve in result.curves] == [[1, 1], [5, 5], [9, 9], [13, 13]]
-        assert simulator.calls.count("step") == 16 + 8 * 2
+        assert simulator.calls.count("step") == 16 + 2 * 8 * 2  # training, the evaluation, and that of the best again
         with pytest.raises(
             ValueError, match=r"3 members cannot split a simulator of 8.*num_envs=6 or 9.*2 or 4 members"
         ):
-            sweep(ppo, env, {"gamma": [0.1, 0.2, 0.3]})
+            sweep(ppo, env, {"gamma": [0.1, 0.2, 0.3]}, 1)
         with pytest.raises(ValueError, match=r"Members of 3 envs cannot split a simulator of 8.*num_envs=6 or 9"):
             sweep(ppo.replace(num_envs=3), env, {"gamma": [0.1, 0.2]})
 
@@ -249,10 +249,11 @@ def test_the_optuna_example_tells_each_trial_its_own_score():
     assert alone.scores[0].mean() == pytest.approx(study.best_value)
 
 
-def test_a_sweep_stored_in_the_released_format_gives_its_results_again(tmp_path):
-    stored = TESTS / "stored_sweeps" / "format-1"
+@pytest.mark.parametrize("name", ["format-1", "format-2"])
+def test_a_stored_sweep_gives_its_results_again(name, tmp_path):
+    stored = TESTS / "stored_sweeps" / name
     folder = shutil.copytree(stored, tmp_path / "sweep", ignore=shutil.ignore_patterns("*.csv"))
-    flags = "--vary learning_rate=0,1e-2 --seeds 2 --eval-episodes 4 --resume"  # the env and the settings are stored
+    flags = "--vary learning_rate=0,1e-2 --confirm-seeds 0 --eval-episodes 4 --resume"  # the rest is stored
     assert main(["sweep", *flags.split(), "--out", str(folder)]) == 0
     assert read_csv(folder / "members.csv") == read_csv(stored / "members.csv")
     assert [path.name for path in (folder / "waves" / "0").iterdir()] == ["2049"]
@@ -274,11 +275,10 @@ class StumblesOnce(PPO):
 
 
 @pytest.mark.slow
-def test_pbt_leaves_zero_reports_selections_that_cannot_happen_and_forgives_a_dropped_step():
-    ppo = StumblesOnce(256, 2, 8, 1, 1, (2,))
-    with pytest.warns(UserWarning, match="A selection copied nothing.*Raise pbt_every"):
-        space = [{"entropy_coef": value, "gamma": 1 - value} for value in (0, 0, 0, 0, 0, 0.2)]
-        result = sweep(ppo, fenv.make("Pendulum-v1", max_episode_steps=24), space, pbt_every=32, **QUIET)
+def test_pbt_leaves_zero_waits_for_episodes_and_forgives_a_dropped_step():
+    ppo = StumblesOnce(total_steps=256, num_envs=2, num_steps=8, num_epochs=1, num_minibatches=1, hidden_sizes=(2,))
+    space = [{"entropy_coef": value, "gamma": 1 - value} for value in (0, 0, 0, 0, 0, 0.2)]
+    result = sweep(ppo, fenv.make("Pendulum-v1", max_episode_steps=24), space, 1, pbt_every=32, **QUIET)
     assert np.isfinite(result.scores).all()
     first = next(row for row in result.lineage if row["parent"] != 5)
     assert first["entropy_coef"] in (0.008, 0.0125) and first["gamma"] in (0.992, 0.9875)

@@ -1,0 +1,94 @@
+"""A stage of a sweep is members that train in waves, into one folder: the search, and then its confirmation."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+
+import fenv
+
+from ..storage import checkpoints
+from ..storage.checkpoints import Arrays
+from ..training.loop import progress_bar
+from . import waves
+from .members import agent_at
+from .plan import Plan
+from .planning import state_shapes
+from .population import PopulationBasedTraining
+from .results import SweepResult
+from .running import WaveLoop
+from .space import Point
+from .waves import Member, Wave
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    plan: Plan
+    members: list[Member]
+    waves: list[Wave]
+    is_stored: bool
+    pbt: PopulationBasedTraining | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, members: list[Member], is_stored: bool, earlier: Sequence[Wave] = ()) -> Self:
+        """In waves of the plan's sizes. Those that can reuse the program of an `earlier` one do."""
+        groups = zip(waves.grouped(members), plan.wave_sizes, strict=True)
+        schedule = [wave for group, size in groups for wave in waves.waves_of(group, size, earlier)]
+        waves.check_curricula(schedule)
+        numbers = [[member.number for member in wave.members] for wave in schedule]
+        return cls(plan._replace(waves=numbers), members, schedule, is_stored)
+
+    def differences(self, stored: Plan) -> dict[str, tuple[Any, Any]]:
+        return self.plan.differences(stored, [type(one.agent) for one in self.members[:: len(self.plan.seeds)]])
+
+    def opened(self, folder: Path, earlier: Sequence[Wave]) -> Self:
+        """Ready to train into `folder`. If that holds other members, it is kept under a new name."""
+        if (stored := Plan.read(folder)) and not self.differences(stored):
+            return self.of(self.plan._replace(wave_sizes=stored.wave_sizes), self.members, True, earlier)
+        if stored:
+            names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
+            folder.rename(next(name for name in names if not name.exists()))
+        folder.mkdir(exist_ok=True)
+        self.plan.write(folder)
+        return self
+
+    def check_whole(self, folder: Path) -> None:
+        has_every_wave = all(checkpoints.finished(wave_folder(folder, index)) for index in range(len(self.waves)))
+        if any((folder / name).exists() for name in ("best", "results.csv")) and not has_every_wave:
+            raise FileNotFoundError(
+                f"Cannot resume {folder}: it has results, but not every wave's checkpoint. Use a new folder."
+            )
+
+    def shapes(self) -> Any:
+        """Of the first wave's population. This raises what training would, before anything is written."""
+        return WaveLoop(self.waves[0], self.pbt).shapes
+
+    def train(self, folder: Path | None, seconds: float, progress: bool, callback: Callable | None) -> SweepResult:
+        """Train and evaluate whatever `folder` does not hold yet, with a checkpoint after so many `seconds`."""
+        loops = [WaveLoop(wave, self.pbt, seconds) for wave in self.waves]
+        with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
+            arrays = [
+                loop.finish(self.plan, folder and wave_folder(folder, index), bar, callback)
+                for index, loop in enumerate(loops)
+            ]
+        return SweepResult(self.plan, arrays, folder, functools.partial(_live_policy, self.members))
+
+    def evaluate(self, member: int, arrays: Arrays, seed: int) -> fenv.Evaluation:
+        """A member's episodes of another `seed`. `arrays` are its wave's, all of which plays, as it did before."""
+        index = next(index for index, numbers in enumerate(self.plan.waves) if member in numbers)
+        episodes = WaveLoop(self.waves[index], self.pbt).evaluate_again(self.plan, arrays, seed)
+        place = self.plan.waves[index].index(member)
+        return jax.tree.map(lambda values: values[place], episodes)
+
+
+def wave_folder(folder: Path, index: int) -> Path:
+    return folder / "waves" / str(index)
+
+
+def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:
+    state = checkpoints.from_arrays(checkpoint, {"state": state_shapes(members[number])})["state"]
+    return agent_at(members[number].agent, point).policy(state, deterministic)
