@@ -1,7 +1,6 @@
 """A policy as an ONNX model, checked against onnxruntime before it is written."""
 
 import json
-import logging
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
@@ -24,7 +22,6 @@ from . import runs
 from .files import replace_file
 from .policies import load_policy
 
-_OPSET = 18
 # Of an action's or a memory's size, or of 1 if that is smaller.
 _TOLERANCE = 1e-4
 # Two choices can tie within rounding, and the runtimes may then pick differently.
@@ -67,7 +64,7 @@ def export_onnx(
     path = Path(path).expanduser()
     if path.suffix != ".onnx" or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: give a name that ends in .onnx, in a folder that exists.")
-    runtime, converter = import_extra("onnxruntime", "onnx"), import_extra("jax2onnx", "onnx")
+    runtime = import_extra("onnxruntime", "onnx")
     key, (memories, carry) = jax.random.key(0), jax.tree.flatten(policy.init())
 
     def step(*arrays: jax.Array) -> dict[str, jax.Array]:
@@ -89,37 +86,35 @@ def export_onnx(
         raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(jax.vmap(act))(*examples))
-    model = _convert(converter, act, examples, inputs, outputs)
+    model = _convert(act, examples, inputs, outputs)
     interface: dict[str, Any] = dict(description or {}) | {
         "inputs": _describe(inputs, examples),
         "outputs": _describe(outputs, expected),
     }
+    if memories:
+        starts = [np.asarray(leaf).tolist() if np.any(leaf) else "zeros" for leaf in memories]
+        sources = zip(inputs[len(parts) :], starts, outputs[-len(memories) :], strict=True)
+        interface["memory"] = {name: {"episode_start": start, "then": output} for name, start, output in sources}
     if layout := interface.pop("observation", None):  # a robot need not measure what only the critic saw
         interface["observation"] = {name: entries for name, entries in layout.items() if name in inputs}
     model.metadata_props.add(key="fenv", value=json.dumps(interface))
     serialized = model.SerializeToString()
 
-    session = runtime.InferenceSession(serialized, providers=["CPUExecutionProvider"])
-    actual = session.run(outputs, dict(zip(inputs, examples, strict=True)))
+    try:
+        session = runtime.InferenceSession(serialized, providers=["CPUExecutionProvider"])
+        actual = session.run(outputs, dict(zip(inputs, examples, strict=True)))
+    except Exception as error:  # its errors share no class
+        raise ValueError(f"Nothing was written: onnxruntime cannot run this policy. {error}") from error
     difference = max(map(_checked_difference, outputs, expected, actual))
     replace_file(path, serialized)
     return interface | {"checked_observations": len(examples[0]), "largest_difference": difference}
 
 
-def _convert(converter: Any, function: Any, examples: list[np.ndarray], inputs: list[str], outputs: list[str]) -> Any:
-    # While it traces, the converter swaps Flax's layers for ones that vmap cannot batch. So it gets a finished trace.
-    traced = jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(function)(*(array[0] for array in examples)))
-    shapes = [jax.ShapeDtypeStruct(("batch", *array.shape[1:]), array.dtype) for array in examples]
-    for logger in ("jax2onnx", "onnx_ir"):
-        logging.getLogger(logger).setLevel(logging.ERROR)
-    with jax.numpy_rank_promotion("allow"):
-        model = converter.to_onnx(jax.vmap(traced), shapes, opset=_OPSET, input_names=inputs, output_names=outputs)
-    # Constants that nothing reads would make every runtime warn.
-    read = {name for node in model.graph.node for name in node.input}
-    has_subgraphs = any(attribute.HasField("g") for node in model.graph.node for attribute in node.attribute)
-    for unused in [constant for constant in model.graph.initializer if constant.name not in read and not has_subgraphs]:
-        model.graph.initializer.remove(unused)
-    return model
+def _convert(function: Any, examples: list[np.ndarray], inputs: list[str], outputs: list[str]) -> Any:
+    import_extra("onnx", "onnx")
+    from .onnx import to_onnx
+
+    return to_onnx(function, {name: batch[0] for name, batch in zip(inputs, examples, strict=True)}, outputs)
 
 
 def _named(root: str, tree: Any) -> dict[str, Any]:
@@ -166,4 +161,4 @@ def _checked_difference(name: str, expected: np.ndarray, actual: np.ndarray) -> 
         problem = f"differs by up to {np.abs(actual - expected).max():.2g}"
     else:
         return float(np.abs(actual - expected).max()) if is_float else 0.0
-    raise ValueError(f"Nothing was written: under onnxruntime, {name} {problem}. An encoder may use what ONNX lacks.")
+    raise ValueError(f"Nothing was written: under onnxruntime, {name} {problem}.")
