@@ -16,6 +16,12 @@ from ..struct import Struct, as_pytree_function, select, set_fields, static
 from .episodes import as_names
 
 
+def with_observation_wrapper(description: dict[str, Any], name: str, **facts: Any) -> dict[str, Any]:
+    """Add to what a robot must do to its readings, in order, to get the observations that the policy learnt on."""
+    earlier = description.get("observation_wrappers", [])
+    return description | {"observation_wrappers": [*earlier, {"name": name, **facts}]}
+
+
 class _MapObservation(Wrapper):
     _keeps = ("action", "control_hz")
 
@@ -59,12 +65,19 @@ class TransformObservation(_MapObservation):
     def observation_space(self) -> Space:
         return super().observation_space if self.space is None else self.space
 
+    def describe(self) -> dict[str, Any]:
+        return with_observation_wrapper(super().describe(), "TransformObservation")
+
 
 class FlattenObservation(_MapObservation):
     """Give one float32 vector. Discrete parts become one-hot, and dict keys are taken in sorted order."""
 
     def _map(self, obs: Any) -> jax.Array:
         return self.env.observation_space.flatten(obs)
+
+    def describe(self) -> dict[str, Any]:
+        order = "parts by sorted key, each in row-major order, with choices one-hot"
+        return with_observation_wrapper(super().describe(), "FlattenObservation", order=order)
 
 
 class SelectObservation(_MapObservation):
@@ -94,7 +107,8 @@ class SelectObservation(_MapObservation):
         inner = self.env.describe().get("observation", {})
         names = {"obs": self.keys} if isinstance(self.keys, str) else {key: key for key in self.keys}
         layout = {name: inner[key] for name, key in names.items() if key in inner}
-        return super().describe() | ({"observation": layout} if layout else {})
+        description = with_observation_wrapper(super().describe(), "SelectObservation", keys=list(names.values()))
+        return description | ({"observation": layout} if layout else {})
 
 
 def _look_up(obs: Any, path: str) -> Any:
@@ -128,6 +142,11 @@ class FrameStack(Wrapper):
 
     def inner_state(self, state: FrameStackState) -> Any:
         return state.inner
+
+    def describe(self) -> dict[str, Any]:
+        facts = {"axis": "a new one, first after the batch's", "order": "oldest first"}
+        facts["episode_start"] = "the first observation, repeated"
+        return with_observation_wrapper(super().describe(), "FrameStack", size=int(self.size), **facts)
 
     def _filled(self, obs: Any) -> Any:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.size, *leaf.shape)), obs)

@@ -11,11 +11,13 @@ from agent_toys import COMBINED, SMALL, Matching, train
 from stored import STORED
 from toys import KEY, Everything, keys, looping
 
-from fenv_agents import export_onnx
+import fenv
+from fenv.wrappers import FlattenObservation, FrameStack
+from fenv_agents import SAC, export_onnx, fit
 from fenv_agents.cli import main
 from fenv_agents.storage import export
 
-pytestmark = pytest.mark.simulator("jax2onnx")
+pytestmark = pytest.mark.simulator("onnxruntime")
 
 RUN_ALONE = """
 import sys, numpy, onnxruntime
@@ -52,6 +54,7 @@ def test_images_masks_and_memory_follow_an_episode(tmp_path):
 
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["fenv"])["inputs"] == interface["inputs"]
+    assert interface["memory"] == {"memory": {"episode_start": "zeros", "then": "next_memory"}}
     carry, memory, act = policy.init(), np.zeros((1, 8), np.float32), jax.jit(policy)
     for obs in map(jax.jit(task.observe), keys(5)):
         obs["sensors"]["joints"] -= 1000
@@ -66,7 +69,7 @@ def test_the_command_writes_only_a_model_that_passed_the_check(tmp_path, capsys,
     command = ["export", str(STORED / "format-1"), "--out", str(tmp_path / "policy.onnx")]
     convert = export._convert
     with monkeypatch.context() as patch:
-        patch.setattr(export, "_convert", lambda module, act, *rest: convert(module, lambda obs: act(-obs), *rest))
+        patch.setattr(export, "_convert", lambda act, *rest: convert(lambda obs: act(-obs), *rest))
         assert main(command) == 1
     assert "action differs in" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
@@ -74,3 +77,34 @@ def test_the_command_writes_only_a_model_that_passed_the_check(tmp_path, capsys,
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out)["inputs"] == [{"name": "obs", "shape": ["batch", 4], "dtype": "float32"}]
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("format-*")), ids=lambda folder: folder.name)
+def test_a_run_of_any_format_exports_for_the_oldest_runtime_that_has_its_opset(folder, tmp_path):
+    import onnx
+
+    assert export_onnx(folder, tmp_path / "policy.onnx")["largest_difference"] < 1e-4
+    model = onnx.load(tmp_path / "policy.onnx")
+    onnx.checker.check_model(model, full_check=True)
+    assert (model.ir_version, [(opset.domain, opset.version) for opset in model.opset_import]) == (8, [("", 18)])
+
+
+def test_a_robot_can_stack_its_frames_from_the_metadata_alone(tmp_path):
+    import onnxruntime
+
+    plain = fenv.make("Pendulum-v1", max_episode_steps=4)
+    env = FlattenObservation(FrameStack(plain, 3))
+    agent = SAC(total_steps=2, num_envs=2, hidden_sizes=(4,), batch_size=2, buffer_size=8)
+    run = fit(agent, env, tmp_path / "run", eval_episodes=1, progress=False)
+    export_onnx(run.folder, tmp_path / "policy.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    stack, flatten = json.loads(session.get_modelmeta().custom_metadata_map["fenv"])["observation_wrappers"]
+    assert (stack["name"], flatten["name"]) == ("FrameStack", "FlattenObservation")
+    assert (stack["order"], stack["episode_start"]) == ("oldest first", "the first observation, repeated")
+
+    state, first = env.reset(KEY)
+    plain_state, reading = plain.reset(KEY)
+    frames = [reading.obs] * (stack["size"] - 1) + [plain.step(plain_state, np.ones(1))[1].obs]
+    (action,) = session.run(None, {"obs": np.ravel(frames)[None]})
+    np.testing.assert_array_equal(first.obs, np.ravel([reading.obs] * stack["size"]))
+    np.testing.assert_allclose(action[0], run.policy((), KEY, env.step(state, np.ones(1))[1].obs)[1], rtol=1e-4)
