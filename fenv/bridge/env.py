@@ -15,7 +15,7 @@ from ..spaces import Space
 from ..struct import Struct, static
 from ..wrappers.episodes import as_names
 from . import devices
-from .callback import handle, main_thread, transports
+from .callback import handle, lifetime, main_thread, transports
 from .callback.primitive import call_simulator
 from .episodes import EpisodeOptions, Host, start_episodes
 from .simulator import Simulator
@@ -37,7 +37,7 @@ class BridgeState(Struct):
 class BridgedEnv(Env):
     """One env of a batched simulator. The vmaps around `reset` and `step` must cover the whole batch."""
 
-    handle_number: int
+    handle_number: lifetime.HandleNumber
     spec: Spec = static()
     transport: str = static()
     is_staggered: bool = static(default=False)
@@ -68,11 +68,24 @@ class BridgedEnv(Env):
                 "jitted function that renders. Close over it instead: jax.jit(jax.vmap(env.render))."
             )
         transports.wait_for_calls()
-        frame = jax.ShapeDtypeStruct(handle.find(int(self.handle_number)).frame_shape(), np.uint8)
+        frame = jax.ShapeDtypeStruct(handle.find(self.handle_number).frame_shape(), np.uint8)
         return self._call("render", state.token, {"snapshot": self._snapshot_of(state)}, frame=frame)["frame"]
 
     def describe(self) -> dict[str, Any]:
         return self._reach_tasks("describe", "", (), {})[0]
+
+    def identify(self) -> dict[str, Any]:
+        """Plain data that tells this task from others of the same spaces. It is the same for any batch or workers."""
+        return self._reach_tasks("identify", "", (), {})[0]
+
+    def twin(self) -> "BridgedEnv":
+        """A second simulator from the same factory. It gets every `call` and `set_attr` that this has had, or will."""
+        transports.wait_for_calls()
+        try:
+            twin = handle.find(self.handle_number).twin()
+        except ValueError as reason:
+            raise ValueError(f"No second simulator can be made, since {reason}.") from reason.__cause__
+        return self.replace(handle_number=lifetime.leased(twin.number), spec=twin.spec)
 
     def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if transports.is_tracing():
@@ -83,20 +96,21 @@ class BridgedEnv(Env):
             operation, args = "set_each", tuple(args[0])
         transports.wait_for_calls()  # so that a program which was launched earlier sees the task as it was
         args, kwargs = tuple(map(_without_jax, args)), {key: _without_jax(value) for key, value in kwargs.items()}
-        return tuple(handle.find(int(self.handle_number)).reach(operation, name, args, kwargs))
+        return tuple(handle.find(self.handle_number).reach(operation, name, args, kwargs))
 
     def close(self) -> None:
         try:
             transports.wait_for_calls()
         finally:
             handle.close(int(self.handle_number))
+        lifetime.free_abandoned()
 
     def _call(self, operation: Operation, token: Any, inputs: dict[str, Any], /, **outputs: Any) -> Any:
-        if not is_traced(self.handle_number):
-            handle.find(int(self.handle_number))  # a closed env fails here, outside XLA's error
-        ticket = jnp.stack([jnp.asarray(self.handle_number, jnp.int32), jnp.asarray(token, jnp.int32)])
+        # A closed env fails here, outside XLA's error.
+        number = None if is_traced(self.handle_number) else handle.find(self.handle_number).number
+        ticket = jnp.stack([jnp.asarray(self.handle_number.value, jnp.int32), jnp.asarray(token, jnp.int32)])
         outputs |= self.spec.outputs(operation)
-        return call_simulator(self.spec, self.transport, operation, inputs | {"ticket": ticket}, outputs)
+        return call_simulator(self.spec, self.transport, operation, inputs | {"ticket": ticket}, outputs, number)
 
     def _snapshot_of(self, state: BridgeState) -> Any:
         if not isinstance(state, BridgeState):
@@ -230,12 +244,14 @@ def from_simulator(
         factory, num_workers = functools.partial(ForeignSimulator, *foreign), 0
     if not callable(factory):
         raise TypeError(f"Expected a function from num_envs to a Simulator, got {factory!r}.")
-    host: Host
-    if num_workers:
-        host = Pool(factory, num_envs, num_workers, options, timeout)
-    else:
-        host = main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
-    opened = handle.Handle(host)
-    env = BridgedEnv(opened.number, opened.spec, transport)
+
+    def start() -> Host:
+        if num_workers:
+            return Pool(factory, num_envs, num_workers, options, timeout)
+        return main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
+
+    lifetime.free_abandoned()
+    opened = handle.Handle(host := start(), start)
+    env = BridgedEnv(lifetime.leased(opened.number), opened.spec, transport)
     devices.leave_memory_for(*host.devices)
     return env

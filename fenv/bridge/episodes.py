@@ -36,6 +36,8 @@ class Host(Protocol):
     devices: tuple[str | None, ...]
     needs_main_thread: bool
     names_stream: bool
+    is_borrowed: bool  # whether the user built what it steps, and may go on using that
+    task_ids: frozenset[int]  # of the objects in this process that it steps
     readback: streams.Readback
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
@@ -56,6 +58,7 @@ class Episodes:
     def __init__(self, simulator: Simulator, options: EpisodeOptions):
         self.simulator = simulator
         self.needs_main_thread = simulator.needs_main_thread
+        self.is_borrowed, self.task_ids = simulator._is_borrowed, _task_ids(simulator)
         self._options = options
         self._limit = options.max_episode_steps or simulator.max_episode_steps
         self.devices = tuple(map(devices.pinned, (simulator.torch_device, simulator.render_device)))
@@ -96,6 +99,8 @@ class Episodes:
         results = self._on_own_stream(self._call, self.simulator._reach, *request)
         if request[0] == "describe" and isinstance(results[0], dict):
             return [with_repeats(results[0], self._options.frame_skip)]
+        if request[0] == "identify":
+            return [results[0] | {"frame_skip": self._options.frame_skip}]
         return results
 
     def close(self) -> None:
@@ -221,6 +226,13 @@ class Episodes:
                     f"rewind=True is not available: a replayed step gave another {jax.tree_util.keystr(path)}, "
                     "so this task keeps state outside its snapshots. Leave rewind out."
                 )
+
+
+def _task_ids(simulator: Simulator) -> frozenset[int]:
+    try:
+        return frozenset(id(getattr(task, "unwrapped", task)) for task in simulator.task_copies())
+    except NotImplementedError:
+        return frozenset([id(simulator)])
 
 
 def _info_mergers(info: dict[str, Any], simulator: Simulator, options: EpisodeOptions) -> dict[str, Any]:

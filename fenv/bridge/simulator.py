@@ -47,6 +47,7 @@ class Simulator(abc.ABC):
     has_curriculum: bool = False
     needs_main_thread: bool = False
     render_fps: float = 30.0
+    _is_borrowed = False
 
     @abc.abstractmethod
     def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
@@ -100,9 +101,14 @@ class Simulator(abc.ABC):
         """What `env.describe` says of the task. `control_hz` counts simulator steps."""
         return {}
 
+    def _identify(self) -> dict[str, Any]:
+        return {"layers": [type(self.task_copies()[0]).__name__]}
+
     def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         if operation == "describe":
             return [self.describe()]
+        if operation == "identify":
+            return [self._identify()]
         return tasks.reach(self.task_copies(), operation, name, args, kwargs)
 
     def close(self) -> None:  # noqa: B027

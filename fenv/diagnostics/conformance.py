@@ -218,7 +218,7 @@ def _check_frames(env: Env, state: Any) -> None:
         return
     dtypes = [frames.dtype]
     if isinstance(base := env.unwrapped, BridgedEnv):  # the bridge casts whatever a simulator drew
-        dtypes.append(getattr(handle.find(int(base.handle_number)), "frame_dtype", frames.dtype))
+        dtypes.append(getattr(handle.find(base.handle_number), "frame_dtype", frames.dtype))
     for dtype in dtypes:
         _require(dtype == np.uint8, f"render gives {dtype} frames, but must give uint8, from 0 to 255")
 

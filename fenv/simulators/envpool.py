@@ -120,6 +120,9 @@ class EnvPoolSimulator(Simulator):
     def task_copies(self) -> list[Any]:
         raise NotImplementedError("EnvPool's tasks are C++, and out of reach. Use a gymnasium/ id, or make a new env.")
 
+    def _identify(self) -> dict[str, Any]:
+        return {"id": self._settings["task_id"]}
+
     def close(self) -> None:
         self._pool.close()
         del self._pool  # its threads end when it is freed

@@ -17,7 +17,7 @@ import secrets
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 
@@ -27,11 +27,13 @@ from ..spec import Operation, Spec
 from ..validation import ChoiceCheck
 from . import main_thread, transports
 
-CLOSED = "This env is closed. Make a new one; a `with` block closes its env on exit."
+CLOSED = "This env is closed. Make a new one; an env closes as its `with` block ends, or once nothing refers to it."
 STALE = (
     "This state is stale: the simulator has been stepped or reset since, or its last step failed. Use "
     "the newest state, whole and in order, or reset. To step old states, make the env with rewind=True."
 )
+
+_CHANGES_TASK = ("call", "set_attr", "set_each")
 
 _thread = threading.local()
 _OPEN: dict[int, "Handle"] = {}
@@ -42,8 +44,11 @@ _numbers = itertools.count(secrets.randbits(30))
 
 
 class Handle:
-    def __init__(self, host: Host):
+    def __init__(self, host: Host, start_another: Callable[[], Host]):
         self.number = next(_numbers)
+        self._start_another: Any = start_another
+        self._changes: list[tuple] = []  # what `call` and `set_attr` have asked of the task, for its twins
+        self._twins: list[int] = []
         self.spec = dataclasses.replace(host.spec, slot=self._take_slot(host.spec)) if host.names_stream else host.spec
         self._host: Host | None = host
         self._check_choices = ChoiceCheck(host.spec.observation_space, host.readback)
@@ -82,7 +87,32 @@ class Handle:
         return self._frame_shape
 
     def reach(self, *request: Any) -> list[Any]:
-        return self._in_turn(lambda: self._open_host().reach(*request))
+        results = self._in_turn(lambda: self._open_host().reach(*request))
+        if request[0] in _CHANGES_TASK:
+            self._changes.append(request)
+            for twin in filter(None, map(_OPEN.get, self._twins)):
+                twin.reach(*request)
+        return results
+
+    def twin(self) -> "Handle":
+        """A second simulator, which gets every change that this one's task has had, or will."""
+        if self._open_host().is_borrowed:
+            raise ValueError("it was built outside fenv")
+        try:
+            host = self._start_another()
+        except Exception as error:
+            raise ValueError(f"building it raised {error!r}") from error
+        if _shares_task(host):  # so it must not be closed
+            raise ValueError("its factory returns the same object again")
+        twin = Handle(host, self._start_another)
+        try:
+            for request in self._changes:
+                twin.reach(*request)
+        except BaseException:
+            twin.close()
+            raise
+        self._twins.append(twin.number)
+        return twin
 
     def close(self) -> None:
         self._in_turn(self._close)
@@ -130,12 +160,15 @@ class Handle:
             raise RuntimeError(STALE)
 
     def _close(self) -> None:
+        if (host := self._detach()) is not None:
+            host.close()
+
+    def _detach(self) -> Host | None:
         if _OPEN.pop(self.number, None) and self.spec.slot is not None:
             del _SLOTS[self.spec.slot]
         main_thread.dependents.discard(self.number)
-        host, self._host = self._host, None
-        if host is not None:
-            host.close()
+        host, self._host, self._start_another = self._host, None, None
+        return host
 
     def _open_host(self) -> Host:
         if self._host is None:
@@ -152,8 +185,8 @@ def _run_on(host: Host, operation: Operation, inputs: dict, outputs: dict) -> An
         raise RuntimeError(f"The simulator's {operation} failed.\n\n{report}") from None
 
 
-def find(number: int) -> Handle:
-    if (handle := _OPEN.get(number)) is None:
+def find(number: SupportsInt) -> Handle:
+    if (handle := _OPEN.get(int(number))) is None:
         raise RuntimeError(CLOSED)
     return handle
 
@@ -161,6 +194,21 @@ def find(number: int) -> Handle:
 def close(number: int) -> None:
     if handle := _OPEN.get(number):
         handle.close()
+
+
+def free(number: int) -> None:
+    """Let go of a simulator that nobody closed, and close it unless the user or another env may still use it.
+
+    One that needs the main thread stays until exit, since this may be any thread.
+    """
+    if number in main_thread.dependents or (handle := _OPEN.get(number)) is None:
+        return
+    if (host := handle._detach()) is not None and not (host.is_borrowed or _shares_task(host)):
+        host.close()
+
+
+def _shares_task(host: Host) -> bool:
+    return any(other._host and other._host.task_ids & host.task_ids for other in list(_OPEN.values()))
 
 
 def _keep_thread_state() -> None:

@@ -11,7 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from ..spec import Operation, Spec
-from . import handle, transports
+from . import handle, lifetime, transports
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,14 +24,20 @@ class _Call:
     inputs: Any = dataclasses.field(repr=False)
     outputs: Any = dataclasses.field(repr=False)
     output_shapes: tuple[jax.ShapeDtypeStruct, ...] = dataclasses.field(repr=False)
+    built_in_number: int | None = dataclasses.field(repr=False, compare=False)
 
 
-def call_simulator(spec: Spec, transport: str, operation: Operation, inputs: Any, outputs: Any) -> Any:
-    """Run `operation` on one env's `inputs`, and return arrays shaped like `outputs`."""
+def call_simulator(
+    spec: Spec, transport: str, operation: Operation, inputs: Any, outputs: Any, number: int | None
+) -> Any:
+    """Run `operation` on one env's `inputs`, and return arrays shaped like `outputs`.
+
+    `number` is the handle's, unless the env is an argument of the program.
+    """
     arrays, input_tree = jax.tree.flatten(jax.lax.stop_gradient(inputs))
     shapes, output_tree = jax.tree.flatten(outputs)
     route = spec.torch_device, transport, spec.slot
-    call = _Call(operation, spec.num_envs, *route, input_tree, output_tree, tuple(shapes))
+    call = _Call(operation, spec.num_envs, *route, input_tree, output_tree, tuple(shapes), number)
     return jax.tree.unflatten(output_tree, _simulator_p.bind(*arrays, call=call, batch=()))
 
 
@@ -59,6 +65,8 @@ def _lower(ctx: Any, *operands: Any, call: _Call, batch: tuple[int, ...]) -> Any
             inputs, outputs = as_rows(inputs), as_rows(outputs)
         handle.serve(call.operation, call.slot, call.inputs.unflatten(inputs), call.outputs.unflatten(outputs))
 
+    if call.built_in_number is not None and not transports.is_eager_control_flow(ctx):
+        vars(callback)["lease"] = lifetime.lease_of(call.built_in_number)  # the program may outlive the env
     return transports.lower(ctx, operands, callback, call.transport, call.torch_device, call.slot is not None)
 
 
@@ -83,7 +91,7 @@ def _run_eagerly(*arrays: Any, call: _Call, batch: tuple[int, ...]) -> Any:
     if all(len(home) == 1 for home in homes) and any(home != homes[0] for home in homes):
         arrays = jax.device_put(arrays, *homes[0])
     with jax.disable_jit(False):
-        return _compiled(*arrays, call=call, batch=batch)
+        return _compiled(*arrays, call=dataclasses.replace(call, built_in_number=None), batch=batch)
 
 
 _simulator_p = Primitive("fenv_simulator")

@@ -7,6 +7,7 @@ and back, and so works between any two devices.
 import contextlib
 import functools
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -38,6 +39,7 @@ class _SimulatorEffect(_effects.Effect):
 
 
 EFFECT = _SimulatorEffect()
+_tokens_by_thread: dict[int, dict[Any, Any]] = {}
 for _allowed in (
     _effects.ordered_effects,
     _effects.shardable_ordered_effects,
@@ -191,6 +193,7 @@ def _let_programs_follow_a_failure() -> None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
                 tokens.current_tokens[EFFECT].block_until_ready()
             del tokens.current_tokens[EFFECT]
+        _tokens_by_thread[threading.get_ident()] = tokens.current_tokens
         return get_token_input(tokens, effect, *args, **kwargs)
 
     token_set.get_token_input = get_fresh_token_input  # type: ignore[method-assign, assignment]
@@ -203,6 +206,17 @@ def wait_for_calls() -> None:
     except jax.errors.JaxRuntimeError as error:
         _dispatch.runtime_tokens.clear()  # or JAX raises it again at every barrier, and at exit
         warnings.warn(f"An earlier program failed: {error}", RuntimeWarning, stacklevel=3)
+
+
+def calls_are_done() -> bool:
+    """Whether every program that calls a simulator has ended, whichever thread launched it. It never waits."""
+    latest = [tokens.get(EFFECT) for tokens in list(_tokens_by_thread.values())]
+    return all(token._buf.is_ready() for token in latest if token is not None)
+
+
+def is_eager_control_flow(ctx: Any) -> bool:
+    """Whether this is the program of a loop or branch outside jit, which JAX caches for good."""
+    return ctx.module_context.module.operation.attributes["sym_name"].value in ("jit_scan", "jit_while", "jit_cond")
 
 
 def is_tracing() -> bool:

@@ -32,6 +32,7 @@ _BOOT = (
 class Pool:
     needs_main_thread = False  # each worker drives its simulator from its own
     names_stream = False  # and orders its streams itself
+    is_borrowed, task_ids = False, frozenset[int]()
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What an env of any Gym or Gymnasium says about its robot. See `Env.describe`."""
+"""What an env of any Gym or Gymnasium says about its robot and its task. See `Env.describe`."""
 
 from __future__ import annotations
 
@@ -9,6 +9,22 @@ from .introspection import class_names, layers
 
 # Wrappers that leave observations, actions and the rate of steps alone.
 _TRANSPARENT = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "ClipAction"}
+_CHECKERS = {"OrderEnforcing", "PassiveEnvChecker"}
+
+
+def identify_env(env: Any) -> dict[str, Any]:
+    """What tells one task from another, as plain data that is the same in every process."""
+    chain = [layer for layer in layers(env) if type(layer).__name__ not in _CHECKERS]
+    spec = getattr(chain[-1], "spec", None)
+    keywords = getattr(spec, "kwargs", None) or getattr(spec, "_kwargs", {})
+    limits = [getattr(layer, "__dict__", {}).get("_max_episode_steps") for layer in chain]
+    plain = {name: value for name, value in keywords.items() if isinstance(value, (bool, int, float, str))}
+    return {
+        "id": getattr(spec, "id", None),
+        "layers": [type(layer).__name__ for layer in chain],
+        "time_limits": [int(limit) for limit in limits if isinstance(limit, numbers.Integral)],
+        "kwargs": {name: value for name, value in plain.items() if name != "render_mode"},
+    }
 
 
 def describe_env(env: Any) -> dict[str, Any]:

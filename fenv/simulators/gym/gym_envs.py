@@ -91,6 +91,9 @@ class GymEnvs:
     def describe(self) -> dict[str, Any]:
         return self._batch.describe()
 
+    def _identify(self) -> dict[str, Any]:
+        return self._batch.identify()
+
     def close(self) -> None:
         self._batch.close()
 

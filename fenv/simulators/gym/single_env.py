@@ -10,7 +10,7 @@ from typing import Any, Callable, Tuple
 import numpy as np
 
 from . import global_rngs, training_aids
-from .description import describe_env
+from .description import describe_env, identify_env
 from .introspection import class_names, layers
 from .masks import mask_reader
 from .options import EnvOptions, Findings
@@ -200,6 +200,9 @@ class EnvBatch:
 
     def describe(self) -> dict[str, Any]:
         return describe_env(self.envs[0].env)
+
+    def identify(self) -> dict[str, Any]:
+        return identify_env(self.envs[0].env)
 
     def close(self) -> None:
         self._open.close()

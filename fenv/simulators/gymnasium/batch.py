@@ -26,6 +26,9 @@ class GymnasiumBatch(Instances):
     def describe(self) -> dict[str, Any]:
         return self._batch.describe()
 
+    def _identify(self) -> dict[str, Any]:
+        return self._batch.identify()
+
     def close(self) -> None:
         self._batch.close()
 

@@ -13,6 +13,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ...bridge.arrays import is_tensor
 from ..gym import training_aids
+from ..gym.description import identify_env
 from ..gym.introspection import class_names, layers
 from ..gym.masks import mask_reader
 from ..gym.trial import Seen, Trial
@@ -39,6 +40,13 @@ def check_wrappers(vector: Any, one: Any) -> None:
             f"This VectorEnv has a {min(changers)} wrapper, so scores would not be the task's own. {_PASS_A_FACTORY} "
             "fenv then reports the raw score."
         )
+
+
+def identify_vector(vector: Any, one: Any) -> dict[str, Any]:
+    if one is None:
+        return identify_env(vector)
+    identity = identify_env(one.env if isinstance(one, _CopyLast) else one)
+    return identity | {"layers": [*(type(layer).__name__ for layer in layers(vector)[:-1]), *identity["layers"]]}
 
 
 def keep_final_observations(base: Any, one: Any) -> None:

@@ -21,7 +21,7 @@ from ..gym.info import SUCCESS_KEYS
 from ..gym.introspection import layers, takes_no_arguments
 from ..gym.options import EnvOptions, Findings
 from ..gym.trial import Seen, Trial
-from .members import check_wrappers, keep_final_observations, one_env_of, share_memory
+from .members import check_wrappers, identify_vector, keep_final_observations, one_env_of, share_memory
 
 _ADVICE = "Build it with vectorization_mode='sync', or use fenv.make('gymnasium/<id>'), which is faster."
 _OVERWRITES = "This VectorEnv writes the next start over its info['final_obs']. Make it give a copy."
@@ -33,6 +33,8 @@ class VectorSimulator(Simulator):
 
     In same-step mode they have reset already, and the observation that they began with is kept instead.
     """
+
+    _is_borrowed = True
 
     def __init__(self, env: Any, options: EnvOptions, ends_early: bool):
         self._env, self._mode, self._options = env, _mode_of(env), options
@@ -53,6 +55,7 @@ class VectorSimulator(Simulator):
         with global_rngs.restored():
             with one_env_of(env.unwrapped) as one:
                 check_wrappers(env, one)
+                self._identity = identify_vector(env, one)
                 self._mask_method = self._find_mask_method(one)
                 if self._mode == AutoresetMode.SAME_STEP:
                     keep_final_observations(env.unwrapped, one)
@@ -118,9 +121,12 @@ class VectorSimulator(Simulator):
         base = self._env.unwrapped
         return base.envs if isinstance(base, SyncVectorEnv) else [self._env]
 
+    def _identify(self) -> dict[str, Any]:
+        return self._identity
+
     def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         base = self._env.unwrapped
-        if operation == "describe" or not isinstance(base, AsyncVectorEnv):
+        if operation in ("describe", "identify") or not isinstance(base, AsyncVectorEnv):
             return super()._reach(operation, name, args, kwargs)
         if not all(base.call("has_wrapper_attr", name)):  # an error in its workers would end them
             raise AttributeError(f"The envs of {base} have no attribute {name!r}.")

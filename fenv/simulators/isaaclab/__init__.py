@@ -3,10 +3,11 @@
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...bridge.callback import main_thread, transports
+from ...bridge.callback import lifetime, main_thread, transports
 from ...bridge.env import BRIDGE_OPTIONS, from_simulator
 from ...bridge.simulator import Simulator
 from ...env import Env
@@ -24,7 +25,7 @@ ONE_SIMULATION = (
 _HARMLESS_WRAPPERS = ("OrderEnforcing", "PassiveEnvChecker")
 
 # By the id of Isaac Lab's env.
-_open_simulators: dict[int, Simulator] = {}
+_open_simulators: weakref.WeakValueDictionary[int, Simulator] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,7 @@ def make(
 ) -> Env:
     own = "cfg, presets, play, clip_actions, launch, sim_device, render_device, log_keys, main_thread"
     _check_options(options, own)
+    lifetime.free_abandoned()
     check_edits(cfg)
     if play not in (True, False):
         raise TypeError(f"play is {play!r}, but must be True or False.")
@@ -73,7 +75,9 @@ def from_isaaclab(source: Any, log_keys: Sequence[str], main_thread: bool, **opt
         raise ValueError("This Isaac Lab env is bridged already. Use the env that fenv returned for it.")
 
     def factory(_num_envs: int) -> Simulator:
-        return _as_simulator(env, _TaskOptions(as_names(log_keys), main_thread), contextlib.ExitStack())
+        simulator = _as_simulator(env, _TaskOptions(as_names(log_keys), main_thread), contextlib.ExitStack())
+        simulator._is_borrowed = True
+        return simulator
 
     return from_simulator(factory, **{"num_envs": env.num_envs, **options})
 

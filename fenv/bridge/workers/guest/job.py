@@ -101,6 +101,8 @@ class Job:
         if request[0] == "describe":
             return Json.dumps([simulator.describe() if hasattr(simulator, "describe") else {}])
         copies = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
+        if request[0] == "identify":
+            return Json.dumps([getattr(simulator, "_identify", lambda: {"layers": [type(copies[0]).__name__]})()])
         return Json.dumps(tasks.reach(copies, *request))
 
     def close(self) -> None:

@@ -1,0 +1,148 @@
+"""A simulator that nobody closes, a second one from the same factory, and telling tasks apart."""
+
+import copy
+import gc
+import types
+
+import gymnasium
+import jax
+import numpy as np
+import psutil
+import pytest
+from gym_toys import GymCounter
+from gymnasium.vector import SyncVectorEnv
+from toys import IDLE, KEY, CounterSimulator, keys, rollout
+
+import fenv
+from fenv.bridge import from_simulator
+from fenv.bridge.callback import transports
+
+
+def counter(kind=CounterSimulator):
+    simulator = kind(2, ends_at=2)
+    return from_simulator(lambda _: simulator, 2), simulator
+
+
+def collect():
+    jax.effects_barrier()
+    gc.collect()
+
+
+def play(env):
+    return fenv.rollout(env, IDLE, KEY, num_steps=2).reward.sum()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda env: rollout(env, IDLE, KEY, num_steps=2),
+        lambda env: jax.jit(lambda: play(env))(),
+        lambda env: jax.jit(jax.vmap(env.reset))(keys(2)),
+        lambda env: fenv.evaluate(env, IDLE, KEY, 2, interruptible=True),
+        play,
+    ],
+    ids=["an argument", "a closure", "a method", "a compiled evaluation", "outside jit"],
+)
+def test_jaxs_caches_do_not_keep_a_dropped_simulator(use):
+    env, simulator = counter()
+    use(env)
+    collect()
+    assert not simulator.closed
+    del env
+    collect()
+    assert simulator.closed
+
+
+@pytest.mark.parametrize("copy_of", [jax.device_put, jax.jit(lambda env: env), copy.deepcopy, fenv.wrappers.Wrapper])
+def test_any_copy_keeps_it_open(copy_of):
+    env, simulator = counter()
+    env = copy_of(env)
+    collect()
+    assert not simulator.closed
+    del env
+    collect()
+    assert simulator.closed
+
+
+def test_a_compiled_program_keeps_the_env_that_it_has_built_in():
+    def compiled():
+        env, simulator = counter()
+        return jax.jit(lambda: play(env)).lower().compile(), simulator
+
+    program, simulator = compiled()
+    collect()
+    assert program() == 4
+    del program
+    collect()
+    assert simulator.closed
+
+
+def test_a_running_program_keeps_it_open(monkeypatch):
+    """On the CPU, JAX decides whether a launch returns early. So here a token stands for one that did."""
+    env, simulator = counter()
+    running = types.SimpleNamespace(_buf=types.SimpleNamespace(is_ready=lambda: False))
+    with monkeypatch.context() as patch:
+        patch.setitem(transports._tokens_by_thread, 0, {transports.EFFECT: running})
+        del env
+        collect()
+    assert not simulator.closed
+    counter()[0].close()  # the next occasion
+    assert simulator.closed
+
+
+def test_what_the_user_or_another_env_still_uses_is_not_closed():
+    env, simulator = counter()
+    env = from_simulator(lambda _: simulator, 2)
+    collect()
+    assert not simulator.closed
+    env.close()
+    fenv.from_gymnasium(vector := SyncVectorEnv([GymCounter]))
+    collect()
+    assert not vector.closed
+
+
+@pytest.mark.slow
+def test_rerunning_a_cell_leaves_no_worker_behind():
+    before = psutil.Process().children()
+    for _ in range(2):
+        env = from_simulator(CounterSimulator, 2, 1)
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=2))
+    assert len(psutil.Process().children()) == len(before) + 1
+    env.close()
+
+
+def test_a_twin_runs_apart_and_follows_every_change_of_the_task():
+    with from_simulator(CounterSimulator, 2) as env:
+        env.set_attr("ends_at", 3)
+        state, _ = jax.vmap(env.reset)(keys(2))
+        with env.twin() as twin:
+            assert twin.get_attr("ends_at") == (3,)
+            env.set_attr("ends_at", 2)
+            assert rollout(twin, IDLE, KEY, num_steps=2).done[:, 0].tolist() == [False, True]
+        env.set_attr("ends_at", 1)
+        assert jax.vmap(env.step)(state, np.zeros(2, int))[1].done.all()
+
+
+def test_a_twin_is_refused_where_it_would_be_the_same_simulator():
+    env, simulator = counter()
+    with env, pytest.raises(ValueError, match="same object again"):
+        env.twin()
+    with fenv.from_gymnasium(SyncVectorEnv([GymCounter])) as env, pytest.raises(ValueError, match="outside fenv"):
+        env.twin()
+    assert simulator.calls == []
+
+
+def test_a_task_is_identified_however_it_is_hosted():
+    def identity(source, **options):
+        with fenv.from_gymnasium(source, **options) as env:
+            return env.identify()
+
+    def make(**keywords):
+        return gymnasium.make("Pendulum-v1", g=3.7, **keywords)
+
+    layers = ["TimeLimit", "PendulumEnv"]
+    expected = {"id": "Pendulum-v1", "layers": layers, "time_limits": [200], "kwargs": {"g": 3.7}, "frame_skip": 1}
+    assert identity(lambda: make(render_mode="rgb_array"), num_envs=2) == identity(SyncVectorEnv([make])) == expected
+    assert identity(lambda: make(max_episode_steps=9), frame_skip=2) == expected | {"time_limits": [9], "frame_skip": 2}
+    with from_simulator(CounterSimulator) as env:
+        assert env.identify() == {"layers": ["CounterSimulator"], "frame_skip": 1}
