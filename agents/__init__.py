@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .networks.distributions import Normal
     from .registry import preset
     from .settings import setting
+    from .storage.envs import load_env
     from .storage.export import export_onnx
     from .storage.policies import load_policy
     from .sweeps import Range, SweepResult, load_sweep, sweep
@@ -25,6 +26,7 @@ __all__ += [
     "check_agent",
     "export_onnx",
     "fit",
+    "load_env",
     "load_policy",
     "load_sweep",
     "preset",
@@ -43,6 +45,7 @@ _MODULES = {
     "networks.distributions": ("Normal",),
     "registry": ("preset",),
     "settings": ("setting",),
+    "storage.envs": ("load_env",),
     "storage.export": ("export_onnx",),
     "storage.policies": ("load_policy",),
     "sweeps": ("Range", "SweepResult", "load_sweep", "sweep"),

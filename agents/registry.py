@@ -32,11 +32,6 @@ def preset_of(agent_class: type[Agent], env_id: str, device: str | None, env_opt
     return found._replace(settings={k: v for k, v in found.settings.items() if own[k].default == base[k].default})
 
 
-def default_env_options(env_id: str) -> dict[str, Any]:
-    """A Python env's action mask is used if it has one."""
-    return {"action_mask": "auto"} if env_id.startswith(("gymnasium/", "gym/")) else {}
-
-
 def preset(
     env_id: str, device: str | None = None, *, agent: str | type[Agent] = "ppo", **env_options: Any
 ) -> tuple[Any, dict[str, Any]]:
@@ -51,4 +46,4 @@ def preset(
     agent_class = built_in(agent) if isinstance(agent, str) else agent
     found = preset_of(agent_class, env_id, device, env_options)
     sized = {"num_envs": env_options.pop("num_envs")} if "num_envs" in env_options else {}
-    return agent_class(**found.settings | sized), default_env_options(env_id) | found.env_options | env_options
+    return agent_class(**found.settings | sized), found.env_options | env_options

@@ -77,7 +77,7 @@ def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool
 
 
 def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
-    """A module is named by its class, and built with no arguments."""
+    """A module is named by its class, and built with no arguments. A policy stays the name of its run folder."""
     given = {
         name: value for name, value in vars(group).items() if value is not None and name in settings_of(agent_class)
     }
@@ -86,12 +86,6 @@ def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
             found = import_object(given[name], f"--{name.replace('_', '-')}")
             given[name] = found() if isinstance(found, type) and isinstance(one.kind, type) else found
     return given
-
-
-def given_policies(group: Any, agent_class: type[Agent]) -> dict[str, str]:
-    """A setting that is a policy is named by its run folder."""
-    names = [name for name, one in settings_of(agent_class).items() if one.kind is fenv.Policy and getattr(group, name)]
-    return {name: os.path.abspath(os.path.expanduser(getattr(group, name))) for name in names}
 
 
 def peek(arguments: Sequence[str], flag: str) -> str | None:

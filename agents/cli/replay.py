@@ -12,12 +12,11 @@ import tyro
 import fenv
 
 from ..checks import check_count
-from ..storage import runs
+from ..storage import envs, runs
 from ..storage.export import export_onnx
-from ..storage.files import without_nan
+from ..storage.files import read_json, without_nan
 from ..storage.policies import load_policy
 from ..training.scoring import MAX_EPISODES, MAX_SEED, check_spaces, evaluation_key, score
-from . import stored
 from .flags import Imports, Name, OptionalPath, Pairs, agent_named, given_settings, import_module, parse_env_options
 
 
@@ -40,7 +39,7 @@ class Loading:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Replaying(Loading):
     seed: int | None = None
-    """Decides the episodes. By default, the run's own."""
+    """Decides the episodes. By default, that of the run's own evaluation."""
     stochastic: bool = False
     """Sample actions, as in training."""
     env: Name = None
@@ -56,22 +55,29 @@ class Replaying(Loading):
     def opened(self, episodes: int, is_drawn: bool) -> Iterator[tuple[fenv.Env, fenv.Policy, int, dict[str, Any]]]:
         """The env, the policy, the seed, and which env it is."""
         run = runs.read(self.folder.expanduser())
-        seed = check_count("--seed", run.seed if self.seed is None else self.seed, least=0, most=MAX_SEED)
-        run = run._replace(
-            env_id=run.reporting.get("eval_env") or run.env_id, env_options=run.evaluation_options(run.env_options)
-        )
-        env_id = stored.env_id_of(run, self.env, "with --env")
-        options = stored.env_options_of(run, env_id, parse_env_options(self.env_option))
+        summary = self.folder.expanduser() / runs.SUMMARY
+        own = read_json(summary, lambda one: one.get("eval_seed", run.seed)) if summary.is_file() else run.seed
+        seed = check_count("--seed", own if self.seed is None else self.seed, least=0, most=MAX_SEED)
         for name in self.modules:
             import_module(name)
         size = episodes if is_drawn else min(episodes, run.settings.get("num_envs") or episodes)
-        drawing = {"render_mode": "rgb_array"} if is_drawn and env_id.startswith("gymnasium/") else {}
-        with stored.hinting_imports(run, self.modules):
-            env = fenv.make(env_id, num_envs=size, **drawing | options | {"num_workers": self.num_workers})
-        with env:
+        is_gymnasium = (self.env or envs.scored_in(run).env_id).startswith("gymnasium/")
+        options = ({"render_mode": "rgb_array"} if is_drawn and is_gymnasium else {}) | parse_env_options(
+            self.env_option
+        )
+        options |= {"num_workers": self.num_workers} if self.num_workers else {}
+        with envs.hinting_imports(envs.scored_in(run), self.modules):
+            made = envs.opened(self.folder.expanduser(), self.env, size, options)
+        with made.env as env:
             check_spaces(env, run)
+            where = {"eval_env_id": made.env_id, "eval_env_options": made.options}
             # The policy loads after the simulator has had the GPU.
-            yield env, self.policy(not self.stochastic), seed, {"eval_env_id": env_id, "eval_env_options": options}
+            yield (
+                env,
+                self.policy(not self.stochastic),
+                seed,
+                where | ({"changed": made.changed} if made.changed else {}),
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,14 @@ import fenv
 from fenv.spaces import Space
 
 from ..agent import Agent, without_envs
+from ..checks import suggest
 from ..networks.actor import Actor
 from ..registry import BUILT_IN, built_in
 from ..settings import from_json
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
+from .config import RunConfig
+from .identity import Blank
 
 
 def load_policy(
@@ -35,7 +38,8 @@ def load_policy(
         **code: The settings that were your own code, such as `actor_encoder`. A run folder holds only their names.
     """
     run = runs.read(folder := Path(run_dir).expanduser())
-    checkpoint = runs.newest_checkpoint(folder / (runs.BEST if best else runs.CHECKPOINTS), run.observation_space)
+    path = folder / (runs.BEST if best else runs.CHECKPOINTS)
+    checkpoint = runs.newest_checkpoint(path, run.observation_space, with_buffer=False)
     if checkpoint is None and best:
         raise FileNotFoundError(f"{folder} has no best policy: that is kept only by training with --eval-every.")
     if checkpoint is None:
@@ -43,37 +47,64 @@ def load_policy(
     return policy_in(run, checkpoint, deterministic, agent, code)
 
 
-def policy_in(run: runs.Run, checkpoint: Checkpoint, deterministic: bool, agent: Any, code: dict) -> fenv.Policy:
+def policy_in(run: RunConfig, checkpoint: Checkpoint, deterministic: bool, agent: Any, code: dict) -> fenv.Policy:
+    check_keywords(run, code)
     spaces, key = (run.observation_space, run.action_space), jax.random.key(0)
-    shape = dict(run.policy or {})
-    if (shape.pop("explores", True) or deterministic) and shape and agent is None:
-        shape = from_json(shape, {name: value for name, value in code.items() if name in shape})
-        actor = jax.eval_shape(lambda: Actor.create(key, *spaces, **shape))
+    if run.policy and (run.policy.get("explores", True) or deterministic) and agent is None:
+        actor = _actor_shapes(run.policy, *spaces, code)
         return checkpoints.from_arrays(checkpoint, {"policy": actor})["policy"].replace(deterministic=deterministic)
     learner = (agent or stored_agent(run))(**from_json(run.settings, code))
-    state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(_Blank(*spaces)), key)))
+    state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(Blank(*spaces)), key)))
     return learner.policy(checkpoints.from_arrays(checkpoint, {"state": state})["state"], deterministic)
 
 
-def stored_agent(run: runs.Run) -> type[Agent]:
+def check_keywords(run: RunConfig, code: dict[str, Any]) -> None:
+    """Beyond its own, a function that loads a policy takes only the settings that were code."""
+    allowed = [name for name, value in ((run.policy or {}) | run.settings).items() if isinstance(value, dict)]
+    for name in (name for name, value in code.items() if name not in allowed):
+        if code[name] is not None or name not in run.settings:
+            known = (
+                f"This run's own code is {allowed}." if allowed else "This run had no code of its own to give again."
+            )
+            raise TypeError(f"Unexpected keyword {name!r}.{suggest(name, [*allowed, 'best', 'deterministic'])} {known}")
+
+
+def _actor_shapes(shape: dict[str, Any], observations: Space, actions: Space, code: dict[str, Any]) -> Actor:
+    shape = {name: value for name, value in shape.items() if name != "explores"}
+    shape = from_json(shape, {name: value for name, value in code.items() if name in shape})
+    return jax.eval_shape(lambda: Actor.create(jax.random.key(0), observations, actions, **shape))
+
+
+def teacher_at(folder: Path) -> tuple[fenv.Policy, dict[str, Any]]:
+    """A run's policy, and what another run must record to read its own copy of it."""
+    config = runs.read(folder).config()
+    record = {name: config[name] for name in ("policy", "observation_space", "action_space")}
+    return load_policy(folder), {"run": os.path.normpath(folder)} | record
+
+
+def teacher_of(run: RunConfig, name: str, held_in: Path | Checkpoint | None) -> tuple[fenv.Policy, dict[str, Any]]:
+    """The teacher that `run` learnt from: its checkpoint's copy, or before the first, that of the teacher's folder."""
+    record = run.teachers[name]
+    checkpoint: Any = (
+        runs.newest_checkpoint(Path(held_in, runs.CHECKPOINTS), run.observation_space, with_buffer=False)
+        if isinstance(held_in, Path)
+        else held_in
+    )
+    if checkpoint and record.get("policy"):
+        spaces = (fenv.spaces.from_json(record[key]) for key in ("observation_space", "action_space"))
+        teacher: Any = _actor_shapes(record["policy"], next(spaces), next(spaces), {})
+    elif runs.exists(Path(record["run"])):
+        teacher, record = teacher_at(Path(record["run"]))
+    else:
+        raise FileNotFoundError(f"This run's {name} was in {record['run']}, which has moved. Give its folder again.")
+    item = f"state.{name}"
+    return checkpoints.from_arrays(checkpoint, {item: teacher})[item] if checkpoint else teacher, record
+
+
+def stored_agent(run: RunConfig) -> type[Agent]:
     if run.agent not in BUILT_IN:
         raise ValueError(
             f"This run's agent is {run.agent!r}, and a run folder may not choose what is imported. "
             "If you trust it, name it again: agent=... in Python, or --agent MODULE:CLASS."
         )
     return built_in(run.agent)
-
-
-class _Blank(fenv.Env):
-    """An env that has a run's spaces and does nothing, from which an agent can work out its shapes."""
-
-    observed: Space = fenv.static()
-    acted: Space = fenv.static()
-    observation_space = property(lambda self: self.observed)
-    action_space = property(lambda self: self.acted)
-
-    def reset(self, key: jax.Array) -> tuple[Any, fenv.TimeStep]:
-        return key, fenv.TimeStep.of(self.observed.sample(key))
-
-    def step(self, state: Any, action: Any) -> tuple[Any, fenv.TimeStep]:
-        return self.reset(state)

@@ -10,7 +10,7 @@ import fenv
 from ..agent import Agent
 from ..networks.actor import actor_in
 from ..networks.observations import parts_of
-from ..storage.runs import Run
+from ..storage.config import RunConfig
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -45,13 +45,13 @@ def check_seconds(value: Any) -> float:
     return value
 
 
-def announce(first_line: str, run: Run, env: fenv.Env, policy: Any, is_shown: bool) -> None:
+def announce(first_line: str, run: RunConfig, env: fenv.Env, policy: Any, is_shown: bool) -> None:
     """Say what a user should know before training starts. An unused GPU gets a warning in any case."""
     lines, actor = [first_line, fenv.describe_devices(env)], actor_in(policy)
-    if source := run.metadata.get("preset"):
-        lines.append(f"Settings: {source}")
-    if missing := run.metadata.get("not_carried_over"):
-        lines.append(f"Not carried over: {'; '.join(missing)}")
+    if run.preset:
+        lines.append(f"Settings: {run.preset}")
+    if run.not_carried_over:
+        lines.append(f"Not carried over: {'; '.join(run.not_carried_over)}")
     if actor and (unread := {part.name for part in parts_of(env.observation_space)} - set(actor.normalizers)):
         lines.append(f"No network reads {sorted(unread)}. See actor_keys and critic_keys.")
     if is_shown:

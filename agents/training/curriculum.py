@@ -5,7 +5,7 @@ import math
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +13,34 @@ import numpy as np
 
 import fenv
 
-from ..storage import checkpoints
+from ..agent import Agent
+from ..checks import check_count
+from ..storage import checkpoints, identity
+from ..storage.config import RunConfig
+from ..storage.envs import LEVEL, at_level
 from ..storage.metrics import Row
 
 CALLS = "curriculum_calls"  # a column of metrics.csv, filled in the rows that the curriculum was called on
-_ITEM = "curriculum"
 _OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
 # The run that last changed each open simulator, and the leaves of its env then.
 _LEVELS: weakref.WeakKeyDictionary[fenv.Env, tuple[Path, list[Any]]] = weakref.WeakKeyDictionary()
+
+
+def describe_curriculum(function: Any, every: int | None, stored: RunConfig | None) -> dict[str, Any] | None:
+    """What `RunConfig` holds of it."""
+    if not (function is None or callable(function)):
+        raise TypeError(f"curriculum is {function!r}, but must be a function of the env and a row of metrics.")
+    every = every if every is not None or not (stored and stored.curriculum) else stored.curriculum.get("every")
+    every = None if every is None else check_count("curriculum_every", every, most=2**53)
+    if function is None:
+        return None
+    source = "".join(identity.source_of([function]).values())
+    return {"name": getattr(function, "__name__", type(function).__name__), "source": source, "every": every}
+
+
+def has_changed(env: fenv.Env) -> bool:
+    """Whether it is a simulator that a curriculum has changed since it was made."""
+    return env.unwrapped in _LEVELS
 
 
 @dataclasses.dataclass
@@ -34,6 +54,11 @@ class Curriculum:
     _recent: list[Row] = dataclasses.field(default_factory=list)
     _calls: int = 0
 
+    @classmethod
+    def of(cls, function: Callable, run: RunConfig, agent: Agent, env: fenv.Env, folder: Path) -> Self:
+        steps = (run.curriculum or {}).get("every") or agent.total_steps / 100
+        return cls(function, max(1, round(steps / math.prod(agent.batch_shape(env)))), env, folder.resolve())
+
     def next_call(self, done: int) -> int:
         return (done // self.every + 1) * self.every
 
@@ -43,16 +68,16 @@ class Curriculum:
         if not is_due:
             return env
         row, self._recent, self._calls = _summary(self._recent), [], self._calls + 1
-        env = _with_same_types(env, self.function(env, row))
+        before, env = env, _with_same_types(env, self.function(env, row))
         if env.device is not None:
             _LEVELS[self.original.unwrapped] = self.folder, jax.tree.leaves(env)
         level = {name.rpartition(".")[2]: x.item() + 0 for name, x in self.arrays(env).items() if not x.ndim}
-        rows[-1] |= {CALLS: self._calls} | {f"{_ITEM}/{name}": value for name, value in level.items()}
-        return env
+        rows[-1] |= {CALLS: self._calls} | {f"{LEVEL}/{name}": value for name, value in level.items()}
+        return before if _is_equal(before, env) else env
 
     def arrays(self, env: fenv.Env) -> checkpoints.Arrays:
         """Only what the curriculum has changed, so that other env options can still change on resume."""
-        now, before = (checkpoints.to_arrays({_ITEM: _as_arrays(one)}) for one in (env, self.original))
+        now, before = (checkpoints.to_arrays({LEVEL: _as_arrays(one)}) for one in (env, self.original))
         return {name: x for name, x in now.items() if not np.array_equal(x, before[name], equal_nan=True)}
 
     def resume(self, checkpoint: checkpoints.Checkpoint, rows: list[Row]) -> fenv.Env:
@@ -66,11 +91,12 @@ class Curriculum:
                 self._recent, self._calls = [], self._calls + 1
         if env.device is not None:
             return env if replays else jax.tree.unflatten(jax.tree.structure(env), leaves)
+        return _with_same_types(env, at_level(env, checkpoint))
 
-        def stored(path: Any, leaf: Any) -> Any:
-            return checkpoint.arrays.get(f"{_ITEM}.{jax.tree_util.keystr(path, simple=True, separator='.')}", leaf)
 
-        return _with_same_types(env, jax.tree.map_with_path(stored, env))
+def _is_equal(one: fenv.Env, other: fenv.Env) -> bool:
+    pairs = zip(jax.tree.leaves(one), jax.tree.leaves(other), strict=True)
+    return all(x is y or np.array_equal(x, y) for x, y in pairs)
 
 
 def _as_arrays(env: fenv.Env) -> fenv.Env:
@@ -81,7 +107,7 @@ def _as_arrays(env: fenv.Env) -> fenv.Env:
 def _summary(rows: list[Row]) -> Row:
     """The last row, with the episode metrics of all, and without missing values, as `callback` gets its rows."""
     counts = [row["episodes"] for row in rows]
-    row = {name: value for name, value in rows[-1].items() if not name.startswith(_ITEM)} | {"episodes": sum(counts)}
+    row = {name: value for name, value in rows[-1].items() if not name.startswith(LEVEL)} | {"episodes": sum(counts)}
     for name in (name for name in _OF_EPISODES if name in row):
         total = sum(one[name] * count for one, count in zip(rows, counts, strict=True) if count)
         row[name] = total / sum(counts) if sum(counts) else math.nan

@@ -15,8 +15,10 @@ import fenv
 
 from ..agent import Metrics, without_envs
 from ..storage import checkpoints, resuming, runs
+from ..storage.config import RunConfig, description_of
 from ..storage.metrics import MetricsLogger, Row, rows_of
 from .curriculum import Curriculum
+from .evaluating import Evaluator
 from .loop import MAX_STALLED_UPDATES, Log, Loop, is_stalled, progress_bar
 from .scoring import score
 from .trainer import Trainer
@@ -24,7 +26,7 @@ from .trainer import Trainer
 _WARNINGS = {
     "nonfinite_steps": "NaN or infinite values are being left out",
     "nonfinite_gradients": "Gradient steps with NaN or infinite values are being left out",
-    "outliers": "Some rewards or observations are over 1,000 times the usual size, and count less in the normalisers",
+    "outliers": "Some rewards or observations are over 1,000 times the usual size",
 }
 
 
@@ -36,18 +38,19 @@ class RunLoop(Loop):
     def __init__(
         self,
         trainer: Trainer,
-        run: runs.Run,
+        run: RunConfig,
         folder: Path,
         state: Any,
-        eval_env: fenv.Env | None,
+        evaluator: Evaluator,
         curriculum: Curriculum | None,
     ):
         super().__init__(trainer.agent, trainer.env, run.reporting["checkpoint_seconds"])
-        self.trainer, self.run, self.folder, self.state, self._eval_env = trainer, run, folder, state, eval_env
+        self.trainer, self.run, self.folder, self.state, self._evaluator = trainer, run, folder, state, evaluator
         self._every, self._stalled, self._warned = run.reporting["eval_every"], 0, set[str]()
         self._curriculum = curriculum
         self._best: float | None = None
-        self._scores: dict[int, Row] = {}
+        self._scores: dict[int, Row] = {}  # of the policy after so many updates, at the current level
+        self.start_at(int(state.update_count), 0)
 
     @property
     def policy(self) -> fenv.Policy:
@@ -55,18 +58,24 @@ class RunLoop(Loop):
 
     def finish(self, callback: Callable[[Row], object] | None, progress: bool) -> Row:
         """Train to the end, and return the final evaluation."""
-        env_steps, self._logger = int(self.state.update_count) * self.batch, None
+        env_steps, self._logger = self.done * self.batch, None
         with contextlib.ExitStack() as stack:
             if self.trainer.is_primary:
                 self._logger = MetricsLogger(self.folder, env_steps, self.run.reporting["tensorboard"], callback)
                 stack.callback(self._logger.close, self.run.env_id or self.folder.name)
             rows = self._logger.rows if self._logger else []
-            self.start_at(env_steps // self.batch, rows[-1]["seconds"] if rows else 0)
+            self.start_at(self.done, rows[-1]["seconds"] if rows else 0)
             if not self.done:  # so that a folder with results and no checkpoint can only be one that lost it
                 self.saved_at = -math.inf
             self._bar = stack.enter_context(progress_bar(self.total * self.batch, env_steps, progress))
             self.train()
-        return self._scores.get(self.done) or self._evaluate()
+        return self._evaluate()
+
+    def score_before_training(self) -> Row:
+        self._scores = {self.done: self._score(self.policy)}
+        if not self.trainer.env.is_pure:  # it may have been played in
+            self.state = self.trainer.restart(self.state)
+        return self._scores[self.done]
 
     def next_pause(self) -> int:
         return min(self._next_evaluation(), self._curriculum.next_call(self.done) if self._curriculum else self.total)
@@ -92,7 +101,7 @@ class RunLoop(Loop):
                 )
                 steps = (self.done + (count if has_nan else index + 1)) * self.batch
                 if self.trainer.is_primary:  # so that a comparison counts it
-                    runs.write_config(self.folder, self.run._replace(metadata=self.run.metadata | {"diverged": True}))
+                    runs.write_config(self.folder, self.run._replace(diverged=True))
                 raise FloatingPointError(f"By step {steps:,}, training met only NaN or infinite {cause}.")
         self.state, self._is_evaluation_due = state, self._every and self.done + count == self._next_evaluation()
         return metrics
@@ -106,12 +115,13 @@ class RunLoop(Loop):
                     rows[-1] |= {
                         f"eval_{name.removeprefix('eval_')}": value for name, value in self._evaluate().items()
                     }
-                if self._eval_env is None and not env.is_pure and self.done < self.total:
-                    self.state = self.trainer.restart(self.state)  # the evaluation has used the simulator
             if self._curriculum:
                 is_due = self.done % self._curriculum.every == 0 and self.done < self.total
+                if is_due and env.device is not None:  # it may change a simulator in place, and then stop the run
+                    self._forget_scores()
                 if (changed := self._curriculum.follow(env, rows, is_due)) is not env:
                     self.trainer = dataclasses.replace(self.trainer, env=changed)
+                    self._forget_scores()
         except StopTraining:
             self.is_stopped = True
         finally:
@@ -121,30 +131,41 @@ class RunLoop(Loop):
             except StopTraining:
                 self.is_stopped = True
 
+    def _forget_scores(self) -> None:
+        """They are of the level before, so the next evaluation scores the best policy again."""
+        if self._evaluator.env is None or self._evaluator.env.unwrapped is self.trainer.env.unwrapped:
+            self._best, self._scores = None, {}
+
     def save(self) -> None:
-        state = self.trainer.gathered(resuming.storable(self.state, self.trainer.env.is_pure))
+        state = resuming.storable(self.state, self.trainer.env.is_pure)
+        # A buffer that is all in this process is saved from its devices, a slice at a time.
+        buffer = self.trainer.gathered(state.buffer) if self.trainer.is_distributed else state.buffer
+        state = self.trainer.gathered(state.replace(buffer=None)).replace(buffer=buffer)
         if self.trainer.is_primary:
             arrays = runs.checkpoint_arrays(self.trainer.agent, state)
             if self._curriculum:
                 arrays |= self._curriculum.arrays(self.trainer.env)
-                metadata = self.run.metadata | {"description": runs.description_of(self.trainer.env)}
-                runs.write_config(self.folder, self.run._replace(metadata=metadata))
+                self.run = self.run._replace(env_description=description_of(self.trainer.env))
+                runs.write_config(self.folder, self.run)
             checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
 
     def rescue(self) -> None:
         # Saving takes every process, and after an error in one the others cannot be counted on.
         if not self.trainer.is_distributed:
             super().rescue()
-        if self.saved and self.trainer.is_primary:
+        if self.saved and self.trainer.is_primary and not isinstance(sys.exception(), OSError):
             kept = f"{self.folder} holds {self.saved * self.batch:,} steps"
             print(f"Stopped. {kept}; go on with --resume, or resume=True.", file=sys.stderr)
 
     def _score(self, policy: fenv.Policy) -> Row:
-        return score(self._eval_env or self.trainer.env, policy, self.run.seed, self.run.reporting["eval_episodes"])
+        return score(
+            self._evaluator.env_for(self.trainer.env), policy, self.run.seed, self.run.reporting["eval_episodes"]
+        )
 
     def _evaluate(self) -> Row:
         state = self.trainer.gathered(without_envs(self.state))
-        self._scores = {self.done: (scores := self._score(policy := self.trainer.agent.policy(state)))}
+        policy = self.trainer.agent.policy(state)
+        self._scores = {self.done: (scores := self._scores.get(self.done) or self._score(policy))}
         if self.trainer.is_primary and self._best is None:
             self._best = self._rescored_best(policy)
         if self._every and self._best is not None and scores["eval_return_mean"] > self._best:
@@ -155,7 +176,7 @@ class RunLoop(Loop):
     def _rescored_best(self, template: fenv.Policy) -> float:
         """The task or its evaluation may have changed since a stored best was scored."""
         try:
-            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run.observation_space)
+            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run.observation_space, with_buffer=False)
         except ValueError as error:
             warnings.warn(f"{error} The next evaluation becomes the best.", stacklevel=1)
             best = None
@@ -183,6 +204,4 @@ class RunLoop(Loop):
         for name in (_WARNINGS.keys() & log.keys()) - self._warned:
             if log[name].any() and self.trainer.is_primary:
                 self._warned.add(name)
-                is_stuck = name == "nonfinite_steps" and not self.trainer.env.is_pure
-                cure = " To restart such envs at once, make the env with reset_nonfinite=True." * is_stuck
-                warnings.warn(f"{_WARNINGS[name]}. See {name} in metrics.csv.{cure}", stacklevel=1)
+                warnings.warn(f"{_WARNINGS[name]}. See {name} in metrics.csv.", stacklevel=1)

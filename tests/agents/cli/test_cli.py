@@ -290,7 +290,7 @@ def test_a_bug_in_the_users_env_or_in_fenv_shows_where_it_arose(tmp_path, monkey
     with pytest.raises(ValueError) as caught:
         main(["train", "Buggy-v0", "--import", "buggy"])
     assert "buggy.py" in [entry.path.name for entry in caught.traceback]
-    monkeypatch.setattr(runs, "REPORTING", None)
+    monkeypatch.setattr(runs, "write_config", None)
     with pytest.raises(TypeError, match="NoneType"):
         main(["train", "CartPole-v1"])
 

@@ -15,6 +15,7 @@ from toys import KEY, Everything, looping
 import fenv
 from fenv_agents import PPO, load_policy
 from fenv_agents.storage import checkpoints, runs
+from fenv_agents.storage.config import RunConfig
 
 
 @pytest.mark.slow
@@ -27,7 +28,7 @@ def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
     fenv.evaluate(env, policy, KEY, 8)
     np.testing.assert_array_equal(policy.normalizers["sign"].count, before.count)
 
-    runs.write_config(tmp_path, runs.Run.of(ppo, env, state, "Matching", {}, 0, {}))
+    runs.write_config(tmp_path, RunConfig.of(ppo, env, state, "Matching"))
     checkpoints.save(tmp_path / "checkpoints", 5000, runs.checkpoint_arrays(ppo, state))
     program = """
 import sys, jax, fenv_agents

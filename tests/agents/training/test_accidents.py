@@ -147,7 +147,7 @@ def test_a_signal_ends_an_endless_periodic_evaluation_and_the_run_is_saved(tmp_p
 @pytest.mark.slow
 def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
     def search():
-        return sweep(TINY, "Paying-v0", {"gamma": [0.5, 0.9]}, out=tmp_path, resume=True, **QUIET)
+        return sweep(TINY, "Paying-v0", {"gamma": [0.5, 0.9]}, 1, out=tmp_path, resume=True, **QUIET)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(programs, "play", lambda *_: 1 / 0)

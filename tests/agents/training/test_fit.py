@@ -58,8 +58,7 @@ def test_half_a_run_and_a_new_process_equal_the_whole_bit_for_bit(unbroken, half
 
 def test_resuming_a_finished_run_says_that_nothing_is_trained(unbroken, tmp_path, capsys):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
-    with pytest.warns(UserWarning, match="nothing is trained with the new learning_rate"):
-        again = resume(folder, PENDULUM.replace(learning_rate=0.1), progress=True)
+    again = resume(folder, progress=True)
     assert "no steps left" in capsys.readouterr().err
     assert again.summary["eval_return_mean"] == unbroken.summary["eval_return_mean"]
 
@@ -157,13 +156,13 @@ def test_a_run_can_be_extended_and_records_what_changed(unbroken, tmp_path):
         ("--seed 1", "seed was 0"),
         ("CartPole-v1", "env was 'Pendulum-v1'"),
         ("--env-option max_torque=1", "action_space was Box(-2.0"),
-        ("newer", "format_version is 4"),
+        ("newer", "format_version is 5"),
     ],
 )
 def test_a_change_that_cannot_be_resumed_is_refused_by_name(unbroken, tmp_path, capsys, flags, message):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
     if flags == "newer":
-        flags = edit_config(folder, format_version=4) or ""
+        flags = edit_config(folder, format_version=5) or ""
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     assert main(["train", "--out", str(folder), "--resume", *flags.split()]) == 1
     assert message in capsys.readouterr().err

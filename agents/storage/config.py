@@ -1,0 +1,230 @@
+"""`RunConfig`: all that is known of a run, as config.json holds it."""
+
+import json
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self, TypedDict
+
+import jax
+import numpy as np
+
+import fenv
+from fenv.spaces import Space
+
+from ..agent import Agent
+from ..networks.actor import Actor
+from ..registry import name_of
+from ..settings import settings_of, to_json
+from . import identity, migrations
+from .identity import UNKNOWN, Differences, Identity
+
+FORMAT_VERSION = 4
+_SPACES = ("observation_space", "action_space")
+_IDENTITIES = ("env_identity", "agent_identity", "eval_identity")
+_TAKE_MASKS = ("gymnasium/", "gym/", "envpool/")
+
+
+class Reporting(TypedDict, total=False):
+    """The keywords of `fit` that do not change what is learnt. `eval_env` is an id."""
+
+    eval_every: int | None
+    eval_episodes: int
+    eval_env: str | None
+    eval_env_options: dict[str, Any]
+    checkpoint_seconds: float
+    tensorboard: bool
+
+
+class RunConfig(NamedTuple):
+    """Plain data, in which code is only a name.
+
+    Attributes:
+        env_id: Empty if the env was built by hand.
+        policy: The keywords of `Actor.create`, if the policy is one, and whether it `explores`.
+        metadata: The user's own. fenv never reads it.
+        changes: For each resume that changed something, the `env_steps` by then and the `former` values.
+        env_description: The env's `describe()`.
+        eval_identity: Of the env that the run is scored in, if that is another.
+        teachers: For each setting that is a policy, a checksum of its `weights`. If a folder named it, that `run`,
+            and what builds its `Actor`.
+        init_from: The `run` that it started from, at so many `env_steps`, and a checksum of those `weights`.
+        curriculum: Its `name`, a digest of its `source`, and the env steps between calls, as `every`.
+        preset: Where the settings came from.
+        kept_defaults: The `env_options` that only keep what was the default when the run began.
+        may_be_a_subclass: Formats 1 and 2 call every agent "ppo".
+    """
+
+    env_id: str
+    env_options: dict[str, Any]
+    seed: int
+    agent: str
+    settings: dict[str, Any]
+    policy: dict[str, Any] | None
+    observation_space: Space
+    action_space: Space
+    reporting: Reporting
+    metadata: dict[str, Any]
+    changes: list[dict[str, Any]]
+    env_description: dict[str, Any]
+    teachers: dict[str, dict[str, Any]]
+    env_identity: Identity = UNKNOWN
+    agent_identity: Identity = UNKNOWN
+    eval_identity: Identity | None = None
+    init_from: dict[str, Any] | None = None
+    curriculum: dict[str, Any] | None = None
+    preset: str | None = None
+    not_carried_over: tuple[str, ...] = ()
+    imports: tuple[str, ...] = ()
+    diverged: bool = False
+    kept_defaults: tuple[str, ...] = ()
+    may_be_a_subclass: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        agent: Agent,
+        env: fenv.Env,
+        state: Any,
+        env_id: str = "",
+        options: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        metadata: Mapping[str, Any] | None = None,
+        origin: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Only the shapes of `state` matter, and `origin` has more fields. This resets a simulator, and plays in it."""
+        declared, origin = settings_of(type(agent)), dict(origin or {})
+        policy, description = _policy_of(agent, state), description_of(env)
+        folders = origin.pop("teachers", {})
+        teachers = {name: getattr(agent, name) for name, one in declared.items() if one.kind is fenv.Policy}
+        return cls(
+            env_id=env_id,
+            env_options=stored_options(options),
+            seed=seed,
+            agent=name_of(type(agent)),
+            settings={name: to_json(getattr(agent, name)) for name in declared},
+            policy=policy,
+            observation_space=env.observation_space,
+            action_space=env.action_space,
+            reporting={},
+            metadata=as_json(metadata, "metadata"),
+            changes=[],
+            env_description=description,
+            teachers={
+                name: folders.get(name, {}) | {"weights": identity.weights_of(teacher)}
+                for name, teacher in teachers.items()
+                if teacher is not None
+            },
+            env_identity=identity.of_env(env, description, policy),
+            agent_identity=identity.of_agent(agent, env),
+            **origin,
+        )
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        if (version := config["format_version"]) not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"its format_version is {version!r}, and this fenv reads to {FORMAT_VERSION}. Upgrade fenv"
+            )
+        config = cls._field_defaults | migrations.current_config(config)
+        config |= {name: fenv.spaces.from_json(config[name]) for name in _SPACES}
+        config |= {name: Identity(**config[name]) for name in _IDENTITIES if isinstance(config[name], dict)}
+        config["reporting"] = {k: v for k, v in config["reporting"].items() if k in Reporting.__annotations__}
+        kinds = {
+            "env_id": str,
+            "seed": int,
+            "agent": str,
+        }
+        kinds |= dict.fromkeys(("not_carried_over", "imports", "kept_defaults"), tuple)
+        kinds |= dict.fromkeys(("env_options", "settings", "metadata", "env_description", "teachers"), dict)
+        return cls(*(kinds.get(name, lambda value: value)(config[name]) for name in cls._fields))
+
+    def config(self) -> dict[str, Any]:
+        spaces = {name: getattr(self, name).to_json() for name in _SPACES}
+        identities = {name: getattr(self, name) and getattr(self, name)._asdict() for name in _IDENTITIES}
+        fields = self._asdict() | spaces | identities
+        return {"format_version": FORMAT_VERSION, **fields, "versions": identity.versions()}
+
+    def evaluation_options(self, env_options: dict[str, Any]) -> dict[str, Any]:
+        return evaluation_options(self.reporting, self.env_id, env_options)
+
+    def description(self) -> dict[str, Any]:
+        """What an export says about the task."""
+        return ({"env_id": self.env_id, "env_options": self.env_options} if self.env_id else {}) | self.env_description
+
+    def with_values_of(self, env: fenv.Env) -> Self:
+        """For an env that differs from this run's only in its leaves. It traces and plays nothing."""
+        values = identity.values_of(env, self.env_description)
+        outputs = {name: one for name, one in self.env_identity.outputs.items() if isinstance(one, str)}
+        return self._replace(env_identity=self.env_identity._replace(values=values, outputs=outputs))
+
+    def task_differences(self, other: "RunConfig") -> Differences:
+        """Between the envs that the two were scored in, apart from their ids and options."""
+        mine, theirs = (run.eval_identity or run.env_identity for run in (self, other))
+        return _of_env(mine.differences(theirs)) | self._unknown_env(other)
+
+    def training_differences(self, other: "RunConfig") -> Differences:
+        """In what the two were trained on and by, apart from their ids, options and settings."""
+        changed = _of_env(self.env_identity.differences(other.env_identity))
+        changed |= self.agent_identity.differences(other.agent_identity)
+        sources = {name: (self.teachers.get(name), other.teachers.get(name)) for name in self.teachers}
+        sources |= {"init_from": (self.init_from, other.init_from), "curriculum": (self.curriculum, other.curriculum)}
+        return changed | {name: _labels(*pair) for name, pair in sources.items() if not _is_same_source(*pair)}
+
+    def _unknown_env(self, other: "RunConfig") -> Differences:
+        """Older formats do not say what a hand-built env was, so it cannot be taken for one of today's."""
+        is_known = [bool(run.env_identity.setup) for run in (self, other) if not run.env_id]
+        return {"env recorded": (is_known[0], is_known[1])} if len(set(is_known)) > 1 else {}
+
+
+def _of_env(changed: Differences) -> Differences:
+    return {name if pair == identity.EDITED else f"env.{name}": pair for name, pair in changed.items()}
+
+
+def _is_same_source(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+    """A folder may move, so weights decide where both are known."""
+    if one is None or other is None:
+        return one is other
+    known = {name for name in one if one[name] and other.get(name)}
+    return all(one[name] == other[name] for name in known & {"weights"} or known - {"env_steps"})
+
+
+def _labels(*sources: dict[str, Any] | None) -> tuple[Any, Any]:
+    first, second = (source and (source.get("run") or source.get("name") or "a policy") for source in sources)
+    return first, "another" if first == second else second
+
+
+def _policy_of(agent: Agent, state: Any) -> dict[str, Any] | None:
+    greedy, exploring = jax.eval_shape(lambda state: (agent.policy(state), agent.policy(state, False)), state)
+    if type(greedy) is not Actor:
+        return None
+    return {name: to_json(value) for name, value in greedy.config().items()} | {"explores": type(exploring) is Actor}
+
+
+def evaluation_options(reporting: Reporting, env_id: str, env_options: dict[str, Any]) -> dict[str, Any]:
+    """Another id gets none of the training env's options, except that a Python env's mask is part of its space."""
+    if (eval_id := reporting.get("eval_env")) and eval_id != env_id:
+        kept = {"action_mask"} if eval_id.startswith(_TAKE_MASKS) else set()
+        env_options = {name: env_options[name] for name in kept & env_options.keys()}
+    return env_options | reporting.get("eval_env_options", {})
+
+
+def description_of(env: fenv.Env) -> dict[str, Any]:
+    """Training does not depend on it, and an env may have a `describe` that means something else."""
+    try:
+        return json.loads(json.dumps(dict(fenv.run(env.describe)), default=lambda value: np.asarray(value).tolist()))
+    except Exception as error:
+        warnings.warn(f"An export will not describe this env, since describe() raised {error!r}.", stacklevel=1)
+        return {}
+
+
+def stored_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The number of workers belongs to the machine, not to the run."""
+    return as_json({name: value for name, value in (options or {}).items() if name != "num_workers"}, "env_options")
+
+
+def as_json(values: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(dict(values or {})))
+    except TypeError as error:
+        advice = " Build the env, and pass that." * name.endswith("options")
+        raise TypeError(f"{name} must be stored as JSON, but: {error}.{advice}") from None

@@ -1,0 +1,269 @@
+"""What tells one env or agent from another, and from itself after an edit."""
+
+import ast
+import contextlib
+import functools
+import importlib.metadata
+import inspect
+import platform
+import sysconfig
+import textwrap
+import warnings
+import zlib
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import fenv
+from fenv.spaces import Space
+
+from ..agent import Agent, without_envs
+from ..networks.actions import ActionHead
+from ..networks.actor import Actor
+from ..networks.observations import Part, parts_of
+from ..registry import BUILT_IN, name_of
+from ..settings import settings_of
+from . import checkpoints, dataflow
+from .env_values import as_stored, checksum, fields_of, is_close, layers_of, leaves_of
+
+Differences = dict[str, tuple[Any, Any]]
+EDITED = "as it was", "edited"  # the two sides of a difference in code
+_LIBRARIES = (
+    "jax jaxlib flax optax orbax-checkpoint numpy torch gymnasium envpool mani_skill mujoco brax gymnax jumanji"
+)
+_LIBRARIES += " playground"
+_PLAYED_STEPS = 32
+_NOT_TRAINED_ON = ("render", "describe", "close")
+_MODEL_PARTS = ("body_", "jnt_", "dof_", "geom_", "site_", "tendon_", "eq_", "actuator_", "key_", "hfield_", "sensor_")
+_LAST_TRACED: dict[Any, dict[str, str]] = {}
+
+
+class Identity(NamedTuple):
+    """Runs of formats 1 to 3 have an empty one, which differs from none.
+
+    Attributes:
+        values: An env's fields, or those of an agent's networks.
+        outputs: What the code computes: digests of its trace, and checksums of a simulator's first steps.
+        setup: The libraries and the device. Only under the same `setup` can `outputs` be compared.
+        source: A digest of each of the user's own classes and functions, which is compared otherwise.
+    """
+
+    values: dict[str, Any]
+    outputs: dict[str, Any]
+    setup: str
+    source: dict[str, str]
+
+    def differences(self, other: "Identity") -> Differences:
+        return differing(self.values, other.values) | self.edits(other)
+
+    def edits(self, other: "Identity") -> Differences:
+        pair = (self.outputs, other.outputs) if self.setup == other.setup else (self.source, other.source)
+        return {name: EDITED for name, sides in differing(*pair).items() if all(sides)}
+
+
+UNKNOWN = Identity({}, {}, "", {})
+
+
+def differing(one: dict[str, Any], other: dict[str, Any]) -> Differences:
+    return {name: (one[name], other[name]) for name in one if name in other and not is_close(one[name], other[name])}
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    installed = {
+        name: one.version for name in _LIBRARIES.split() for one in importlib.metadata.distributions(name=name)
+    }
+    return {"fenv": fenv.__version__, "python": platform.python_version(), **installed}
+
+
+def of_env(env: fenv.Env, description: dict[str, Any], policy: dict[str, Any] | None) -> Identity:
+    """A simulator is reset and stepped, within `policy`'s masks, unless that would move its own curriculum."""
+    fields, layers, mask_keys = fields_of(env), layers_of(env), (policy or {}).get("mask_keys", ["action_mask"])
+    robots = [one for layer in layers for one in vars(layer).values() if isinstance(one, fenv.physics.MuJoCo)]
+    outputs: dict[str, Any] = _traced(_first_step, env, jax.random.key(0))
+    outputs |= {"the env's MuJoCo model": dataflow.digest(*map(_model_digest, robots))} if robots else {}
+    runs_on = [robot.engine for robot in robots]
+    if env.device is not None:
+        runs_on += [env.device, env.unwrapped.num_envs, *mask_keys]
+        outputs |= {} if env.has_curriculum else _played(env, mask_keys)
+    code = [*map(type, layers), *fields.values()]
+    return Identity(values_of(env, description), outputs, _setup(*runs_on), source_of(code))
+
+
+def values_of(env: fenv.Env, description: dict[str, Any]) -> dict[str, Any]:
+    """Its fields, and the names of what it is made of."""
+    task, *wrappers = (type(one).__name__ for one in layers_of(env) if not isinstance(one, fenv.wrappers.AutoReset))
+    if env.device is None:
+        return {"task": task, "wrappers": wrappers} | as_stored(fields_of(env))
+    facts = {f"simulator.{name}": value for name, value in description.get("task", {}).items()}
+    facts["simulator.max_episode_steps"] = getattr(env.unwrapped, "max_episode_steps", None)
+    return facts | {"wrappers": wrappers} | as_stored(fields_of(env))
+
+
+def of_agent(agent: Agent, env: fenv.Env) -> Identity:
+    """fenv's own agents are known by their settings. Code that may change on resuming has an output of its own."""
+    declared = settings_of(type(agent))
+    code = {name: getattr(agent, name) for name, one in declared.items() if one.is_code and getattr(agent, name)}
+    weights = [name for name, value in code.items() if isinstance(value, Actor)]
+    if name_of(type(agent)) in BUILT_IN and len(weights) == len(code):
+        return UNKNOWN
+    changeable = [name for name in code if declared[name].may_change and declared[name].static]
+    plain = agent.replace(**{name: declared[name].default for name in changeable})
+    blank, key = Blank.like(env), jax.random.key(0)
+    outputs = _traced(_first_update, plain, blank, key)
+    for name in changeable:
+        (outputs[name],) = _traced(_first_update, plain.replace(**{name: code[name]}), blank, key).values()
+    fixed = {name: value for name, value in code.items() if name not in changeable + weights}
+    fields = {path: leaf for name, value in fixed.items() for path, leaf in leaves_of(value, name)}
+    source = source_of([type(agent), *fixed.values(), *fields.values()])
+    return Identity(as_stored({path: fields[path] for path in fields.keys() - fixed}), outputs, _setup(), source)
+
+
+def weights_of(policy: Any) -> int:
+    """The same for a policy and for the copy of it in a checkpoint."""
+    return weights_in(checkpoints.to_arrays(jax.tree.map(jnp.asarray, getattr(policy, "params", policy))))
+
+
+def weights_in(arrays: checkpoints.Arrays, prefix: str = "") -> int:
+    names = sorted(name for name in arrays if name.startswith(prefix))
+    return zlib.crc32(b"".join(np.asarray(arrays[name], np.float32).tobytes() for name in names))
+
+
+class Blank(fenv.Env):
+    """An env that has another's spaces and `info`, and does nothing. An agent can work out its shapes from it."""
+
+    observed: Space = fenv.static()
+    acted: Space = fenv.static()
+    first: Any = None
+    observation_space = property(lambda self: self.observed)
+    action_space = property(lambda self: self.acted)
+
+    @classmethod
+    def like(cls, env: fenv.Env) -> fenv.Env:
+        first = jax.eval_shape(lambda key: env.reset(key)[1], jax.random.key(0))
+        first = first.replace(info={name: value for name, value in first.info.items() if name != "log"})
+        return fenv.wrappers.AutoReset(cls(env.observation_space, env.action_space, first))
+
+    def reset(self, key: jax.Array) -> tuple[Any, fenv.TimeStep]:
+        return key, self.first or fenv.TimeStep.of(self.observed.sample(key))
+
+    def step(self, state: Any, action: Any) -> tuple[Any, fenv.TimeStep]:
+        return self.reset(state)
+
+
+def _first_step(env: fenv.Env, key: jax.Array) -> dict[str, Any]:
+    state, first = env.reset(key)
+    state, step = env.step(state, env.action_space.sample(key))
+    parts = {"reward": step.reward, "ends": (step.terminated, step.truncated), "dynamics": state}
+    return {f"the env's {name}": x for name, x in (parts | {"observations": (first.obs, step.final_obs)}).items()}
+
+
+def _first_update(agent: Agent, env: fenv.Env, key: jax.Array) -> dict[str, Any]:
+    state, _ = agent.update(env, agent.init(env, key))
+    return {"the agent's update": without_envs(state)}
+
+
+def _traced(function: Any, *arguments: Any) -> dict[str, str]:
+    """JAX's caches know a class, but not the globals and helpers that it uses. So an edit of those clears them."""
+    with warnings.catch_warnings(action="ignore"):  # training gives them
+        outputs = dataflow.digests(function, *arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+    program = structure, tuple(map(np.shape, leaves)), tuple(map(jnp.result_type, leaves))
+    if _LAST_TRACED.get(program, outputs) != outputs:
+        jax.clear_caches()
+    _LAST_TRACED[program] = outputs
+    return dict(outputs)
+
+
+def _model_digest(robot: Any) -> str:
+    model = robot.model.mj
+    names = [name for name in dir(model) if name.startswith(_MODEL_PARTS) and not name.endswith(("rgba", "matid"))]
+    values = [getattr(model, name) for name in names] + [getattr(model.opt, name) for name in dir(model.opt)]
+    numbers = [np.asarray(value, float) for value in values if isinstance(value, np.ndarray | int | float)]
+    return dataflow.digest(*(f"{checksum(array)['sum']:.6g}" for array in numbers))
+
+
+class _Random(fenv.Policy):
+    """Moderate actions, among those that the mask allows."""
+
+    head: ActionHead
+    mask: tuple[Part, ...] = fenv.static()
+
+    def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any]:
+        flags = [part.read(obs).ravel().astype(bool) for part in self.mask]
+        outputs = self.head.masked(jnp.zeros(self.head.num_outputs), jnp.concatenate(flags) if flags else None)
+        return carry, self.head.to_env(self.head.distribution(outputs, jnp.full_like(self.head.low, -1)).sample(key))
+
+
+@jax.jit
+def _play(env: fenv.Env, policy: _Random) -> dict[str, jax.Array]:
+    def weighted(part: jax.Array) -> jax.Array:
+        return jnp.nan_to_num(part.ravel().astype(jnp.float32), posinf=1, neginf=-1) @ jnp.cos(jnp.arange(part.size))
+
+    def keep(step: fenv.Steps) -> dict[str, jax.Array]:
+        seen = sum(map(weighted, jax.tree.leaves(step.final_obs)))
+        return {"reward": step.reward, "ends": step.terminated + 2 * step.truncated, "observations": seen}
+
+    return fenv.rollout(env, policy, jax.random.key(0), env.unwrapped.num_envs, _PLAYED_STEPS, keep=keep)
+
+
+def _played(env: fenv.Env, mask_keys: Sequence[str]) -> dict[str, Any]:
+    """A simulator's code cannot be traced, so it is played. One that does not repeat itself tells nothing."""
+    with warnings.catch_warnings(action="ignore"):
+        mask = tuple(part for part in parts_of(env.observation_space) if part.name in mask_keys)
+        policy = _Random(ActionHead.for_space(env.action_space), mask)
+    first, again = (jax.device_get(fenv.run(_play, env, policy)) for _ in range(2))
+    if not all(np.array_equal(first[name], again[name], equal_nan=True) for name in first):
+        return {}
+    return {f"the simulator's {name}": checksum(values) for name, values in first.items()}
+
+
+def _setup(*runs_on: Any) -> str:
+    numerics = [jax.config.values.get(f"jax_{name}") for name in ("enable_x64", "default_prng_impl")]
+    numerics += [jax.config.values.get("jax_threefry_partitionable"), jax.default_backend(), platform.machine()]
+    return dataflow.digest(_own_source(), *versions().items(), *numerics, *runs_on)
+
+
+@functools.cache
+def _own_source() -> str:
+    """Installs from git differ without a new version number."""
+    roots = Path(inspect.getfile(fenv)).parent, Path(__file__).parents[1]
+    return dataflow.digest(*(zlib.crc32(path.read_bytes()) for root in roots for path in sorted(root.rglob("*.py"))))
+
+
+def source_of(objects: Iterable[Any]) -> dict[str, str]:
+    """Of the classes and functions that no installed package defines. That of code typed at a prompt is empty."""
+    found = {}
+    for one in objects:
+        while isinstance(one, functools.partial):
+            one = one.func
+        owners = [one] if inspect.isfunction(one) else (one if isinstance(one, type) else type(one)).__mro__
+        for owner in filter(_is_users, owners):
+            members = vars(owner) if isinstance(owner, type) else {"": owner}
+            names = [
+                name for name in members if name not in _NOT_TRAINED_ON and (name[:2] != "__" or name == "__call__")
+            ]
+            words = [word for name in sorted(names) for word in _words(getattr(members[name], "fget", members[name]))]
+            found |= {f"the code of {owner.__name__}": dataflow.digest(*words) if words else ""}
+    return found
+
+
+def _is_users(code: Any) -> bool:
+    file = getattr(inspect.getmodule(code), "__file__", None) or ""
+    is_installed = file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
+    return not is_installed and code.__module__.partition(".")[0] not in ("fenv", "fenv_agents", "builtins")
+
+
+def _words(function: Any) -> list[Any]:
+    """Its syntax, without its docstring and its layout. A lambda's source is the whole line that it stands in."""
+    if inspect.isfunction(function) and function.__name__ != "<lambda>":
+        with contextlib.suppress(OSError, SyntaxError):
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+            nodes = [node for line in definition.body[bool(function.__doc__) :] for node in ast.walk(line)]
+            named = [getattr(node, "id", getattr(node, "attr", type(node).__name__)) for node in nodes]
+            return named + [node.value for node in nodes if isinstance(node, ast.Constant) and node.value != ""]
+    return []

@@ -1,0 +1,127 @@
+"""The one merge of settings and env options: a preset's or a stored run's, under those given."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import fenv
+
+from ..agent import Agent
+from ..checks import suggest
+from ..registry import built_in, preset_of
+from ..settings import from_json, settings_of
+from ..storage import envs, policies, resuming
+from ..storage.checkpoints import Checkpoint
+from ..storage.config import RunConfig
+from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
+
+_NATIVE = fenv.registered()  # before most of the user's
+
+
+class Start(NamedTuple):
+    """`origin` says where the rest came from, as fields of `RunConfig`."""
+
+    agent: Agent
+    env: fenv.Env | str
+    env_options: dict[str, Any]
+    origin: dict[str, Any]
+
+    @property
+    def env_id(self) -> str:
+        return self.env if isinstance(self.env, str) else ""
+
+
+def merged(
+    agent: Agent | type[Agent] | str | None,
+    env: fenv.Env | str | None,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    env_options: Mapping[str, Any] | None = None,
+    preset: str | None = None,
+    stored: RunConfig | None = None,
+    source: RunConfig | None = None,
+    folder: Path | Checkpoint | None = None,
+) -> Start:
+    """An agent that is already built has all its settings, so no preset applies to it.
+
+    `stored` is the run that is resumed, from its `folder` or checkpoint. `source` is one that a new run starts from.
+    """
+    kind, given = _class_of(agent, stored, source), dict(settings or {})
+    env = envs.env_id_of(stored, None, "as the env") if stored and not env else env
+    options = checked_options(env, env_options)
+    for name in given.keys() - settings_of(kind).keys():
+        raise TypeError(f"{kind.__name__} has no setting {name!r}.{suggest(name, settings_of(kind))}")
+    assert env is not None
+    teachers, records = _teachers(kind, (vars(agent) if isinstance(agent, Agent) else {}) | given, stored, folder)
+    given, origin = given | teachers, {"teachers": records}
+    if stored and isinstance(env, str):
+        options = envs.env_options_of(stored, env, options)
+
+    if isinstance(agent, Agent):
+        if preset:
+            raise TypeError(f"preset is {preset!r}, but the agent has its settings. Give its name, such as 'ppo'.")
+        agent = agent.replace(**given)
+        return Start(resuming.inheriting(agent, stored) if stored else agent, env, options, origin)
+    if stored:
+        known = {name: value for name, value in stored.settings.items() if name in settings_of(kind)}
+        return Start(kind(**from_json(known, given)), env, options, origin)
+
+    if source and (unused := [name for name in given if name.startswith("initial_")]):
+        raise ValueError(f"{unused[0]} has no effect with init_from, which brings the run's. Leave it out.")
+    env_id = env if isinstance(env, str) else ""
+    num_envs = given.get("num_envs") if isinstance(env, str) else given.get("num_envs") or env.num_envs
+    found = preset_of(kind, preset or env_id, None, options | {"num_envs": num_envs})
+    if env_id and (not preset or _takes_options_of(env_id, preset)):
+        options = found.env_options | options
+    batch = {"num_envs": num_envs} if num_envs else {}
+    agent = kind(**found.settings | batch | (_shapes_of(source, kind) if source else {}) | given)
+    return Start(agent, env, options, origin | {"preset": found.source, "not_carried_over": found.not_carried_over})
+
+
+def checked_options(env: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    if env is None or env == "":
+        raise ValueError("No env was given, and no run to resume. Name one, such as CartPole-v1; see `fenv list`.")
+    if not isinstance(env, fenv.Env | str):
+        raise TypeError(f"Expected a fenv.Env or an id such as 'CartPole-v1', got {env!r}.")
+    if options and not isinstance(env, str):
+        raise TypeError("env_options go to fenv.make, but this env is already made. Give its id, or leave them out.")
+    if "num_envs" in (options or {}):
+        raise ValueError("num_envs is not among env_options. Set it on the agent.")
+    return dict(options or {})
+
+
+def _class_of(agent: Any, stored: RunConfig | None, source: RunConfig | None) -> type[Agent]:
+    if agent is None and stored:
+        return policies.stored_agent(stored)
+    if agent is None:  # SAC's weights fit no other agent
+        return built_in("sac" if source and source.agent == "sac" else "ppo")
+    kind = built_in(agent.lower()) if isinstance(agent, str) else agent if isinstance(agent, type) else type(agent)
+    if not issubclass(kind, Agent):
+        raise TypeError(f"Expected an agent such as PPO() and then an env, but got {agent!r} first.")
+    return kind
+
+
+def _teachers(
+    kind: type[Agent], given: Mapping[str, Any], stored: RunConfig | None, folder: Path | Checkpoint | None
+) -> tuple[dict[str, fenv.Policy], dict[str, dict[str, Any]]]:
+    """The settings that are policies, where a folder names them or the stored run has them, and a record of each."""
+    teachers, records = {}, {}
+    for name in (name for name, one in settings_of(kind).items() if one.kind is fenv.Policy):
+        if isinstance(given.get(name), str | os.PathLike):
+            teachers[name], records[name] = policies.teacher_at(Path(given[name]).expanduser().absolute())
+        elif given.get(name) is None and stored and "run" in stored.teachers.get(name, {}):
+            teachers[name], records[name] = policies.teacher_of(stored, name, folder)
+    return teachers, records
+
+
+def _shapes_of(source: RunConfig, kind: type[Agent]) -> dict[str, Any]:
+    """The settings that the networks of a run to start from were built with."""
+    names = {*POLICY_SHAPE, "image_keys", "image_layout", "raw_keys", "normalize_observations", *CRITIC_SHAPE}
+    return {name: source.settings[name] for name in names & source.settings.keys() & settings_of(kind).keys()}
+
+
+def _takes_options_of(env: str, other: str) -> bool:
+    """A borrowed preset's env options suit the same simulator, or your own wrapper of it."""
+    prefix = env.rpartition("/")[0]
+    return other.startswith(f"{prefix}/") or not (prefix or env in _NATIVE)
