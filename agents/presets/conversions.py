@@ -6,6 +6,9 @@ from typing import Any
 from .base import Preset
 
 _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
+_ANY_STD = 1e-6, 1e6  # rsl_rl's default std_range
+_EXACT_KL = "the exact KL (estimated from samples here)"
+_WHOLE_BATCH = "advantages standardised over the whole batch"
 
 
 def _sizes(*values: int) -> dict[str, Any]:
@@ -65,10 +68,16 @@ def from_rsl_rl(config: dict[str, Any], num_envs: int, source: str) -> Preset:
         settings["memory_size"] = actor["rnn_hidden_dim"]
     memory = actor.get("rnn_num_layers", 1), actor.get("rnn_type", "gru")
     classes = [part.get("class_name", "") for part in (ppo, actor, critic, noise)]
+    least_std, most_std = noise.get("std_range", _ANY_STD)
+    learns_std = noise.get("learn_std", True)
+    is_log_std = noise.get("std_type", actor.get("noise_std_type")) == "log"
     missing = {
-        "advantages standardised over the whole batch": not ppo.get("normalize_advantage_per_mini_batch"),
+        _WHOLE_BATCH: not ppo.get("normalize_advantage_per_mini_batch"),
         "separate gradient clipping for the actor and the critic": "actor" in config,
-        "the exact KL (estimated from samples here)": settings["adaptive_kl"],
+        _EXACT_KL: settings["adaptive_kl"],
+        "learning the noise's deviation itself (its logarithm here)": learns_std and not is_log_std,
+        "a fixed deviation of the noise (learnt here)": not learns_std,
+        f"the noise's std_range of {least_std:g} to {most_std:g}": least_std > _ANY_STD[0] or most_std < _ANY_STD[1],
         "time-outs valued at the step before (at the final observation here)": True,
         "the critic's own obs_normalization": actor["obs_normalization"] != critic["obs_normalization"],
         "state-dependent noise": actor.get("state_dependent_std") or "Heteroscedastic" in classes[-1],
@@ -117,9 +126,16 @@ def from_rl_games(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     if rnn := network.get("rnn", {}):
         settings |= {"memory_size": rnn["units"], "sequence_length": ppo.get("seq_length", ppo.get("seq_len", 4))}
     memory = rnn.get("layers", 1), rnn.get("name", "gru")
+    adapts, standardizes = settings["adaptive_kl"], ppo.get("normalize_advantage", True)
+    is_per_epoch = ppo.get("schedule_type") == "standard"
     missing = {
         f"the algorithm {params['algo']['name']} (plain PPO here)": not params["algo"]["name"].startswith("a2c_"),
         "one MLP shared by the actor and the critic": not (central or network.get("separate")),
+        _WHOLE_BATCH if standardizes else "raw advantages (standardised here)": True,
+        _EXACT_KL: adapts,
+        "a KL that covers one epoch (the whole update here)": adapts and ppo["mini_epochs"] > 1,
+        "adapting the rate once an epoch (after each minibatch here)": adapts and is_per_epoch,
+        "a lowest rate of 1e-6 (1e-5 here)": adapts,
         "the central critic's own rate and epochs": central,
         "normalize_value (rewards are normalised here)": normalizes_value,
         "time-outs as terminations (bootstrapped here)": not ppo.get("value_bootstrap"),
@@ -157,9 +173,16 @@ def from_brax(config: dict[str, Any], num_envs: int, source: str) -> Preset:
     # Tasks whose observation is one array have "state" for both keys, and Brax ignores them.
     if network.get("value_obs_key", "state") != "state":
         settings |= {"actor_keys": (network["policy_obs_key"],), "critic_keys": (network["value_obs_key"],)}
-    missing = ["tanh-squashed actions (clipped here)", "state-dependent noise"]
-    missing += ["advantages recomputed for each minibatch", "time-outs left out (bootstrapped here)"]
-    return _preset(settings, None, source, dict.fromkeys(missing, True))
+    unroll = config["unroll_length"]
+    missing = {
+        "tanh-squashed actions (clipped here)": True,
+        "the entropy after tanh, which keeps actions off their bounds (the Gaussian's here)": config["entropy_cost"],
+        "state-dependent noise": True,
+        "advantages recomputed for each minibatch": True,
+        f"advantages over {unroll} steps ({steps} here)": unroll != steps,
+        "time-outs left out (bootstrapped here)": True,
+    }
+    return _preset(settings, None, source, missing)
 
 
 CONVERSIONS = {"rsl_rl": from_rsl_rl, "rl_games": from_rl_games, "Brax": from_brax}

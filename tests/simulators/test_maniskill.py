@@ -17,7 +17,7 @@ from toys import KEY, keys, random_policy, rollout
 
 import fenv
 from fenv.simulators import vulkan
-from fenv_agents import PPO
+from fenv_agents import PPO, preset
 
 pytestmark = [pytest.mark.simulator("mani_skill"), pytest.mark.usefixtures("one_renderer")]
 
@@ -236,6 +236,21 @@ def test_a_failure_is_logged_and_ends_the_episode_unless_terminations_are_ignore
         state, _ = env.reset(KEY)
         steps = jax.lax.scan(env.step, state, jnp.array([[-1.0] * 8, [1.0] * 8]))[1]
     assert (steps.info["log"]["fail"].tolist(), steps.terminated.tolist()) == ([0, 1], [False, not ignore])
+
+
+@pytest.mark.parametrize(
+    ("name", "agent", "options", "controller"),
+    [
+        ("MS-HumanoidStand-v1", "ppo", {}, "pd_joint_delta_pos"),
+        ("PushCube-v1", "sac", {"obs_mode": "rgb"}, "pd_ee_delta_pos"),
+    ],
+)
+def test_a_preset_builds_the_env_that_the_baseline_does(name, agent, options, controller):
+    options = preset(f"maniskill/{name}", "cpu", agent=agent, **options)[1]
+    with fenv.make(f"maniskill/{name}", **options) as env:
+        assert env.get_attr("control_mode") == (controller,)
+        if "obs_mode" in options:
+            assert env.observation_space.shape["sensor_data"]["base_camera"]["rgb"] == (64, 64, 3)
 
 
 def test_cuda_is_refused_where_torch_sees_none(monkeypatch):

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import sys
 import types
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,8 +32,12 @@ def trainer_config(
             with _tensordict_or_placeholder():
                 env_config, config = _load(task, key, options)
         except ModuleNotFoundError as error:
-            warnings.warn(f"The {library} config of {task} is not used: {error}. Install that to use it.", stacklevel=2)
-            continue
+            # Other settings would make the same command train differently wherever a package is missing.
+            raise ModuleNotFoundError(
+                f"The {library} config of {task} cannot be read: {error}. Install that, or borrow another task's "
+                "settings, as with --preset isaaclab/Isaac-Cartpole.",
+                name=error.name,
+            ) from error
         config = config if isinstance(config, dict) else config.to_dict()
         return TrainerConfig(library, config, env_config.scene.num_envs, device.partition(":")[0])
     return None

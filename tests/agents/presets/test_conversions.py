@@ -10,7 +10,7 @@ import fenv
 from fenv.simulators import trainer_config
 from fenv_agents import PPO
 from fenv_agents.presets import preset_for
-from fenv_agents.presets.conversions import from_rsl_rl
+from fenv_agents.presets.conversions import from_rl_games, from_rsl_rl
 
 isaaclab = pytest.mark.simulator("isaaclab")
 playground = pytest.mark.simulator("mujoco_playground")
@@ -89,18 +89,55 @@ def test_the_older_form_with_one_policy_gives_the_same_settings():
 
 @isaaclab
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:The .* config of .* is not used")
 def test_every_isaac_lab_config_converts():
     import gymnasium
     import isaaclab_tasks  # noqa: F401
 
     tasks = [name for name, spec in gymnasium.registry.items() if "rsl_rl_cfg_entry_point" in spec.kwargs]
-    presets = {task: preset_for(f"isaaclab/{task}", "cuda") for task in tasks}
-    for preset in presets.values():
-        PPO(**preset.settings)
-    # The configs of these import torchvision or rsl_rl, which may be absent.
-    guessed = [task for task, preset in presets.items() if not preset.source.startswith("the rsl_rl config")]
-    assert [task for task in guessed if "Shadow-Camera" not in task and "Particle-Push" not in task] == []
+    for task in tasks:
+        try:
+            preset = preset_for(f"isaaclab/{task}", "cuda")
+        except ModuleNotFoundError:  # the configs of these import torchvision or rsl_rl, which may be absent
+            assert "Shadow-Camera" in task or "Particle-Push" in task
+        else:
+            assert preset.source.startswith("the rsl_rl config")
+            PPO(**preset.settings)
+
+
+@isaaclab
+def test_a_config_that_cannot_be_read_gives_way_to_no_other(monkeypatch):
+    monkeypatch.setattr("fenv.simulators.isaaclab.trainers._load", lambda *_: __import__("rsl_rl_is_absent"))
+    with pytest.raises(ModuleNotFoundError, match=r"rsl_rl config of Isaac-Cartpole.*rsl_rl_is_absent.*--preset"):
+        preset_for("isaaclab/Isaac-Cartpole", "cuda")
+
+
+@isaaclab
+@pytest.mark.parametrize(
+    ("noise", "listed"),
+    [
+        ({}, ["learning the noise's deviation itself (its logarithm here)"]),
+        ({"std_type": "log"}, []),
+        ({"learn_std": False}, ["a fixed deviation of the noise (learnt here)"]),
+        ({"std_type": "log", "std_range": (0.1, 2.0)}, ["the noise's std_range of 0.1 to 2"]),
+    ],
+)
+def test_what_rsl_rl_does_with_the_noise_is_listed(noise, listed):
+    config = trainer_config("isaaclab/Isaac-Cartpole").config
+    config["actor"]["distribution_cfg"] |= noise
+    assert [phrase for phrase in from_rsl_rl(config, 64, "").not_carried_over if "noise" in phrase] == listed
+
+
+@isaaclab
+def test_how_rl_games_adapts_its_rate_is_listed():
+    config = trainer_config("isaaclab/IsaacContrib-Factory-PegInsert-Direct").config
+
+    def listed(**changes):
+        params = config["params"] | {"config": config["params"]["config"] | changes}
+        return {phrase.partition(" (")[0] for phrase in from_rl_games({"params": params}, 128, "").not_carried_over}
+
+    adaptive = {"the exact KL", "a KL that covers one epoch", "a lowest rate of 1e-6"}
+    assert listed(schedule_type="legacy") - listed(lr_schedule=None) == adaptive
+    assert listed(schedule_type="standard") - listed(schedule_type="legacy") == {"adapting the rate once an epoch"}
 
 
 @pytest.mark.simulator("hydra")
@@ -115,6 +152,7 @@ def test_isaacgymenvs_config_is_resolved_by_its_own_python(monkeypatch):
     assert set(preset.not_carried_over) == {
         "one MLP shared by the actor and the critic",
         "time-outs as terminations (bootstrapped here)",
+        "advantages standardised over the whole batch",
         "bounds_loss_coef",
         "the activation selu (elu here)",
     }
@@ -134,6 +172,8 @@ def test_playgrounds_configs_take_braxs_defaults():
     assert_has(go1, total_steps=200_000_000, num_envs=8192, num_steps=20, gamma=0.97, learning_rate=3e-4)
     assert_has(go1, hidden_sizes=(512, 256, 128), actor_keys=("state",), critic_keys=("privileged_state",))
     assert "tanh-squashed actions (clipped here)" in go1.not_carried_over
+    assert any(phrase.startswith("the entropy after tanh") for phrase in go1.not_carried_over)
+    assert "advantages over 30 steps (480 here)" in cheetah.not_carried_over
     assert_has(preset_for("playground/AlohaSinglePegInsertion", "cuda"), total_steps=75_000_000)  # it repeats actions
 
 

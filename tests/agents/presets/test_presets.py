@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fenv_agents import PPO
+from fenv_agents import preset as public_preset
 from fenv_agents.presets import Preset, preset_for, with_num_envs
 from fenv_agents.presets.base import read_table
 
@@ -56,6 +57,34 @@ def test_maniskill_on_a_cpu_keeps_the_tasks_discount_and_its_failures():
 def test_the_env_options_choose_the_device(options, num_envs):
     found = preset_for("maniskill/PickCube-v1", None, options)
     assert (found.settings["num_envs"], "for a CPU" in found.source) == (num_envs, num_envs < 4096)
+    assert ("for a CPU" in preset_for("maniskill/PickCube-v1", None, options, "sac").source) == (num_envs < 4096)
+
+
+def test_sac_gets_a_wide_batch_where_the_physics_is_and_not_where_jax_is(monkeypatch):
+    assert preset_for("isaaclab/Any", None, {"sim_device": "cuda:1"}, "sac").settings["num_envs"] == 1024
+    monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    assert preset_for("brax/ant", None, {}, "sac").settings["num_envs"] == 1024
+    assert preset_for("isaaclab/Any", None, {"sim_device": "cpu"}, "sac").settings == {}
+
+
+@pytest.mark.parametrize("agent", ["ppo", "sac"])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_maniskill_gets_the_published_controller_unless_you_choose_one(agent, device):
+    def controller(task, **options):
+        return public_preset(f"maniskill/{task}-v1", device, agent=agent, **options)[1].get("control_mode")
+
+    for task in ("MS-HumanoidStand", "MS-HumanoidWalk", "MS-HumanoidRun", "UnitreeH1Stand", "UnitreeG1Stand"):
+        assert controller(task) == "pd_joint_delta_pos"
+    assert controller("StackCube", robot_uids="ur_10e") == "pd_joint_delta_pos"
+    assert controller("MS-HumanoidStand", control_mode="pd_joint_pos") == "pd_joint_pos"
+    assert controller("MS-HumanoidStand", sim_kwargs={"control_mode": "pd_joint_pos"}) is None
+
+
+@pytest.mark.parametrize("options", [{"obs_mode": "rgb"}, {"sim_kwargs": {"obs_mode": "state+rgb"}}], ids=str)
+@pytest.mark.parametrize("task", ["PickCube-v1", "Mine-v1"])
+def test_sacs_buffer_of_pictures_comes_with_their_published_size(task, options):
+    sac, env_options = public_preset(f"maniskill/{task}", "cuda", agent="sac", **options)
+    assert (sac.buffer_size, env_options["sensor_configs"]) == (300_000, {"width": 64, "height": 64})
 
 
 @pytest.mark.simulator("torch")
@@ -111,9 +140,11 @@ def test_ppo_accepts_every_row_of_the_tables():
 @pytest.mark.simulator("mani_skill")
 def test_the_table_names_real_tasks():
     import mani_skill.envs  # noqa: F401
+    from mani_skill.agents import REGISTERED_AGENTS
     from mani_skill.utils.registration import REGISTERED_ENVS
 
     assert set(MANISKILL) - set(REGISTERED_ENVS) == set()
+    assert set(read_table("maniskill.toml")["absolute_by_default"]) <= {*REGISTERED_ENVS, *REGISTERED_AGENTS}
 
 
 @given(st.integers(1, 5000), st.sampled_from([{}, {"memory_size": 8}, {"memory_size": 8, "sequence_length": 4}]))
