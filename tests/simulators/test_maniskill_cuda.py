@@ -211,7 +211,8 @@ def test_the_command_line_trains_evaluates_and_resumes(cuda, tmp_path, monkeypat
     [
         ({}, True, ("physx_cuda", "gpu")),
         ({}, False, ("physx_cpu", "gpu")),
-        ({"sim_device": "cuda", "render_device": "cuda:1"}, False, ("physx_cuda:0", "sapien_cuda:1")),
+        ({"sim_device": "cpu", "render_device": "cuda:1"}, False, ("physx_cpu", "sapien_cuda:1")),
+        ({"render_device": "cuda"}, True, ("physx_cuda", "sapien_cuda:0")),
         ({"sim_device": "cuda:1"}, True, ("physx_cuda:1", "gpu:1")),
         ({"sim_device": "cpu", "render_device": "cpu"}, True, ("physx_cpu", "sapien_cpu")),
     ],
@@ -220,6 +221,21 @@ def test_devices_become_maniskills_backends(options, is_batch, expected, monkeyp
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     chosen = backends.choose({"obs_mode": "rgb"}, options.get("sim_device"), options.get("render_device"), is_batch)
     assert (chosen["sim_backend"], chosen["render_backend"]) == expected
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sim_device": "cuda:0", "render_device": "cuda:1"},
+        {"render_device": "cuda:1"},
+        {"sim_kwargs": {"sim_backend": "physx_cuda:1", "render_backend": "gpu"}},
+    ],
+    ids=str,
+)
+def test_gpu_physics_and_a_renderer_on_another_card_are_refused(options, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(ValueError, match=r"SAPIEN needs both on one card\. Set sim_device='cuda:\d'"):
+        task(**options)
 
 
 def test_a_single_env_is_on_the_cpu_as_in_maniskill():

@@ -34,7 +34,17 @@ def choose(keywords: dict[str, Any], sim_device: str | None, render_device: str 
         render = f"gpu{colon}{index}" if _can_draw_on(f"cuda{colon}{index}") else "none" if is_cuda(sim) else "cpu"
     if is_cuda(sim) and not is_cuda(render) and not set(str(keywords["obs_mode"]).split("+")) <= _STATE_MODES:
         raise RuntimeError(f"obs_mode is {keywords['obs_mode']!r}. {NO_RENDERING_GPU} {_USE_THE_CPU}")
+    if is_cuda(sim) and is_cuda(render) and _card(sim) != _card(render):
+        raise ValueError(
+            f"The physics is on {_card(sim)} and the renderer on {_card(render)}, but SAPIEN needs both on one card. "
+            f"Set sim_device='{_card(render)}' and leave render_device out. JAX may have another card."
+        )
     return {"sim_backend": sim, "render_backend": render}
+
+
+def _card(backend: str) -> str | None:
+    _, colon, index = backend.partition(":")
+    return devices.pinned(f"cuda{colon}{index}")
 
 
 def _given_backend(keywords: dict[str, Any], part: str, engine: str, device: str | None) -> Any:

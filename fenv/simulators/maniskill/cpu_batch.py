@@ -30,7 +30,7 @@ class _SceneInstance:
     def __init__(self, scene: Scene):
         self.scene = scene
         self.observation_space, self.action_space = scene.observation_space, scene.action_space
-        self.info_space, self.last_info = scene.info_space, scene.last_info
+        self.info_space = scene.info_space
         self.max_episode_steps, self.render_fps = scene.max_episode_steps, scene.render_fps
 
     def reset(self, seed: int, first: bool) -> Any:

@@ -21,7 +21,6 @@ class TaskInfo:
 
     Attributes:
         space: Of one env's values.
-        readings: The keys that keep their last value under `frame_skip`: all but flags.
     """
 
     def __init__(self, trial: Mapping[str, Any], num_envs: int, device: Any):
@@ -40,7 +39,6 @@ class TaskInfo:
         )
         example = self.pick(trial)
         self.space = spaces.Dict({key: space_of_rows(value) for key, value in example.items()})
-        self.readings = tuple(key for key, value in example.items() if getattr(value, "dtype", None) != torch.bool)
 
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[Path, Any] = {path: self._as_batch(value) for path, value in _leaves(info)}

@@ -42,7 +42,7 @@ class Scene(Simulator):
         if self.num_envs > 1 and self._rebuilds_scene:
             raise ValueError("A batched scene cannot be rebuilt while some envs run on. Set reconfiguration_freq=0.")
         self.torch_device, self.render_device = devices.pinned(str(self.env.device)), _render_gpu(self.env)
-        if self.env.gpu_sim_enabled and self.render_device in (None, self.torch_device):
+        if self.env.gpu_sim_enabled:
             # SAPIEN orders PhysX and its cameras with this stream, whichever is torch's current one.
             self.cuda_stream = torch.cuda.default_stream(self.torch_device)
         self.render_fps = float(self.env.control_freq)
@@ -50,7 +50,7 @@ class Scene(Simulator):
         obs, info = self._trial_episode(seed=0)
         self.observation_space = space_of_rows(obs)
         self._info = TaskInfo(info, self.num_envs, self.env.device)
-        self.info_space, self.last_info = self._info.space, self._info.readings
+        self.info_space = self._info.space
         self._task_state = self._find_task_state() if rewind and not self._rebuilds_scene else []
 
     def _trial_episode(self, seed: int) -> tuple[Any, dict[str, Any]]:
