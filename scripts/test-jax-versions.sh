@@ -7,11 +7,12 @@ check() {
   local venv=$1 interpreter=$2 resolution=$3
   shift 3
   [ -x "$venv/bin/python" ] || "$interpreter" -m venv --without-pip "$venv"
-  bash scripts/pip-install.sh "$venv" --upgrade --resolution "$resolution" --editable .
+  bash scripts/pip-install.sh "$venv" --upgrade --resolution "$resolution" --editable ".[onnx]"
   bash scripts/pip-install.sh "$venv" --editable ".[test]"
   "$venv/bin/python" -c 'import jax; print("JAX", jax.__version__)'
   "$venv/bin/pytest" --quiet -p no:cacheprovider -m "not simulator" tests/bridge/test_bridge.py \
     tests/bridge/test_main_thread.py tests/agents/storage/test_runs.py tests/test_numerics.py "$@"
+  "$venv/bin/pytest" --quiet -p no:cacheprovider tests/agents/storage/test_export.py tests/agents/storage/test_onnx.py
 }
 
 # Between them, these use every core dependency: checkpoints, plots, flags, the disk cache and Sobol points.

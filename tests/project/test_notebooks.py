@@ -3,6 +3,8 @@
 `make notebooks` runs their install cells too.
 """
 
+import ast
+import copy
 import json
 import re
 import runpy
@@ -18,6 +20,11 @@ NEEDS = {
     "5_maniskill": ["imageio_ffmpeg", "mani_skill"],
     "6_your_own_robot": ["imageio_ffmpeg", "mujoco", "onnxruntime"],
     "7_your_own_simulator": ["imageio_ffmpeg", "minigrid", "stable_baselines3"],
+}
+# An edit of a reward and of a loss. Its cell is run again, and then the cell that trains.
+EDITS = {
+    "2_your_own_env": ("0.01 * push", "0.5 * push"),
+    "3_your_own_agent": ("loss + self.logit", "loss - self.logit"),
 }
 MAX_BYTES = 400_000
 MACHINE_PATH = re.compile(r"(?<![\w.])/(home|Users|root|work|tmp|var|usr|opt|mnt|content)/|site-packages|\b[A-Z]:\\")
@@ -41,6 +48,16 @@ def pictures_in(outputs):
     return sum(bool({"image/png", "text/html"} & set(output.get("data", {}))) for output in outputs)
 
 
+def rerun_after_editing(cells, old, new):
+    """Copies of the cells from the edited one to the next that trains."""
+    (first,) = (index for index, cell in enumerate(cells) if old in cell.source)
+    last = next(index for index in range(first, len(cells)) if "resume=True" in cells[index].source)
+    again = copy.deepcopy(cells[first : last + 1])
+    for cell in again:
+        cell.update(source=cell.source.replace(old, new), id=f"{cell.id}-again")
+    return again
+
+
 def test_every_notebook_is_listed():
     assert sorted(path.stem for path in ROOT.glob("notebooks/*.ipynb")) == list(NEEDS)
 
@@ -53,8 +70,13 @@ def test_runs_at_reduced_size(name, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)  # the kernel's default draws inline
     script = runpy.run_path(str(ROOT / "scripts/run-notebooks.py"))
     notebook = script["read"](path_of(name), small=True)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    trainings = sum("resume=True" in cell.source for cell in cells)
+    if name in EDITS:
+        notebook.cells += rerun_after_editing(cells, *EDITS[name])
     script["execute"](notebook, tmp_path)
-    outputs = outputs_of(cell for cell in notebook.cells if cell.cell_type == "code")
+    assert name not in EDITS or len(list(tmp_path.glob("runs/*/summary.json"))) == trainings + 1
+    outputs = outputs_of(cells)
     assert pictures_in(outputs) == pictures_in(outputs_of(cells_of(name, "code"))) > 0
     assert any(path.suffix in (".pdf", ".onnx") for path in (tmp_path / "runs").rglob("*"))
 
@@ -75,6 +97,20 @@ def test_stored_outputs_hold_no_errors_warnings_or_paths(name):
         text = "".join(output.get("text") or output["data"].get("text/plain", ""))
         assert not MACHINE_PATH.search(text)
         assert "\r" not in text and "Warning" not in text
+
+
+@every_notebook
+def test_a_run_that_resumes_finds_its_own_folder(name):
+    """In a folder that the notebook named, an edit would be refused."""
+    lines = [line.strip() for cell in cells_of(name, "code") for line in cell["source"] if "resume=True" in line]
+    calls = [node for line in lines for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Call)]
+    assert lines
+    for call in calls:
+        out = {keyword.arg: ast.unparse(keyword.value) for keyword in call.keywords}.get("out")
+        if ast.unparse(call.func) == "fit":
+            assert (len(call.args), out) == (2, None)
+        elif ast.unparse(call.func) == "sweep":
+            assert out == "True"
 
 
 @every_notebook
