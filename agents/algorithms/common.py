@@ -14,6 +14,7 @@ from ..networks.actor import Actor
 from ..networks.networks import ACTIVATIONS
 from ..networks.observations import Roles
 from ..settings import setting
+from ..validity import replace_invalid
 
 Keys = tuple[str, ...] | None
 MAX_SIZE = 2**14
@@ -64,6 +65,13 @@ class ActorAgent(Agent):
     def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space, **options: Any) -> Actor:
         own = {name: value for name, value in vars(self).items() if name in _OF_THE_ACTOR}
         return Actor.create(key, observation_space, action_space, **own | options)
+
+    def centered(self, env: fenv.Env, actor: Actor, first_obs: Any) -> Actor:
+        """The first observations give each normaliser a centre, which the first rollout replaces."""
+        obs, valid = jax.vmap(lambda obs: replace_invalid(obs, env.observation_space))(first_obs)
+        seen, _ = actor.observe(jax.tree.map(lambda leaf: leaf[None], obs), valid[None], self.axis_name)
+        means = {name: one.replace(mean=seen.normalizers[name].mean) for name, one in actor.normalizers.items()}
+        return actor.replace(normalizers=means)
 
     def roles(self, observation_space: Space, action_space: Space) -> Roles:
         return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space)).roles

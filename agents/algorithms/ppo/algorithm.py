@@ -16,11 +16,11 @@ from ...networks.actor import Actor
 from ...networks.networks import Network
 from ...networks.normalization import Normalizer
 from ...reductions import AxisName, num_devices, total
-from ...validity import replace_invalid
 from ..returns import follow_returns
 from ..shuffling import minibatch_rows
 from .actor_critic import ActorCritic, Transition
 from .advantages import generalized_advantages
+from .rare_rewards import RareRewards
 from .settings import PPOSettings
 
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
@@ -34,6 +34,8 @@ class PPOState(TrainState):
     extra: Any
     optimizer: Any
     reward_normalizer: Normalizer
+    largest_return: jax.Array
+    rare_rewards: RareRewards
     rate_scale: jax.Array  # adaptive_kl's factor on the learning rate
     critic_network: Network = fenv.static()
 
@@ -50,6 +52,15 @@ class _Learner(NamedTuple):
     rate_scale: jax.Array
 
 
+class _Minibatch(NamedTuple):
+    rows: jax.Array
+    size: jax.Array  # its valid steps, on all devices
+    mean: jax.Array  # of its advantages
+    divisor: jax.Array
+    weight: jax.Array  # above 1 if it holds a rare reward, which gradient clipping must not undo
+    is_first: jax.Array
+
+
 class PPO(PPOSettings):
     """PPO for any observation and action space. To change the objective, subclass it and override `loss`.
 
@@ -63,18 +74,15 @@ class PPO(PPOSettings):
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> PPOState:
         self = self.replace(axis_name=axis_name) if axis_name else self
         model = self._model(env, *jax.random.split(cheap(key), 4)[:2])
-        common, actor = self.start(env, model, key), model.actor
-
-        # The first observations give each normaliser a centre, which the first rollout replaces.
-        obs, valid = jax.vmap(lambda obs: replace_invalid(obs, env.observation_space))(common["rollout"].obs)
-        seen, _ = actor.observe(jax.tree.map(lambda leaf: leaf[None], obs), valid[None], self.axis_name)
-        centered = {name: one.replace(mean=seen.normalizers[name].mean) for name, one in actor.normalizers.items()}
+        common = self.start(env, model, key)
         params = ravel_pytree(model.params)[0] if self.optimizer is None else model.params
         return PPOState(
             **common,
-            **vars(model.replace(actor=actor.replace(normalizers=centered))),
+            **vars(model.replace(actor=self.centered(env, model.actor, common["rollout"].obs))),
             optimizer=self._optimizer(jnp.float32(self.learning_rate)).init(params),
             reward_normalizer=Normalizer.create((), self.normalize_rewards, min_std=0),
+            largest_return=jnp.zeros((), jnp.float32),
+            rare_rewards=RareRewards.create(self.normalize_rewards),
             rate_scale=jnp.ones((), jnp.float32),
         )
 
@@ -99,22 +107,36 @@ class PPO(PPOSettings):
         self, state: PPOState, steps: Transition, running_return: jax.Array, key: jax.Array
     ) -> tuple[PPOState, Metrics]:
         ends = steps.terminated | steps.truncated
-        returns = follow_returns(state.reward_normalizer, running_return, steps, ends, self.gamma, self.axis_name)
-        episodes = state.episodes._replace(discounted_reward=returns.running)
-        state = state.replace(reward_normalizer=returns.normalizer, episodes=episodes)
-        rewards = (self.reward_scale * returns.normalizer.scale(steps.reward)).astype(jnp.float32)
+        returns = follow_returns(
+            state.reward_normalizer, state.largest_return, running_return, steps, ends, self.gamma, self.axis_name
+        )
 
-        def advantages_of(rewards: jax.Array, steps: Transition) -> jax.Array:
-            outcomes = steps.value, steps.final_value, steps.terminated, steps.truncated
+        def scaled(rewards: jax.Array) -> jax.Array:
+            return (self.reward_scale * returns.normalizer.scale(rewards)).astype(jnp.float32)
+
+        def advantages_of(rewards: jax.Array, values: Any = None) -> jax.Array:
+            outcomes = *(values or [jnp.zeros_like(rewards)] * 2), steps.terminated, steps.truncated
             discounting = self.gamma, self.gae_lambda, self.bootstrap_terminations
-            return generalized_advantages(rewards, *outcomes, *discounting, steps.valid)
+            each_env = jax.vmap(generalized_advantages, (1, 1, 1, 1, 1, None, None, None, 1), 1)
+            return each_env(rewards, *outcomes, *discounting, steps.valid)
 
-        advantages = jax.vmap(advantages_of, in_axes=1, out_axes=1)(rewards, steps)
+        rewards = scaled(jnp.where(state.rare_rewards.rewards.enabled, returns.rewards, steps.reward))
+        advantages = advantages_of(rewards, (steps.value, steps.final_value))
+        rare, rare_advantages = state.rare_rewards.updated(returns.rewards, steps.valid, advantages_of, self.axis_name)
+        state = state.replace(
+            reward_normalizer=returns.normalizer,
+            largest_return=returns.largest,
+            rare_rewards=rare,
+            episodes=state.episodes._replace(discounted_reward=returns.running),
+        )
+
         samples = steps._replace(reward=rewards, advantage=advantages)
         samples = jax.tree.map(lambda leaf: leaf.reshape(rewards.size, *leaf.shape[2:]), samples)
         length = self.steps_per_sequence if self.memory_size else None
         rows = minibatch_rows(key, self.num_steps, rewards.shape[1], self.num_epochs, self.num_minibatches, length)
-        state, metrics = self._sgd_epochs(state, samples, rows)
+        rare_std = scaled(jnp.sqrt(rare.advantages.variance))
+        minibatches = self._minibatches(samples, rows, scaled(rare_advantages).ravel(), rare_std)
+        state, metrics = self._sgd_epochs(state, samples, minibatches)
 
         # The statistics move only now, so that the update saw exactly the inputs that the rollout did.
         actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
@@ -139,8 +161,8 @@ class PPO(PPOSettings):
         loss = terms["policy_loss"] + self.value_coef * terms["value_loss"] - self.entropy_coef * terms["entropy"]
         return loss, terms
 
-    def _sgd_epochs(self, state: PPOState, samples: Transition, rows: jax.Array) -> tuple[PPOState, Metrics]:
-        """One gradient step on each minibatch of `rows`. A step that gives a NaN or an infinity is dropped."""
+    def _sgd_epochs(self, state: PPOState, samples: Transition, minibatches: _Minibatch) -> tuple[PPOState, Metrics]:
+        """One gradient step on each minibatch. A step that gives a NaN or an infinity is dropped."""
         weights, as_params = ravel_pytree(state.model.params)
         for_optimizer = as_params if self.optimizer else lambda vector: vector
         pace, is_warming_up = self._warmup(state)
@@ -156,21 +178,22 @@ class PPO(PPOSettings):
             share = lambda values: jnp.sum(values, where=batch.valid) / size  # noqa: E731
             return share(loss), jax.vmap(share)(jax.lax.stop_gradient(jnp.stack(values)))
 
-        def step(carry: tuple[_Learner, jax.Array], minibatch: tuple) -> tuple[tuple[_Learner, jax.Array], jax.Array]:
-            (learner, is_going), (rows, size, mean, std, is_first) = carry, minibatch
+        def step(carry: tuple[_Learner, jax.Array], one: _Minibatch) -> tuple[tuple[_Learner, jax.Array], jax.Array]:
+            learner, is_going = carry
             batch = jax.tree.map(
-                lambda x: x.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples
+                lambda x: x.at[one.rows].get(mode="promise_in_bounds", wrap_negative_indices=False), samples
             )
             batch = batch._replace(
-                advantage=(batch.advantage - mean) / (std + 1e-8), returns=batch.value + batch.advantage
+                advantage=(batch.advantage - one.mean) / one.divisor, returns=batch.value + batch.advantage
             )
-            gradients, terms = jax.grad(mean_loss, has_aux=True)(as_params(learner.weights), batch, size)
+            gradients, terms = jax.grad(mean_loss, has_aux=True)(as_params(learner.weights), batch, one.size)
             gradient, terms = total((ravel_pytree(gradients)[0], terms), self.axis_name)
 
             # The first minibatch meets the policy that collected it, so its KL says nothing.
             kl = terms[names.index("approx_kl")] if "approx_kl" in names else jnp.float32(0)
-            rate_scale = jnp.where(is_first | is_warming_up, learner.rate_scale, self._adapted(learner.rate_scale, kl))
-            updates, optimizer = self._optimizer(jnp.float32(self.learning_rate) * rate_scale).update(
+            adapted = self._adapted(learner.rate_scale, kl)
+            rate_scale = jnp.where(one.is_first | is_warming_up, learner.rate_scale, adapted)
+            updates, optimizer = self._optimizer(jnp.float32(self.learning_rate) * rate_scale, one.weight).update(
                 for_optimizer(gradient), learner.optimizer, for_optimizer(learner.weights)
             )
             stepped = _Learner(learner.weights + pace * ravel_pytree(updates)[0], optimizer, rate_scale)
@@ -181,7 +204,6 @@ class PPO(PPOSettings):
             log = jnp.append(terms, jnp.array([1, goes_on & ~is_finite], jnp.float32))
             return (learner, goes_on), jnp.where(is_going, log, 0)
 
-        minibatches = rows, *self._advantage_statistics(samples, rows), jnp.arange(len(rows)) == 0
         start = _Learner(weights, state.optimizer, state.rate_scale), jnp.array(True)
         (learner, _), log = jax.lax.scan(step, start, minibatches)
         *sums, steps_taken, dropped = log.sum(axis=0)
@@ -199,17 +221,24 @@ class PPO(PPOSettings):
         ones = jax.tree.map(jnp.ones_like, state.model.params)
         return ravel_pytree(ones | {"actor": jax.tree.map(lambda x: share * x, ones["actor"])})[0], share < 1
 
-    def _advantage_statistics(self, samples: Transition, rows: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Each minibatch's number of valid steps, and their advantages' mean and deviation, outside the loop."""
-        advantages, valid = (values[rows.reshape(len(rows), -1)] for values in (samples.advantage, samples.valid))
-        size, sums = total((valid.sum(1, dtype=jnp.float32), advantages.sum(1, where=valid)), self.axis_name)
-        size = jnp.maximum(size, 1)
-        squares = total(jnp.square(advantages - (sums / size)[:, None]).sum(1, where=valid), self.axis_name)
-        return size, sums / size, jnp.sqrt(squares / size)
+    def _minibatches(self, samples: Transition, rows: jax.Array, rare: jax.Array, rare_std: jax.Array) -> _Minibatch:
+        """The statistics of each one's advantages, outside the loop. `rare` is their part from rare rewards."""
+        flat_rows = rows.reshape(len(rows), -1)
+        valid = samples.valid[flat_rows]
+        size = jnp.maximum(total(valid.sum(1, dtype=jnp.float32), self.axis_name), 1)
 
-    def _optimizer(self, rate: jax.Array) -> optax.GradientTransformation:
+        def mean_and_std(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+            mean = total(values.sum(1, where=valid), self.axis_name) / size
+            return mean, jnp.sqrt(total(jnp.square(values - mean[:, None]).sum(1, where=valid), self.axis_name) / size)
+
+        mean, std = mean_and_std(samples.advantage[flat_rows])
+        _, usual_std = mean_and_std((samples.advantage - rare)[flat_rows])
+        divisor = jnp.hypot(usual_std, rare_std) + 1e-8
+        return _Minibatch(rows, size, mean, divisor, jnp.maximum(std / divisor, 1), jnp.arange(len(rows)) == 0)
+
+    def _optimizer(self, rate: jax.Array, weight: Any = 1) -> optax.GradientTransformation:
         rule = [self.optimizer(rate)] if self.optimizer else [optax.scale_by_adam(eps=1e-5), optax.scale(-rate)]
-        return optax.chain(optax.clip_by_global_norm(jnp.float32(self.max_grad_norm)), *rule)
+        return optax.chain(optax.clip_by_global_norm(weight * jnp.float32(self.max_grad_norm)), *rule)
 
     def _adapted(self, scale: jax.Array, kl: jax.Array) -> jax.Array:
         """Slow down above twice the wanted KL, and speed up below half of it."""

@@ -41,7 +41,7 @@ class SACState(TrainState):
     @property
     def reward_unit(self) -> jax.Array:
         """Rewards are divided by this, so that every return seen so far fits the atoms."""
-        return jnp.maximum(jnp.sqrt(self.return_normalizer.variance), self.largest_return / LIMIT) + 1e-12
+        return jnp.maximum(jnp.sqrt(self.return_normalizer.variance), self.largest_return / LIMIT) + 1e-20
 
 
 class _Exploring(fenv.Policy):
@@ -72,7 +72,7 @@ class SAC(SACSettings):
         log_alpha = jnp.log(jnp.float32(self.initial_alpha))
         return SACState(
             **common,
-            actor=actor,
+            actor=self.centered(env, actor, common["rollout"].obs),
             critics=critics,
             targets=critics,
             log_alpha=log_alpha,
@@ -152,14 +152,20 @@ class SAC(SACSettings):
         # The sums run on past any end that the critics bootstrap through, so that they grow as large as the values.
         ends = steps.terminated & ~jnp.asarray(self.bootstrap_terminations)
         returns = follow_returns(
-            state.return_normalizer, before.discounted_reward, steps, ends, self.gamma, self.axis_name
+            state.return_normalizer,
+            state.largest_return,
+            before.discounted_reward,
+            steps,
+            ends,
+            self.gamma,
+            self.axis_name,
         )
         state = state.replace(
             actor=actor,
             buffer=state.buffer.added(steps, final_obs, done, restarted=before.length == 0),
             episodes=state.episodes._replace(discounted_reward=returns.running),
             return_normalizer=returns.normalizer,
-            largest_return=largest(jnp.abs(returns.at_each_step).max(initial=state.largest_return), self.axis_name),
+            largest_return=returns.largest,
         )
         return state, metrics | {"outliers": outliers + returns.outliers}
 

@@ -1,5 +1,7 @@
 """The arrays that earlier formats of runs and sweeps stored."""
 
+import itertools
+
 import numpy as np
 
 from fenv.spaces import Space
@@ -7,11 +9,31 @@ from fenv.spaces import Space
 from ...networks.observations import parts_of
 from ..checkpoints import Arrays, Checkpoint
 
+_NORMALIZER_FIELDS = ("mean", "variance", "count", "enabled", "min_std", "assumed_unit")
 _RENAMED = {"episodes.spoilt": "episodes.diverged", "carry.0": "carry.actor", "carry.1": "carry.critic"}
 
 
 def current_checkpoint(checkpoint: Checkpoint, observation_space: Space) -> Checkpoint:
     """The content tells a checkpoint's format, since a resumed folder has a new config beside old checkpoints."""
+    checkpoint = _as_format_3(checkpoint, observation_space)
+    return checkpoint._replace(arrays=_added_in_format_4(checkpoint.arrays) | checkpoint.arrays)
+
+
+def _added_in_format_4(old: Arrays) -> Arrays:
+    """Values with which an older run goes on as it did: in units of 1, with its rewards clipped and none rare."""
+    added = {}
+    for name in [name for name in old if name.endswith(".min_std")]:
+        zeros = np.zeros_like(old[name])
+        added[f"{name.removesuffix('min_std')}assumed_unit"] = zeros + 1
+        if name.endswith("state.reward_normalizer.min_std"):
+            state = name.removesuffix("reward_normalizer.min_std")
+            added[f"{state}largest_return"] = zeros
+            for normalizer, field in itertools.product(("rewards", "advantages"), _NORMALIZER_FIELDS):
+                added[f"{state}rare_rewards.{normalizer}.{field}"] = zeros
+    return added
+
+
+def _as_format_3(checkpoint: Checkpoint, observation_space: Space) -> Checkpoint:
     old = checkpoint.arrays
     if "population.ppo.gamma" in old:
         arrays = {name.replace("population.ppo.", "population.agent."): value for name, value in old.items()}
