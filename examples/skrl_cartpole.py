@@ -14,14 +14,6 @@ from skrl.utils.model_instantiators.torch import categorical_model, deterministi
 import fenv
 
 
-class FinalObservationPPO(PPO):
-    """Values a time-out at the observation that it ended on. skrl would take the next episode's first."""
-
-    def record_transition(self, *, infos, **transition):
-        transition.update(next_observations=infos["final_observations"], next_states=infos.get("final_states"))
-        super().record_transition(infos=infos, **transition)
-
-
 def train(total_steps=100_000, num_steps=64, episodes=100, seed=0):
     set_seed(seed)
     env = fenv.adapters.to_skrl(fenv.make("CartPole-v1"), num_envs=32)
@@ -32,10 +24,10 @@ def train(total_steps=100_000, num_steps=64, episodes=100, seed=0):
         "value": deterministic_model(network=network, output="ONE", **common),
     }
     settings = {"rollouts": num_steps, "mini_batches": 4, "discount_factor": 0.98, "gae_lambda": 0.9}
-    settings |= {"time_limit_bootstrap": True, "value_clip": 0, "grad_norm_clip": 0}
+    settings |= {"value_clip": 0, "grad_norm_clip": 0}
     settings |= {"experiment": {"write_interval": 0, "checkpoint_interval": 0}}
     memory = RandomMemory(memory_size=num_steps, num_envs=env.num_envs, device=env.device)
-    agent = FinalObservationPPO(models=models, memory=memory, cfg=settings, **common)
+    agent = PPO(models=models, memory=memory, cfg=settings, **common)
     schedule = {"timesteps": total_steps // 32, "headless": True, "close_environment_at_exit": False}
     SequentialTrainer(env=env, agents=agent, cfg=schedule).train()
 

@@ -87,7 +87,8 @@ def to_skrl(env: Env, num_envs: int | None = None, *, framework: str = "torch", 
 
     Observations are float32 vectors in skrl's layout. The policy sees the group `policy` or `state`, and `state()`
     gives `critic` or `privileged_state`. The first reset follows `skrl.utils.set_seed`. `info` has `final_observations`
-    and `final_states`, and where episodes end, their mean `success_at_end` under `episode`.
+    and `final_states`, and where episodes end, their mean `success_at_end` under `episode`. A trainer that is given
+    this env records those as the next ones, and turns its agents' `time_limit_bootstrap` on.
 
     Args:
         framework: "torch" or "jax".

@@ -21,6 +21,7 @@ from .numpy_values import gymnasium_space
 
 # As Isaac Lab and MuJoCo Playground name their groups.
 _ACTOR_GROUP, _CRITIC_GROUPS = "policy", ("critic", "privileged_state")
+_SIDES = ("observations", "states")
 
 
 def adapt(env: Env, num_envs: int | None, framework: str, device: Any) -> Any:
@@ -35,7 +36,33 @@ def adapt(env: Env, num_envs: int | None, framework: str, device: Any) -> Any:
 def _wrapper_class(framework: str) -> type:
     """The base is chosen late, so that skrl's JAX trainers need no torch."""
     base = importlib.import_module(f"skrl.envs.wrappers.{framework}").Wrapper
+    _hook_trainers(importlib.import_module(f"skrl.trainers.{framework}").Trainer)
     return type("SkrlWrapper", (_WRAPPERS[framework], base), {})
+
+
+def _hook_trainers(trainer_class: Any) -> None:
+    """Have the agents of a trainer on one of our envs value a time-out at the observation that it ended on.
+
+    skrl records the observation that it acts on next, and its env never meets its agents. Only a trainer has both.
+    """
+    init = trainer_class.__init__
+
+    @functools.wraps(init)
+    def init_and_connect(trainer: Any, **arguments: Any) -> None:
+        init(trainer, **arguments)
+        if isinstance(trainer.env, _Wrapper):
+            agents = trainer.agents if trainer.num_simultaneous_agents > 1 else [trainer.agents]
+            for agent, scope in zip(agents, trainer.scopes, strict=True):
+                agent.record_transition = functools.partial(_record_final, agent, slice(*scope))
+                if hasattr(agent.cfg, "time_limit_bootstrap"):  # without it, advantages run on into the next episode
+                    agent.cfg.time_limit_bootstrap = True
+
+    trainer_class.__init__ = init_and_connect
+
+
+def _record_final(agent: Any, rows: slice, *, infos: Any, **transition: Any) -> None:
+    finals = {f"next_{side}": infos[f"final_{side}"][rows] for side in _SIDES if f"final_{side}" in infos}
+    type(agent).record_transition(agent, infos=infos, **transition | finals)
 
 
 def _split(obs: Any) -> dict[str, Any]:

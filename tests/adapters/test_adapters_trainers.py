@@ -294,7 +294,8 @@ def test_skrl_reads_our_vectors_with_its_own_tools():
 
 
 @skrl
-def test_the_skrl_example_values_a_time_out_at_its_final_observation():
+def test_skrls_own_ppo_values_a_time_out_at_its_final_observation():
+    from skrl.agents.torch.ppo import PPO
     from skrl.memories.torch import RandomMemory
     from skrl.models.torch import DeterministicMixin, Model
     from skrl.trainers.torch import SequentialTrainer
@@ -315,12 +316,10 @@ def test_the_skrl_example_values_a_time_out_at_its_final_observation():
     policy = categorical_model(network=network, output="ACTIONS", **common)
     policy.init_state_dict(role="policy")
     policy.net_container[-1].bias.data[0] = 100  # it never stops
-    settings = {"discount_factor": 0.9, "time_limit_bootstrap": True}
+    settings = {"discount_factor": 0.9}
     settings["experiment"] = {"write_interval": 0, "checkpoint_interval": 0}
     memory = RandomMemory(memory_size=3, num_envs=2, device="cpu")
-    agent = example("skrl_cartpole")["FinalObservationPPO"](
-        models={"policy": policy, "value": Value()}, memory=memory, cfg=settings, **common
-    )
+    agent = PPO(models={"policy": policy, "value": Value()}, memory=memory, cfg=settings, **common)
     SequentialTrainer(
         env=env, agents=agent, cfg={"timesteps": 3, "headless": True, "close_environment_at_exit": False}
     ).train()
