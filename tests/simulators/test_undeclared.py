@@ -1,5 +1,6 @@
 """What Python envs do not declare, on every way of hosting them: masks, success, global generators, reset options."""
 
+import json
 import random
 
 import chex
@@ -16,6 +17,7 @@ from toys import IDLE, KEY, first_env, gym_python, rollout
 from undeclared import Undeclared
 
 import fenv
+from fenv.simulators.gym.success import writes_success
 
 pytestmark = pytest.mark.simulator("gymnasium")
 VECTOR_MODES = ["NextStep", "SameStep", "Disabled"]
@@ -109,12 +111,64 @@ def test_success_that_only_last_steps_report_is_kept(host, key):
     assert {name: first_env(flags) for name, flags in info.items()} == {"success": [False, False, True] * 2}
 
 
-def test_success_that_the_trial_missed_is_named():
-    with (
-        make("id", {"success": "is_success"}, trial_steps=2) as env,
-        pytest.warns(UserWarning, match="'is_success': False"),
-    ):
-        assert jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=6)).info == {}
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("host", ["id", OLD_GYM, "SameStep"])
+def test_success_that_the_trial_missed_is_kept(host):
+    with make(host, {"success": "is_success"}, trial_steps=2) as env:
+        assert first_env(rollout(env, IDLE, KEY, num_steps=6).info["success"]) == [False, False, True] * 2
+
+
+@pytest.mark.parametrize(
+    ("line", "is_reported"),
+    [
+        ("info['success'] = True", True),
+        ("info[KEY] = 1", True),
+        ("info = {'is_success': 0 < self.x < 1 and self.y}", True),
+        ("info = {'x': 1, 'success': self.x}", True),
+        ("info = dict(x=1, success=True)", True),
+        ("info.update(is_success=True)", True),
+        ("return 0, 0, True, False, {'success': True}", True),
+        ("info = helper()", True),
+        ("info = self.judge.verdict()", True),
+        ("reward = self.status == 'success'", False),
+        ("info['outcome'] = 'success'", False),
+        ("info = {'outcome': 'success'}", False),
+        ("info['episode'] = {'success': 1}", False),
+        ("self.totals['success'] = 1", False),
+        ("reward = self.pay(success=True)", False),
+        ("print('success', self.x); info = {'x': 1}", False),
+    ],
+)
+def test_only_a_key_of_info_counts_as_a_report_of_success(line, is_reported):
+    source = f"""
+KEY = "is_success"
+def helper(): return {{KEY: True}}
+class Judge:
+    def verdict(self): return helper()
+class Task:
+    judge = Judge()
+    def step(self, action):
+        if action: {line}
+        return 0, 0, False, False, info
+class Variant(Task):
+    def step(self, action): return super().step(action)
+"""
+    exec(source, namespace := {})
+    assert writes_success(namespace["Variant"]()) == is_reported
+
+
+def test_success_that_only_shows_in_play_is_named():
+    class Remote(gymnasium.Env):
+        observation_space = action_space = spaces.Discrete(2)
+
+        def reset(self, **_):
+            return 0, {}
+
+        def step(self, action):
+            return 0, 0, False, False, json.loads('{"is_success": true}')
+
+    with fenv.from_gymnasium(Remote, trial_steps=0) as env, pytest.warns(UserWarning, match="'is_success': False"):
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=1))
 
 
 def test_a_factory_that_gives_only_the_batch_keeps_its_order():

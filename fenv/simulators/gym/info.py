@@ -17,7 +17,7 @@ class ChosenInfo:
     Args:
         info_keys: Names, whose shapes are read off `example`, or a dict from names to stand-ins.
         example: One step's `info`.
-        reports_success: Whether the env was seen to report success on any step.
+        reports_success: Whether the env is known to report success on some steps.
     """
 
     def __init__(self, info_keys: Any, example: Mapping[str, Any], reports_success: bool):
@@ -40,7 +40,7 @@ class ChosenInfo:
             self._watches_success = False
             name = next(name for name in SUCCESS_KEYS if name in info)
             warnings.warn(
-                f"The env reported info[{name!r}], which it had not done in its trial episodes, so no success rate "
+                f"The env reported info[{name!r}], which neither its code nor its trial showed, so no success rate "
                 f"is kept. To keep one, make the env with info_keys={{{name!r}: False}}.",
                 stacklevel=1,
             )

@@ -14,6 +14,7 @@ from .description import describe_env, identify_env
 from .introspection import class_names, layers
 from .masks import mask_reader
 from .options import EnvOptions, Findings
+from .success import writes_success
 from .trial import Seen, Trial
 
 StepResult = Tuple[Any, Any, Any, Any, Any]
@@ -175,7 +176,7 @@ class EnvBatch:
                 apis = [self._build(factory, options, api) for _ in range(num_envs)]
                 first = apis[0].env
                 training_aids.check_wrappers(layers(first))
-                trial = Trial(first.action_space)
+                trial = Trial(first.action_space, writes_success(first))
                 if options.trial_steps:
                     _play(trial, self._spare(factory, options, api) or apis[0], options)
             findings = Findings(options, trial, first.observation_space, first.action_space)

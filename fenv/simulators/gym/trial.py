@@ -34,12 +34,12 @@ class Trial:
     An error ends the trial. It is kept in `error`, since real use will meet it again, and name the env.
     """
 
-    def __init__(self, action_space: Any):
+    def __init__(self, action_space: Any, reports_success: bool = False):
         self._action_space = action_space
         self.step_info: Mapping[str, Any] | None = None
         self.mask_after_reset: Any = None
         self.mask_after_step: Any = None
-        self.reports_success = False
+        self.reports_success = reports_success
         self.error: Exception | None = None
         self.generators = list(global_rngs.global_generators())  # until a trial shows which are unused
 
@@ -65,11 +65,12 @@ class Trial:
                 self.step_info = dict(batch[0].info)
             if self.mask_after_step is None:
                 self.mask_after_step = batch[0].mask
-            self.reports_success |= any(success_in(seen.info) is not None for seen in batch)
+            saw_success = any(success_in(seen.info) is not None for seen in batch)
+            self.reports_success |= saw_success
             ended = any(seen.ended for seen in batch)
             episodes += ended
             is_enough = count >= _ENOUGH_STEPS and episodes >= _ENOUGH_EPISODES
-            if is_enough or (self.reports_success and count >= _IDLE_STEPS) or time.monotonic() > deadline:
+            if is_enough or (saw_success and count >= _IDLE_STEPS) or time.monotonic() > deadline:
                 return
             if ended:
                 batch = reset(None)

@@ -20,6 +20,7 @@ from ..gym.actions import action_converter
 from ..gym.info import SUCCESS_KEYS
 from ..gym.introspection import layers, takes_no_arguments
 from ..gym.options import EnvOptions, Findings
+from ..gym.success import writes_success
 from ..gym.trial import Seen, Trial
 from .members import check_wrappers, identify_vector, keep_final_observations, one_env_of, share_memory
 
@@ -51,10 +52,10 @@ class VectorSimulator(Simulator):
         self._ended = np.zeros(self.num_envs, bool)
         self._obs: Any = None
         self._was_overwritten = False
-        trial = Trial(env.single_action_space)
         with global_rngs.restored():
             with one_env_of(env.unwrapped) as one:
                 check_wrappers(env, one)
+                trial = Trial(env.single_action_space, writes_success(env) or writes_success(one))
                 self._identity = identify_vector(env, one)
                 self._mask_method = self._find_mask_method(one)
                 if self._mode == AutoresetMode.SAME_STEP:
