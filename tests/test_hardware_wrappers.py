@@ -163,7 +163,9 @@ def test_a_description_follows_the_wrappers_or_leaves_out_what_they_may_have_cha
     assert description["observation"] == {"obs": [("count", 1), ("echo", 1), ("rescaled_last_action", 1)]}
     assert (description["action"]["offset"], description["action"]["scale"]) == ([1 - 2 * 99], [2 * 198])
     assert description["control_hz"] == 5
-    assert sorted(TransformObservation(env, jnp.flip).describe()) == ["action", "control_hz", "joints"]
+    assert [wrapper["name"] for wrapper in description["observation_wrappers"]] == ["LastAction"]
+    kept = sorted(TransformObservation(env, jnp.flip).describe())
+    assert kept == ["action", "control_hz", "joints", "observation_wrappers"]
     assert "observation" not in SelectObservation(TransformObservation(env, lambda x: {"a": x}), "a").describe()
     assert fenv.wrappers.Wrapper(env).describe() == {"joints": ["x"]}
 

@@ -14,6 +14,7 @@ from ..keys import fast_key, split
 from ..spaces import Box, Dict, Space
 from ..struct import Struct, select, set_fields, static
 from .actions import with_reward_term
+from .observations import with_observation_wrapper
 
 _LAST_ACTION = "last_action"
 _NO_PREVIOUS = np.finfo(np.float32).max
@@ -244,7 +245,8 @@ class LastAction(Wrapper):
             is_dict = isinstance(self.env.observation_space, Dict)
             layout = self._joined(layout if is_dict else layout.get("obs", []), action, lambda old, new: [*old, *new])
             description["observation"] = layout if isinstance(layout, dict) else {"obs": layout}
-        return description
+        value = "the action that led to this observation, as a vector with choices one-hot"
+        return with_observation_wrapper(description, "LastAction", episode_start="zeros", value=value)
 
 
 class ActionRatePenalty(_Stateful):
