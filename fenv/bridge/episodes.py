@@ -70,8 +70,10 @@ class Episodes:
         self._device = None
         self._elapsed: Any = np.zeros(simulator.num_envs, np.int32)
         self._seeds: Any = np.zeros(simulator.num_envs, np.int64)
+        # One step, and the limit. NumPy takes twice as long over Python's numbers.
+        self._counts: Any = np.array(1, np.int32), np.array(min(self._limit or 0, 2**31 - 1), np.int32)
         observation_space = narrow(simulator.observation_space)
-        self._limits = validation.healthy_limits(observation_space) if options.reset_nonfinite else {}
+        self._healthy = validation.healthy_limits(observation_space) if options.reset_nonfinite else {}
         info = simulator.info_space.spaces
         self._adds_last_success = options.frame_skip > 1 and "success" in info
         self.spec = Spec(
@@ -133,15 +135,15 @@ class Episodes:
     def _move_to(self, device: Any) -> None:
         """Keep the bridge's own arrays where the outputs are: in NumPy, or in tensors on `device`."""
         if device != self._device:
-            arrays = jax.tree.map(to_numpy, (self._elapsed, self._seeds, self._limits))
-            self._elapsed, self._seeds, self._limits = own_copy(arrays, device and str(device))
+            arrays = jax.tree.map(to_numpy, (self._elapsed, self._seeds, self._counts, self._healthy))
+            self._elapsed, self._seeds, self._counts, self._healthy = own_copy(arrays, device and str(device))
             self._device = device
 
     def _reset(self, seeds: np.ndarray, time_used: np.ndarray, out: dict[str, Any]) -> None:
         write(self._seeds, seeds, "seed")
         self._elapsed[:] = 0
         write(out["obs"], self._call(self.simulator.reset, seeds.astype(np.int32)), "observation")
-        validation.excuse_missing(out["obs"], self._limits)
+        validation.excuse_missing(out["obs"], self._healthy)
         if (time_used != NOT_STAGGERED).any():
             fractions = time_used.astype(np.float64).clip(0)
             write(self._elapsed, (fractions * (self._limit or 0)).astype(np.int32), "step count")
@@ -180,12 +182,14 @@ class Episodes:
         write(out["truncated"], truncated, "truncated", rows)
         if self._adds_last_success:
             info = {**info, LAST_SUCCESS: info["success"]}
-        write(out["info"], info, "info", rows, self._merge_info)
+        if out["info"]:
+            write(out["info"], info, "info", rows, self._merge_info)
         if self._limit is not None:
-            self._elapsed += 1 if rows is None else rows
-            out["truncated"] |= self._elapsed >= self._limit
+            one, limit = self._counts
+            self._elapsed += one if rows is None else rows
+            out["truncated"] |= self._elapsed >= limit
         if self._options.reset_nonfinite and not validation.is_plainly_healthy(out["reward"], out["final_obs"]):
-            out["truncated"] |= validation.unhealthy_rows(out["reward"], out["final_obs"], self._limits)
+            out["truncated"] |= validation.unhealthy_rows(out["reward"], out["final_obs"], self._healthy)
         if "raw_reward" in out["info"] and "game_over" in out["info"]:  # the reset after a truncation starts a new game
             out["info"]["game_over"] |= out["truncated"] & ~out["terminated"]
         return out["terminated"] | out["truncated"]

@@ -72,11 +72,11 @@ def excuse_missing(first_obs: Any, limits: Limits) -> None:
 
 def is_plainly_healthy(reward: Any, obs: Any) -> bool:
     """A quick look that spares most steps `unhealthy_rows`. Tensors get none, since it would wait for the GPU."""
-    if type(reward) is not np.ndarray or not np.vdot(reward, reward).item() < _HUGE**2:
+    if type(reward) is not np.ndarray or not float(np.vdot(reward, reward)) < _HUGE**2:
         return False
     if type(obs) is np.ndarray:
-        return obs.dtype.kind != "f" or np.vdot(obs, obs).item() < _HUGE**2
-    return all(np.vdot(leaf, leaf).item() < _HUGE**2 for leaf in jax.tree.leaves(obs) if leaf.dtype.kind == "f")
+        return obs.dtype.kind != "f" or float(np.vdot(obs, obs)) < _HUGE**2
+    return all(float(np.vdot(leaf, leaf)) < _HUGE**2 for leaf in jax.tree.leaves(obs) if leaf.dtype.kind == "f")
 
 
 def unhealthy_rows(reward: Any, obs: Any, limits: Limits) -> Any:
