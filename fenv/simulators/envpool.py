@@ -19,6 +19,7 @@ from ..env import Env
 from . import gym_spaces
 from .gym import masks
 from .gym.actions import action_converter
+from .gym.description import frame_stack
 from .gym.info import SUCCESS_KEYS, ChosenInfo, success_in
 from .gym.options import EnvOptions
 from .gym.training_aids import RAW_SCORE_INFO
@@ -38,6 +39,7 @@ class EnvPoolSimulator(Simulator):
         config = envpool.make_spec(name, **{k: v for k, v in kwargs.items() if "render" not in k}).config
         if config.max_num_players != 1:
             raise ValueError(f"envpool/{name} has several players, and fenv takes one.")
+        self._stack_size = getattr(config, "stack_num", getattr(config, "frame_stack", 1))
         limit = limit or config.max_episode_steps
         if self._family in _LIMIT_ONLY_ENDS:
             self.max_episode_steps, limit = limit, _NO_LIMIT
@@ -119,6 +121,9 @@ class EnvPoolSimulator(Simulator):
 
     def task_copies(self) -> list[Any]:
         raise NotImplementedError("EnvPool's tasks are C++, and out of reach. Use a gymnasium/ id, or make a new env.")
+
+    def describe(self) -> dict[str, Any]:
+        return {"observation_wrappers": [frame_stack(self._stack_size)]} if self._stack_size > 1 else {}
 
     def _identify(self) -> dict[str, Any]:
         return {"id": self._settings["task_id"]}

@@ -6,6 +6,7 @@ import gymnasium
 import jax
 import numpy as np
 import pytest
+from gym_toys import GymCounter
 from toys import IDLE, KEY, CounterSimulator, gym_python, keys, rollout
 
 import fenv
@@ -95,6 +96,19 @@ def test_under_another_python_beneath_a_wrapper_that_forwards_only_reading():
 def test_envpool_says_that_it_is_out_of_reach():
     with fenv.make("envpool/CartPole-v1") as env, pytest.raises(NotImplementedError, match="gymnasium/"):
         env.get_attr("gravity")
+
+
+@pytest.mark.simulator("envpool")
+def test_a_simulators_own_frame_stack_is_described():
+    from gymnasium.wrappers import FrameStackObservation
+
+    def stacked():
+        return FrameStackObservation(GymCounter(), 3, padding_type="zero")
+
+    with fenv.from_gymnasium(stacked) as python, fenv.make("envpool/Pong-v5") as pool:
+        stacks = [env.describe()["observation_wrappers"][0] for env in (python, pool)]
+    starts = [(3, "zeros, then the first observation"), (4, "the first observation, repeated")]
+    assert [(stack["size"], stack["episode_start"]) for stack in stacks] == starts
 
 
 @pytest.mark.simulator("mujoco")

@@ -27,6 +27,13 @@ def identify_env(env: Any) -> dict[str, Any]:
     }
 
 
+def frame_stack(size: int, padding: str = "reset") -> dict[str, Any]:
+    """An entry of `observation_wrappers`, in the words of fenv's own FrameStack."""
+    filling = "zeros" if padding == "zero" else "the wrapper's padding value"
+    start = "the first observation, repeated" if padding == "reset" else f"{filling}, then the first observation"
+    return {"name": "FrameStack", "size": int(size), "order": "oldest first", "episode_start": start}
+
+
 def describe_env(env: Any) -> dict[str, Any]:
     *wrappers, base = layers(env)
     model: Any = getattr(base, "model", None)
@@ -35,6 +42,8 @@ def describe_env(env: Any) -> dict[str, Any]:
     if is_mujoco:
         description["joints"] = [model.joint(index).name for index in range(model.njnt)]
         description["actuators"] = [model.actuator(index).name for index in range(len(model.actuator_gear))]
+    if stacks := [wrapper for wrapper in reversed(wrappers) if "FrameStackObservation" in class_names(wrapper)]:
+        description["observation_wrappers"] = [frame_stack(one.stack_size, one.padding_type) for one in stacks]
     if not all(type(wrapper).__name__ in _TRANSPARENT for wrapper in wrappers):
         return description
     dt = getattr(base, "dt", None)

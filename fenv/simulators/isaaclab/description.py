@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ..gym.description import frame_stack
+
 _LINEAR_TERMS = ("JointPositionAction", "RelativeJointPositionAction", "JointVelocityAction", "JointEffortAction")
 
 
@@ -19,6 +21,12 @@ def describe_task(env: Any) -> dict[str, Any]:
             for shapes in [manager.group_obs_term_dim[group]]
             if manager.group_obs_concatenate[group] and all(len(dims) == 1 for dims in shapes)
         }
+        histories = [
+            frame_stack(buffer.max_length) | {"part": group, "term": term}
+            for group, buffers in manager._group_obs_term_history_buffer.items()
+            for term, buffer in buffers.items()
+        ]
+        description |= {"observation_wrappers": histories} if histories else {}
     if manager := getattr(env, "action_manager", None):
         description["action"] = _action({name: manager.get_term(name) for name in manager.active_terms})
     return description
