@@ -124,6 +124,16 @@ def test_histories_end_on_the_newest_frame_and_filters_advance_once():
     np.testing.assert_allclose(gained, (after["policy"] + before["policy"])[..., 2:] / 2, atol=1e-3)
 
 
+def test_under_frame_skip_an_episodes_first_frame_stays_in_its_history():
+    edits = {"observations.policy.history_length": 3, "observations.policy.flatten_history_dim": False}
+    with cartpole("manager", edits, num_envs=4, frame_skip=2, max_episode_steps=7) as env:
+        _, steps = pushed(env, 9)
+        assert [stack["size"] for stack in env.describe()["observation_wrappers"]] == [3, 3]
+    assert np.flatnonzero(steps.done[:, 0]).tolist() == [3, 7]  # each on the first of its two steps
+    whole = ~steps.done[1:]
+    np.testing.assert_array_equal(steps.final_obs["policy"][1:, :, 0][whole], steps.obs["policy"][:-1, :, 2][whole])
+
+
 @pytest.mark.parametrize("compute_final_obs", [False, True])
 def test_a_task_that_resets_by_mask_advances_its_history_once_and_logs_its_scalars(compute_final_obs):
     import torch

@@ -94,6 +94,12 @@ def test_a_direct_task_has_a_curriculum_if_a_setting_of_that_name_is_on(kit, is_
         assert env.has_curriculum == is_on
 
 
+def test_frame_skip_is_refused_where_a_curriculum_would_count_its_extra_resets(kit):
+    with pytest.raises(ValueError, match="Raise the config's decimation"):
+        make(cfg={"use_curriculum": True}, frame_skip=2)
+    assert kit.simulation is None
+
+
 def test_staggering_shortens_only_the_first_episodes(kit):
     with make(num_envs=32) as env:
         state, _ = fenv.run(jax.vmap(env.staggered().reset), keys(32))

@@ -32,6 +32,7 @@ _open_simulators: weakref.WeakValueDictionary[int, Simulator] = weakref.WeakValu
 class _TaskOptions:
     log_keys: tuple[str, ...]
     main_thread: bool
+    skips_frames: bool
     clip_actions: float | None = None
 
 
@@ -59,7 +60,7 @@ def make(
         raise ValueError(f"clip_actions is {clip_actions!r}, but must be a positive number, or None.")
     launch_options = LaunchOptions.checked(name, presets, launch, sim_device, render_device)
     changes = ConfigOptions(cfg, play, options.get("max_episode_steps"))
-    task_options = _TaskOptions(as_names(log_keys), main_thread, clip_actions)
+    task_options = _TaskOptions(as_names(log_keys), main_thread, options.get("frame_skip", 1) != 1, clip_actions)
     # A simulation that is open could not stand in for this one, as it otherwise can for evaluation.
     if simulation_is_open() and (play or any(other.has_curriculum for other in _open_simulators.values())):
         options["num_workers"] = options.get("num_workers") or 1
@@ -75,7 +76,8 @@ def from_isaaclab(source: Any, log_keys: Sequence[str], main_thread: bool, **opt
         raise ValueError("This Isaac Lab env is bridged already. Use the env that fenv returned for it.")
 
     def factory(_num_envs: int) -> Simulator:
-        simulator = _as_simulator(env, _TaskOptions(as_names(log_keys), main_thread), contextlib.ExitStack())
+        task_options = _TaskOptions(as_names(log_keys), main_thread, options.get("frame_skip", 1) != 1)
+        simulator = _as_simulator(env, task_options, contextlib.ExitStack())
         simulator._is_borrowed = True
         return simulator
 
@@ -123,8 +125,13 @@ def _start(options: LaunchOptions, changes: ConfigOptions, task_options: _TaskOp
 
 
 def _as_simulator(env: Any, options: _TaskOptions, cleanup: contextlib.ExitStack) -> Simulator:
-    from .task import IsaacTask
+    from .task import IsaacTask, has_curriculum
 
+    if options.skips_frames and has_curriculum(env):
+        raise ValueError(
+            "Isaac Lab cannot hold one env still, so under frame_skip an env that ends early is reset twice, and "
+            "this task's curriculum would count that as a failed episode. Raise the config's decimation instead."
+        )
     if transports.started_devices():
         transports.wait_for_calls()  # the warm-up wants the card to itself
     needed = bool(options.main_thread) or kit_is_running()

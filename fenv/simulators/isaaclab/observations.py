@@ -17,7 +17,8 @@ def observer(env: Any) -> Any:
     """A function that returns what `env` would observe if its step ended now.
 
     Isaac Lab's own `compute_final_obs` is absent from 2.3, leaves the newest frame out of histories, and
-    advances filters and frame stacks twice for the envs that run on. This advances them, and winds them back.
+    advances filters and frame stacks twice for the envs that run on. This advances them, and winds them back,
+    except for the envs in `starting`, a mask of those whose first observation this is.
     """
     manager = getattr(env, "observation_manager", None)
     if manager is None:
@@ -26,8 +27,8 @@ def observer(env: Any) -> Any:
         owners = [manager, *(term.func for group in manager._group_obs_class_term_cfgs.values() for term in group)]
     holders = {id(holder): holder for owner in owners for holder in (owner, *_memories(owner, _SEARCH_DEPTH))}
 
-    def observe() -> Any:
-        with _wound_back(list(holders.values())):
+    def observe(starting: torch.Tensor | None = None) -> Any:
+        with _wound_back(list(holders.values()), starting):
             obs = _observe_direct(env) if manager is None else manager.compute(update_history=True)
             return jax.tree.map(torch.clone, obs)
 
@@ -54,20 +55,37 @@ def _memories(owner: Any, depth: int) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _wound_back(holders: list[Any]) -> Iterator[None]:
+def _wound_back(holders: list[Any], starting: torch.Tensor | None) -> Iterator[None]:
     """Afterwards, each holder's attributes are what they were, and so are the contents of its tensors."""
     attributes = [dict(vars(holder)) for holder in holders]
-    tensors = [value for saved in attributes for value in saved.values() if _is_writable(value)]
-    copies = [(tensor._version, tensor.clone()) for tensor in tensors]
+    copies = [{name: (x._version, x.clone()) for name, x in saved.items() if _is_writable(x)} for saved in attributes]
     try:
         yield
     finally:
-        # Only those that torch saw change: the others may be views that the physics has refreshed.
-        changed = [(t, copy) for t, (version, copy) in zip(tensors, copies, strict=True) if t._version != version]
-        for tensor, copy in changed:
-            tensor.copy_(copy)
-        for holder, saved in zip(holders, attributes, strict=True):
+        writes = []
+        for holder, saved, tensors in zip(holders, attributes, copies, strict=True):
+            for name, (version, copy) in tensors.items():
+                old, new, axis = saved[name], vars(holder).get(name), _env_axis(holder, name)
+                # Only those that torch saw change: the others may be views that the physics has refreshed.
+                if old._version != version:
+                    writes.append((old, _with_rows(copy, old, starting, axis)))
+                if starting is not None and torch.is_tensor(new) and new.data_ptr() != old.data_ptr():
+                    saved[name] = _with_rows(copy, new, starting, axis)
             vars(holder).update(saved)
+        for tensor, values in writes:
+            tensor.copy_(values)
+
+
+def _env_axis(holder: Any, name: str) -> int:
+    """A CircularBuffer has time first, unless it stacks frames."""
+    is_ring = name == "_buffer" and any(cls.__name__ == "CircularBuffer" for cls in type(holder).__mro__)
+    return int(is_ring and getattr(holder, "_stack_dim_internal", None) is None)
+
+
+def _with_rows(old: torch.Tensor, new: torch.Tensor, rows: torch.Tensor | None, axis: int) -> torch.Tensor:
+    if rows is None or old.shape != new.shape or old.shape[axis : axis + 1] != rows.shape:
+        return old
+    return torch.where(rows.to(old.device).reshape(-1, *[1] * (old.ndim - axis - 1)), new, old)
 
 
 def _is_writable(value: Any) -> bool:

@@ -41,7 +41,7 @@ class IsaacTask(Simulator):
         on_close: Callable[[], None],
     ):
         self.env, self.needs_main_thread, self._on_close = env, needs_main_thread, on_close
-        self._clip_actions, self.has_curriculum = clip_actions, _has_curriculum(env)
+        self._clip_actions, self.has_curriculum = clip_actions, has_curriculum(env)
         self.num_envs, self.torch_device = env.num_envs, str(env.device)
         self.render_fps = 1 / env.step_dt
         self.action_space = gym_spaces.action_space(env.single_action_space)
@@ -136,7 +136,7 @@ class IsaacTask(Simulator):
         return result
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
-        # Still to reset: envs that the bridge's own limit ended, or that stepped on during a frame skip.
+        # Still to reset: envs that the bridge's own limit or a NaN ended, or that stepped on during a frame skip.
         running = mask & ~self._restarted
         if not running.any():
             return self._obs
@@ -147,7 +147,7 @@ class IsaacTask(Simulator):
         self.env.episode_length_buf[rows] = 0
         self.env.scene.write_data_to_sim()
         self.env.sim.forward()
-        write(obs, self._observe(), "observation", running)
+        write(obs, self._observe(torch.as_tensor(running)), "observation", running)
         return obs
 
     def render(self) -> Any:
@@ -168,7 +168,7 @@ class IsaacTask(Simulator):
             self._on_close()
 
 
-def _has_curriculum(env: Any) -> bool:
+def has_curriculum(env: Any) -> bool:
     """A manager-based task declares its curriculum. In a Direct one, only a name can show it."""
     if hasattr(env, "curriculum_manager"):
         return bool(env.curriculum_manager.active_terms)
