@@ -65,6 +65,8 @@ class Env(Struct, abc.ABC):
     Annotated fields are leaves, so `vmap` can sweep them; mark those that set a shape with `fenv.static`.
     """
 
+    _kept_across_episodes: ClassVar[tuple[str, ...]] = ()  # keys of dicts in the state, which `AutoReset` leaves alone
+
     @property
     @abc.abstractmethod
     def observation_space(self) -> Space: ...

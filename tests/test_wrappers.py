@@ -131,6 +131,12 @@ def test_success_at_end_under_frame_skip_is_that_of_the_last_substep(marked, at_
             assert (result.success_once[0], result.success_at_end[0]) == (True, at_end)
 
 
+def test_a_range_around_a_negative_value_may_have_its_larger_bound_first():
+    env = wrappers.RandomizePhysics(fenv.make("CartPole-v1"), {"gravity": (0.8 * -10, 1.2 * -10)})
+    drawn = rollout(env, IDLE, KEY, 64, 1).info["physics"]["gravity"]
+    assert -12 <= drawn.min() < -11 and -9 < drawn.max() <= -8
+
+
 def test_physics_is_reported_whole_and_not_added_up():
     env = wrappers.RandomizePhysics(fenv.make("CartPole-v1"), {"force": (3, 3)})
     env = wrappers.ActionRepeat(wrappers.RandomizePhysics(env, {"gravity": (2, 2)}), 4)

@@ -106,6 +106,5 @@ def initial_fields(model: Model, keyframe: str | None = None) -> tuple[dict[str,
         mujoco.mj_resetDataKeyframe(model.mj, data, model.find("keyframe", keyframe))
     state = np.zeros(mujoco.mj_stateSize(model.mj, whole))
     mujoco.mj_getState(model.mj, data, state, whole)
-    mujoco.mj_step1(model.mj, data)  # a start that is skipped keeps these, and poses of zeros could give it NaN
     fields = {name: np.array(getattr(data, name)) for name in (*INPUTS, *DERIVED)}
     return fields | {name: fields[name].reshape(-1, 3, 3) for name in ("xmat", "site_xmat")}, state

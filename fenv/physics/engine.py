@@ -1,22 +1,27 @@
 """`MuJoCo`: a model as a pytree, with a pure `step`."""
 
+import dataclasses
+import functools
+import importlib
+import logging
 import os
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..checks import check_count, suggest
-from ..engines import Engine, is_needed
-from ..struct import select, static
-from . import on_mjx, on_mujoco
+from ..checks import check_count, is_traced, suggest
+from ..engines import Engine
+from ..struct import set_fields, static
 from .data import Data, as_field, initial_fields
 from .model import Model, describe_model, import_mujoco
+from .parameters import Parameters, start_of
 
-_ENGINES = {"mujoco": on_mujoco, "mjx": on_mjx}
 _MAX_SUBSTEPS = 100_000
+_FRICTION = "dof_frictionloss"
 # Leaves from the start, so that changing one compiles nothing. Any other parameter becomes a leaf when it is set.
 _USUAL_PARAMETERS = (
     *("gravity", "body_mass", "body_inertia", "body_ipos", "geom_friction", "jnt_stiffness"),
@@ -28,19 +33,23 @@ class MuJoCo(Engine):
     """A MuJoCo model for one simulation. Batches come from `jax.vmap`.
 
     Build one with `from_xml_path`, `from_xml_string` or `from_model`. `engine` is "mujoco", which runs on the CPU's
-    threads, or "mjx", which is the default on an accelerator. The fields of `mujoco.MjModel` and of its options
-    can be read as attributes, such as `physics.nu`, `physics.jnt_range` and `physics.timestep`.
+    threads, or "mjx". On an accelerator the default is "mjx", wherever that simulates the model as MuJoCo does. The
+    fields of `mujoco.MjModel` and of its options can be read as attributes, such as `physics.nu`.
     """
 
     params: dict[str, jax.Array]
     model: Model = static()
     engine: str = static()
+    may_leave_mjx: bool = static(default=False)  # MJX is only the default here, and was not asked for
 
     def __post_init__(self) -> None:
-        if self.engine not in _ENGINES:
+        if self.engine not in ("mujoco", "mjx"):
             raise ValueError(f"engine is {self.engine!r}, but must be 'mujoco' or 'mjx'.")
-        if self.engine == "mjx":
-            on_mjx.put_model(self.model)  # fails early on what MJX lacks
+        if self.engine == "mjx" and (gap := _load("mjx_gaps").first_gap(self.model, self._by_path())):
+            if not self.may_leave_mjx:
+                raise ValueError(f"MJX does not simulate {gap} as MuJoCo does. Use engine='mujoco'.")
+            _say_once(f"This model runs on MuJoCo, on the CPU, since MJX does not simulate {gap} as MuJoCo does.")
+            set_fields(self, engine="mujoco", may_leave_mjx=False)
 
     @classmethod
     def from_xml_path(cls, path: str | os.PathLike, engine: str | None = None) -> Self:
@@ -63,15 +72,16 @@ class MuJoCo(Engine):
             params = {
                 name: jnp.array(model.default(name), float) for name in _USUAL_PARAMETERS if name in model.parameters
             }
-        return cls(params, model, engine or ("mujoco" if jax.default_backend() == "cpu" else "mjx"))
+        prefers_mjx = engine is None and jax.default_backend() != "cpu"
+        return cls(params, model, "mjx" if prefers_mjx else engine or "mujoco", prefers_mjx)._without_idle_friction()
 
     def make_data(self, qpos: Any = None, qvel: Any = None, *, keyframe: str | None = None, **fields: Any) -> Data:
         """A simulation at the model's reference pose or at a keyframe, with any fields that `Data.replace` takes."""
         given = {name: value for name, value in {"qpos": qpos, "qvel": qvel, **fields}.items() if value is not None}
-        defaults = {
-            name: as_field(name, value, value.shape) for name, value in initial_fields(self.model, keyframe)[0].items()
-        }
-        internal = _ENGINES[self.engine].initial_internal(self.model, keyframe, tuple(given))
+        start = initial_fields(self.model, keyframe)[0]
+        defaults = {name: as_field(name, value, value.shape) for name, value in start.items()}
+        given = start_of(self.model.mj, self._by_path(), start) | given
+        internal = _load(f"on_{self.engine}").initial_internal(self.model, keyframe, tuple(given))
         data = Data(diverged=jnp.array(False), internal=internal, model=self.model, **defaults)
         return self.forward(data.replace(**given))
 
@@ -97,13 +107,16 @@ class MuJoCo(Engine):
 
         One number sets every element, except of the vector `gravity`.
         """
-        engine, params = changes.pop("engine", self.engine), dict(self.params)
+        physics = self
+        if "engine" in changes:
+            physics = super().replace(engine=changes.pop("engine"), may_leave_mjx=False)._without_idle_friction()
+        params = dict(physics.params)
         for name, value in ((path.removeprefix("opt."), value) for path, value in changes.items()):
             self.model.check_parameter(name)
             shape = self.model.default(name).shape
             is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
             params[name] = as_field(name, jnp.full(shape, value) if is_number and name != "gravity" else value, shape)
-        return super().replace(params=params, engine=engine)
+        return dataclasses.replace(physics, params=params)
 
     def body_id(self, name: str) -> int:
         """The row of `body_mass`, `data.xpos` and the like. The other `_id` methods do the same for their kind."""
@@ -133,15 +146,28 @@ class MuJoCo(Engine):
         if jnp.ndim(data.time) != 0 or any(x.shape != self.model.default(n).shape for n, x in self.params.items()):
             raise ValueError("This is a batch, but MuJoCo takes one simulation. Map over it with jax.vmap.")
         if data.model != self.model or (data.internal.dtype == np.uint32) != (self.engine == "mujoco"):
-            raise ValueError("This Data belongs to another model or engine. Use make_data(data.qpos, data.qvel).")
+            raise ValueError(
+                "This Data belongs to another model or engine. Use make_data(data.qpos, data.qvel). If a changed "
+                "parameter has moved the model off MJX, load it with engine='mujoco'."
+            )
 
     def _advance(self, data: Data, substeps: int) -> Data:
-        needed = is_needed()
-        result = _ENGINES[self.engine].advance(self.params, data, needed, substeps)
-        return result if needed is True else select(needed, result, data)
+        return _load(f"on_{self.engine}").advance(self._by_path(), data, substeps)
+
+    def _by_path(self) -> Parameters:
+        return {self.model.parameters[name]: value for name, value in self.params.items()}
+
+    def _without_idle_friction(self) -> Self:
+        """Friction that may change would give MJX a solver, which has no reverse gradient. `replace` adds it again."""
+        friction = self.params.get(_FRICTION)
+        if self.engine != "mjx" or friction is None or is_traced(friction) or np.any(np.asarray(friction)):
+            return self
+        if _load("on_mjx").has_constraints(self.model):
+            return self
+        return dataclasses.replace(self, params={name: x for name, x in self.params.items() if name != _FRICTION})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("params", "model", "engine"):
+        if name.startswith("_") or name in ("params", "model", "engine", "may_leave_mjx"):
             raise AttributeError(name)
         if name == "opt":  # so that physics.opt.timestep reads as it does in MuJoCo
             return self
@@ -153,6 +179,16 @@ class MuJoCo(Engine):
             raise AttributeError(f"The model has no field {name!r}.{suggest(name, [*dir(mj), *dir(mj.opt)])}")
         with jax.ensure_compile_time_eval():  # a constant, which can set the bounds of a space
             return jnp.array(value.copy()) if isinstance(value, np.ndarray) else value
+
+
+def _load(module: str) -> ModuleType:
+    """MJX takes a second to import, so only a model that may use it does."""
+    return importlib.import_module(f".{module}", __package__)
+
+
+@functools.cache
+def _say_once(line: str) -> None:
+    logging.getLogger("fenv").warning(line)
 
 
 def _compile(load: Any, source: str, name: str) -> Any:

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ..checks import import_extra, suggest
+from .parameters import value_at
 
 # Geoms' shapes, whose collision bounds are computed only once; starting poses; and constants that MuJoCo derives.
-_FIXED = re.compile(r"geom_(size|pos|quat|rbound)|key_\w+|\w+(0|_aabb|_subtreemass)|dof_length")
+FIXED_FIELDS = re.compile(r"geom_(size|pos|quat|rbound)|key_\w+|\w+(0|_aabb|_subtreemass)|dof_length|body_margin")
 
 
 def import_mujoco() -> ModuleType:
@@ -61,24 +62,30 @@ class Model:
     @functools.cached_property
     def parameters(self) -> dict[str, str]:
         """MuJoCo's path to each float field that may differ between envs. Options go without their `opt.`."""
-        paths = sorted(x for x in import_extra("mujoco.batch", "mujoco").MODEL_FIELDS if not _FIXED.fullmatch(x))
-        floats = [path for path in paths if self._at(path).dtype == np.float64 and self._at(path).size]
+        paths = sorted(x for x in import_extra("mujoco.batch", "mujoco").MODEL_FIELDS if not FIXED_FIELDS.fullmatch(x))
+        floats = [
+            path for path in paths if value_at(self.mj, path).dtype == np.float64 and value_at(self.mj, path).size
+        ]
         return {path.removeprefix("opt."): path for path in floats}
 
     def default(self, parameter: str) -> np.ndarray:
-        return self._at(self.parameters[parameter])
+        return value_at(self.mj, self.parameters[parameter])
 
     def check_parameter(self, name: str) -> None:
-        if _FIXED.fullmatch(name) and hasattr(self.mj, name):
+        if FIXED_FIELDS.fullmatch(name) and hasattr(self.mj, name):
             raise TypeError(f"{name} cannot change, since MuJoCo fixes or derives it as it compiles. Edit the MJCF.")
+        if name == "sensor_noise":
+            raise TypeError("MuJoCo adds no noise, whatever sensor_noise is. Use fenv.wrappers.ObservationNoise.")
+        if name in ("actuator_delay", "sensor_delay", "sensor_interval") and not self._has_history(name):
+            raise TypeError(f"{name} cannot change unless each has a history. Give them `nsample` in the MJCF.")
         if name not in self.parameters:
             raise TypeError(
                 f"The model has no parameter {name!r}.{suggest(name, self.parameters)} Parameters are the float "
                 "fields of mujoco.MjModel and of its options, such as body_mass and gravity."
             )
 
-    def _at(self, path: str) -> np.ndarray:
-        return np.asarray(functools.reduce(getattr, path.split("."), self.mj))
+    def _has_history(self, name: str) -> bool:
+        return bool(getattr(self.mj, f"{name.partition('_')[0]}_history")[:, 0].all())
 
 
 def names_in(model: Any, kind: str) -> list[str]:

@@ -1,58 +1,74 @@
 """The same step on MJX, which XLA compiles for any device, and which has gradients."""
 
 import functools
-from types import ModuleType
+import itertools
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from ..checks import import_extra
 from .data import DERIVED, INPUTS, MAX_VALUE, Data
+from .mjx_gaps import NO_EFFECT
+from .mjx_model import mjx, put_skeleton, with_constants, with_switches_on, without_idle_rows
 from .model import Model
+from .numerics import physics_numerics
+from .parameters import Parameters, as_compiled
 
-
-def _import_mjx() -> ModuleType:
-    return import_extra("mujoco.mjx", "mujoco")
-
-
-def put_model(model: Model) -> tuple[Any, Any]:
-    """MJX's model, and blank data for it."""
-    return _put_model(model, jnp.result_type(float))
+_driver = import_extra("mujoco.mjx._src.collision_driver", "mujoco")
+_primitives = import_extra("mujoco.mjx._src.collision_primitive", "mujoco")
+_CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
 @functools.lru_cache(maxsize=16)
-def _put_model(model: Model, _dtype: Any) -> tuple[Any, Any]:
-    mjx = _import_mjx()
-    try:
-        with jax.ensure_compile_time_eval():
-            both = mjx.put_model(model.mj, impl="jax"), mjx.make_data(model.mj, impl="jax")
-    except NotImplementedError as error:
-        raise ValueError(f"MJX cannot simulate this model: {error} Use engine='mujoco'.") from None
-    return both
+def _put_model(model: Model, paths: frozenset[str], _dtype: Any) -> tuple[Any, Any, Any]:
+    """MJX's model, blank data for it, and the skeleton that constants are derived on."""
+    mj = with_switches_on(model.mj, paths)
+    with jax.ensure_compile_time_eval():
+        return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax"), put_skeleton(model.mj)
+
+
+def has_constraints(model: Model) -> bool:
+    return import_extra("mujoco.mjx._src.constraint", "mujoco").make_efc_type(model.mj).size > 0
 
 
 def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
     return jnp.zeros(model.mj.nv)
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def advance(params: dict[str, jax.Array], data: Data, _is_needed: Any, substeps: int) -> Data:
-    mjx, (model, blank) = _import_mjx(), put_model(data.model)
-    model = model.tree_replace({data.model.parameters[name]: value for name, value in params.items()})
+@_primitives.collider(ncon=4)
+def _plane_box(plane: Any, box: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The four lowest corners, as in MuJoCo. MJX's own leaves out those that are a millimetre above the lowest."""
+    normal, corners = plane.mat[:, 2], box.pos + (_CORNERS * box.size) @ box.mat.T
+    depths, lowest = jax.lax.top_k((plane.pos - corners) @ normal, 4)
+    frames = jnp.tile(_primitives.math.make_frame(normal), (4, 1, 1))
+    return -depths, corners[lowest] + depths[:, None] * normal / 2, frames
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def advance(params: Parameters, data: Data, substeps: int) -> Data:
+    given = {path: value for path, value in params.items() if not NO_EFFECT.fullmatch(path)}
+    colliders = {(mjx.GeomType.PLANE, mjx.GeomType.BOX): _plane_box}
+    with physics_numerics(), mock.patch.dict(_driver._COLLISION_FUNC, colliders):
+        return _advance(as_compiled(data.model.mj, given), data, substeps)
+
+
+def _advance(values: Parameters, data: Data, substeps: int) -> Data:
+    model, blank, skeleton = _put_model(data.model, frozenset(values), jnp.result_type(float))
+    model = model.tree_replace(with_constants(data.model.mj, without_idle_rows(data.model.mj, values), skeleton))
     state = {name: getattr(data, name) for name in INPUTS} | {"qacc_warmstart": data.internal}
 
     def substep(state: dict[str, jax.Array], _: None) -> tuple[dict[str, jax.Array], None]:
         stepped = mjx.step(model, blank.replace(**state))
         return {name: getattr(stepped, name) for name in state}, None
 
-    # MJX is written for JAX's default promotion rules, whatever the user's own code is held to.
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        state = jax.lax.scan(substep, state, length=substeps)[0] if substeps else state
-        # XLA drops the solver from this if no sensor needs it.
-        current = mjx.forward(model, blank.replace(**state))
-        if data.model.needs_forces:  # `forward` leaves these out of a model that has no constraints
-            current = mjx.sensor_acc(model, current)
+    state = jax.lax.scan(substep, state, length=substeps)[0] if substeps else state
+    # XLA drops the solver from this if no sensor needs it.
+    current = mjx.forward(model, blank.replace(**state))
+    if data.model.needs_forces:  # `forward` leaves these out of a model that has no constraints
+        current = mjx.sensor_acc(model, current)
 
     fields = {name: state[name] for name in INPUTS} | {name: getattr(current, name) for name in DERIVED}
     diverged = data.diverged | ~jnp.all(jnp.array([jnp.all(jnp.abs(x) <= MAX_VALUE) for x in state.values()]))

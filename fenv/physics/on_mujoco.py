@@ -7,7 +7,7 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from ..bridge.callback.transports import call_pure
 from ..checks import import_extra
 from .data import DERIVED, INPUTS, MAX_VALUE, Data, initial_fields
 from .model import Model, import_mujoco
+from .parameters import as_compiled, value_at, with_limits_on
 
 Arrays = dict[str, np.ndarray]
 _LOCK = threading.Lock()
@@ -26,16 +27,16 @@ _STABLE = 1000  # a warning count that no reset leaves behind. Above 0, MuJoCo d
 
 def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
     """The fields that were `given` hold NaN here, so that they count as changed whatever their values."""
-    batch = _new_batch(model, 1)
+    batch = _new_batch(model.mj, 1)
     batch.state[0] = initial_fields(model, keyframe)[1]
     for name in set(given) & set(INPUTS):
         batch.bind(name)[...] = np.nan
     return jnp.array(batch.state[0].view(np.uint32))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def advance(params: dict[str, jax.Array], data: Data, is_needed: Any, substeps: int) -> Data:
-    return _advance(params, data, is_needed, substeps)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def advance(params: dict[str, jax.Array], data: Data, substeps: int) -> Data:
+    return _advance(params, data, substeps)
 
 
 @advance.defjvp
@@ -45,20 +46,18 @@ def _refuse_gradients(*_: Any) -> Any:
     )
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _advance(params: dict[str, jax.Array], data: Data, is_needed: Any, substeps: int) -> Data:
+@functools.partial(jax.jit, static_argnums=2)
+def _advance(params: dict[str, jax.Array], data: Data, substeps: int) -> Data:
     fields = {name: getattr(data, name) for name in (*INPUTS, *DERIVED, "internal", "diverged")}
     fields = {name: value for name, value in fields.items() if value.size}
-    inputs = {name: value for name, value in fields.items() if name not in DERIVED} | {"needed": jnp.asarray(is_needed)}
-    results = call_pure(functools.partial(_serve, data.model, substeps), (params, inputs), fields)
+    inputs = {name: value for name, value in fields.items() if name not in DERIVED}
+    values = as_compiled(data.model.mj, params)
+    results = call_pure(functools.partial(_serve, data.model, substeps), (values, inputs), fields)
     return Data(**vars(data) | results)
 
 
 def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
-    """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there.
-
-    The outputs of rows that are not needed mean nothing.
-    """
+    """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there."""
     batch_shape = outputs["time"].shape
     size = math.prod(batch_shape)
 
@@ -67,7 +66,7 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
         is_partly_mapped = math.prod(mapped) not in (1, size)
         return (np.broadcast_to(array, batch_shape + shape) if is_partly_mapped else array).reshape(-1, *shape)
 
-    if not size or not arguments[1]["needed"].any():
+    if not size:
         return
     params, inputs = arguments
     if len(batch_shape) != 1:
@@ -76,15 +75,16 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
         workspace.run(params, inputs, substeps, outputs)
 
 
-def _new_batch(model: Model, size: int) -> Any:
-    return import_extra("mujoco.batch", "mujoco").Batch(model.mj, size, nthread=int(size == 1))
+def _new_batch(mj: Any, size: int) -> Any:
+    return import_extra("mujoco.batch", "mujoco").Batch(mj, size, nthread=int(size == 1))
 
 
 class _Workspace:
     """A `mujoco.batch.Batch`. It remembers its rows' parameters, since deriving constants costs half a step."""
 
-    def __init__(self, model: Model, size: int):
-        mujoco, self._model, self._batch = import_mujoco(), model, _new_batch(model, size)
+    def __init__(self, model: Model, size: int, paths: Collection[str]):
+        mujoco, self._model = import_mujoco(), model
+        self._batch = _new_batch(with_limits_on(model.mj, paths), size)
         self._fields = {name: self._batch.bind(name) for name in (*INPUTS, *DERIVED)}
         self._batch.state[0] = np.arange(self._batch.nstate)  # so that each field shows where it lies
         places = {name: self._fields[name][0].ravel().astype(int) for name in INPUTS}
@@ -92,11 +92,12 @@ class _Workspace:
         self._stage = int(mujoco.mjtStage.mjSTAGE_ACC if model.needs_forces else mujoco.mjtStage.mjSTAGE_VEL)
         self._instabilities = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{x}")) for x in ("QPOS", "QVEL", "QACC")]
         self._params: Arrays = {}
+        self._written: set[str] = set()
         self._last_seen: dict[str, bytes] = {}
 
     def run(self, params: Arrays, inputs: Arrays, substeps: int, outputs: Arrays) -> None:
-        batch, needed = self._batch, inputs["needed"] | np.zeros(self._batch.nsim, bool)
-        valid = needed & ~inputs["diverged"] & self._set_params(params, needed)
+        batch = self._batch
+        valid = ~inputs["diverged"] & self._set_params(params)
         batch.state[...] = inputs["internal"].view(np.float64)
         rounded = batch.state.astype(inputs["time"].dtype)
         for name, columns in self._columns.items():
@@ -118,7 +119,7 @@ class _Workspace:
         valid &= _is_bounded(self._fields["qvel"])  # MuJoCo itself would notice only at the next step
 
         rows = slice(None) if valid.all() else valid
-        outputs["diverged"][...] = needed & ~valid
+        outputs["diverged"][...] = ~valid
         for name, output in outputs.items():
             if name != "diverged":
                 if rows is valid:
@@ -130,26 +131,27 @@ class _Workspace:
         """How many numbers differ from those that this workspace last ran with."""
         return sum(int(np.sum(params[name] != known)) for name, known in self._params.items())
 
-    def _set_params(self, params: Arrays, needed: np.ndarray) -> np.ndarray:
-        """Give the `needed` rows their parameters. Returns which rows' parameters are finite."""
+    def _set_params(self, params: Arrays) -> np.ndarray:
+        """Give the rows their parameters. Returns which rows' parameters are finite."""
         batch, changed = self._batch, np.zeros(self._batch.nsim, bool)
         finite = ~changed
-        for name, values in params.items():
-            if self._last_seen.get(name) == (seen := values.tobytes()):
+        for path, values in params.items():
+            if self._last_seen.get(path) == (seen := values.tobytes()):
                 continue
-            default = self._model.default(name)
-            if name not in self._params:
-                self._params[name] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
+            if path not in self._params:
+                default = value_at(self._model.mj, path)
+                self._params[path] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
             is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
-            differs = (values != self._params[name]).reshape(batch.nsim, -1).any(axis=1)
-            if (rows := differs & needed & is_finite).any():
-                self._params[name][rows] = np.broadcast_to(values, self._params[name].shape)[rows]
-                given = self._params[name][rows]
-                exact = np.where(given == default.astype(given.dtype), default, given)
-                batch.expand(self._model.parameters[name])[rows] = exact
-            self._last_seen[name] = seen if np.array_equal(rows, differs) else b""
+            differs = (values != self._params[path]).reshape(batch.nsim, -1).any(axis=1)
+            if (rows := differs & is_finite).any():
+                self._params[path][rows] = np.broadcast_to(values, self._params[path].shape)[rows]
+                self._written.add(path)
+            self._last_seen[path] = seen if is_finite.all() else b""
             changed, finite = changed | rows, finite & is_finite
         if changed.any():
+            for path in self._written:  # all of them, since `set_const` overwrites those that it derives
+                given, default = self._params[path][changed], value_at(self._model.mj, path)
+                batch.expand(path)[changed] = np.where(given == default.astype(given.dtype), default, given)
             try:
                 batch.set_const(changed)
             except RuntimeError as error:
@@ -179,7 +181,7 @@ def _borrowed_workspace(model: Model, size: int, params: Arrays) -> Iterator[_Wo
         idle = _idle_workspaces(model, size, *((name, values.dtype) for name, values in params.items()))
         if len(idle) > 1:
             idle.sort(key=lambda workspace: -workspace.mismatches(params))
-        workspace = idle.pop() if idle else _Workspace(model, size)
+        workspace = idle.pop() if idle else _Workspace(model, size, params)
     yield workspace
     with _LOCK:
         idle.append(workspace)

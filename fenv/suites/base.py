@@ -1,8 +1,7 @@
 """What the suites share: one task of another library, behind the types that a scan needs."""
 
 import abc
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from ..checks import is_traced, suggest
 from ..env import Env, TimeStep
 from ..keys import is_typed
+from ..physics.numerics import physics_numerics
 from ..spaces import Space, unbounded_like
 from ..struct import static
 from .layers import layers, rebuilt
@@ -90,13 +90,6 @@ def _as_param(name: str, value: Any, default: Any) -> Any:
     return given.astype(jax.dtypes.canonicalize_dtype(like.dtype))
 
 
-@contextlib.contextmanager
-def lenient_numpy() -> Iterator[None]:
-    """The suites are written for JAX's default promotion rules, whatever the user's own code is held to."""
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
 def _cast(values: Any, types: Any) -> Any:
     """Also drops weak types, which the suites' Python constants leave in their states."""
 
@@ -114,13 +107,13 @@ def _as_arrays(values: Any) -> Any:
 # Under jit a suite is traced once, not once for each use, and gets its own copy of every dict in the state.
 @jax.jit
 def _start(env: SuiteEnv, key: jax.Array) -> tuple[Any, Any]:
-    with lenient_numpy():
+    with physics_numerics():
         return _as_arrays(env.start(key))
 
 
 @jax.jit
 def _advance(env: SuiteEnv, state: Any, action: Any) -> tuple[Any, TimeStep]:
-    with lenient_numpy():
+    with physics_numerics():
         return env.advance(state, action)
 
 

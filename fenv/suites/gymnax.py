@@ -17,7 +17,7 @@ from .pictures import draw_figure
 
 gymnax = import_extra("gymnax", "gymnax")
 if not hasattr(gymnax.environments.environment.Environment, "is_truncated"):
-    raise ImportError('This gymnax cannot tell a time-out from an end. Run: pip install "gymnax>=1.1"')
+    raise ImportError("This gymnax cannot tell a time-out from an end. Run: pip install --no-deps gymnax==1.1.0")
 
 _LIMIT = "max_steps_in_episode"
 # gymnax stores these beside what they follow from, so they would go stale when that is swept.

@@ -11,8 +11,9 @@ import numpy as np
 
 from .. import spaces
 from ..env import TimeStep
+from ..physics.numerics import physics_numerics
 from ..struct import Struct
-from .base import NO_LIMIT, Loaded, SuiteEnv, info_of, lenient_numpy
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
 from .layers import check_single_agent, copy_of, layers, rebuilt
 
 _LIMITS = ("max_steps_in_episode", "max_timesteps")
@@ -115,7 +116,7 @@ def _stepper(env: Any, params: Any) -> Any:
     for layer in (layer for layer in layers(env) if hasattr(type(layer), "step_env")):
         reached: list[Any] = []
         stepper = rebuilt(env, functools.partial(_without_auto_reset, reached=reached), at=layer)
-        with lenient_numpy():
+        with physics_numerics():
             jax.eval_shape(functools.partial(step, stepper), jax.random.key(0))
         if reached:
             return stepper

@@ -12,8 +12,9 @@ import numpy as np
 
 from ..checks import import_extra
 from ..env import TimeStep
+from ..physics.numerics import physics_numerics
 from ..spaces import Box, Discrete, MultiDiscrete, Space
-from .base import NO_LIMIT, Loaded, SuiteEnv, info_of, lenient_numpy
+from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
 from .layers import check_single_agent, layers, rebuilt
 from .options import build_once, check_options, keywords_of, refuse_download
 from .pictures import draw_figure
@@ -161,7 +162,7 @@ def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
         """A team with one reward is one agent with several choices."""
         return jax.eval_shape(single(env).reset, jax.random.key(0))[1].reward.size > 1
 
-    with lenient_numpy():
+    with physics_numerics():
         check_single_agent(env, "from_jumanji", ("reset", "step", "action_spec"), pays_several)
         task = _task_of(single(env))
     if task.limit and max_episode_steps and max_episode_steps > task.limit:  # it sizes some tasks' arrays

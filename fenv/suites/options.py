@@ -12,7 +12,7 @@ import numpy as np
 
 from ..checks import suggest
 from ..keys import is_typed
-from .base import lenient_numpy
+from ..physics.numerics import physics_numerics
 
 _OUR_NAMES = {
     "episode_length": "max_episode_steps",
@@ -60,7 +60,7 @@ def _fingerprint(leaf: Any) -> tuple:
 @functools.lru_cache(maxsize=64)
 def _result_of(call: _Call) -> Any:
     # A task that is first built under jit must not keep that trace's tracers.
-    with jax.ensure_compile_time_eval(), lenient_numpy():
+    with jax.ensure_compile_time_eval(), physics_numerics():
         return call.run()
 
 

@@ -1,10 +1,9 @@
 """MuJoCo Playground's envs, on MJX."""
 
 import contextlib
-import dataclasses
 import io
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -12,16 +11,17 @@ import numpy as np
 from ..checks import import_extra
 from ..env import Env, TimeStep
 from ..physics.model import describe_model
+from ..physics.numerics import physics_numerics
 from ..spaces import Box, Space
 from ..struct import Struct, static
 from ..wrappers import RandomizePhysics
-from .base import Loaded, SuiteEnv, info_of, lenient_numpy, without_training_wrappers
-from .layers import check_single_agent, copy_of, layers, rebuilt
+from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
+from .layers import check_single_agent, layers
 from .old_clip import allow_old_clip
 from .options import build_once, check_options, refuse_download
+from .playground_physics import changed_task, float_fields, for_state, for_step, refusal
 
 registry = import_extra("mujoco_playground._src.registry", "playground")
-mjx = import_extra("mujoco.mjx", "playground")
 allow_old_clip("mujoco_playground._src.manipulation.leap_hand.reorient")
 allow_old_clip("mujoco_playground._src.manipulation.franka_emika_panda_robotiq.push_cube")
 
@@ -32,45 +32,33 @@ _FETCH_ROBOTS = "from mujoco_playground._src import mjx_env; mjx_env.ensure_mena
 class PlaygroundEnv(SuiteEnv):
     """`params` holds only the fields of the MJX model that were changed. The rest compile as constants."""
 
+    # Playground's own wrappers carry these from one episode to the next, and its curricula rely on that.
+    _kept_across_episodes = ("curriculum_id", "AutoResetWrapper_preserve_info")
+
     @property
     def action_space(self) -> Space:
         return Box(-1, 1, (self.task.action_size,))
 
     def default_params(self) -> Mapping[str, Any]:
-        model = self.task.mjx_model
-        return _float_fields(model) | _float_fields(model.opt, "opt.")
+        return float_fields(self.task.mjx_model)
 
-    def _with_params(self) -> Any:
-        model = self.task.mjx_model.tree_replace(jax.tree.map(jax.numpy.asarray, self.params))
-        task = rebuilt(self.task, lambda env: copy_of(env, _mjx_model=model))
-        if self.params and task.mjx_model is not model:
-            raise TypeError(f"{self.name}'s physics can change only if its mjx_model is its attribute _mjx_model.")
-        return task
+    def replace(self, **changes: Any) -> Self:
+        env = super().replace(**changes)
+        for path in changes:
+            if reason := refusal(self.task, path, env.params[path]):
+                raise TypeError(f"{self.name}'s {path} cannot change, since {reason}.")
+        return env
 
     def start(self, key: jax.Array) -> tuple[Any, Any]:
-        state = self._with_params().reset(key)
-        return self._without_workspace(state), state.obs
+        state = changed_task(self.task, self.params).reset(key)
+        return state.replace(data=for_state(self.task, self.params, state.data)), state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        task, before = self._with_params(), dict(state.info)
-        state = _with_running_clock(task, task.step(self._with_workspace(state), action), before)
+        task, before = changed_task(self.task, self.params), dict(state.info)
+        state = task.step(state.replace(data=for_step(self.task, self.params, state.data)), action)
+        state = _with_running_clock(task, state, before)
         timestep = TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
-        return self._without_workspace(state), timestep
-
-    @property
-    def _is_on_warp(self) -> bool:
-        return self.task.mjx_model.impl.value == "warp"
-
-    def _without_workspace(self, state: Any) -> Any:
-        """A batch shares Warp's contact buffers, so they cannot sit in one instance's state. A step refills them."""
-        return state.replace(data=state.data.replace(_impl=None)) if self._is_on_warp else state
-
-    def _with_workspace(self, state: Any) -> Any:
-        if not self._is_on_warp:
-            return state
-        sizes = {name: self.task._config.get(name) for name in ("naconmax", "naccdmax", "njmax")}
-        blank = mjx.make_data(self.task.mj_model, impl="warp", **sizes)
-        return state.replace(data=state.data.replace(_impl=blank._impl))
+        return state.replace(data=for_state(self.task, self.params, state.data)), timestep
 
     def render(self, state: Any) -> jax.Array:
         from ..physics.camera import draw_model
@@ -96,12 +84,6 @@ def _with_running_clock(task: Any, state: Any, info_before: dict[str, Any]) -> A
     return state.replace(obs=task._get_obs(state.data, state.info)) if observes_clock else state
 
 
-def _float_fields(node: Any, prefix: str = "") -> dict[str, jax.Array]:
-    """MJX holds what may be traced in JAX arrays, and what sets a shape in NumPy's."""
-    values = {prefix + field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    return {name: x for name, x in values.items() if isinstance(x, jax.Array) and x.size and x.dtype.kind == "f"}
-
-
 class _DrawModel(Struct):
     """One draw of a Playground randomiser, which is written for a batch, as `RandomizePhysics` takes it."""
 
@@ -109,7 +91,7 @@ class _DrawModel(Struct):
     randomizer: Callable = static()
 
     def __call__(self, key: jax.Array) -> dict[str, jax.Array]:
-        with lenient_numpy():
+        with physics_numerics():
             models, axes = self.randomizer(self.task.mjx_model, key[None])
         drawn = dict(jax.tree.leaves_with_path(models))
         return {".".join(part.name for part in path): drawn[path][0] for path, _ in jax.tree.leaves_with_path(axes)}

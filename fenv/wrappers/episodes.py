@@ -6,23 +6,37 @@ import jax
 import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count, is_traced
-from ..engines import engine_states, has_open_loop, needed_only_if
+from ..engines import engine_states
 from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
-from ..keys import split
+from ..keys import is_typed, split
 from ..struct import Struct, select, set_fields, static
+from .costly import checksum, is_costly, refreshed
 from .info import LAST_SUCCESS, summed_entries
 
 # Far from the small numbers that `split` folds in, so that the share is independent of the start.
 _STAGGER_STREAM = 2**31 - 1
 
 
+class Start(Struct):
+    """An episode's first state and observation. `source` is a checksum of the env and the key that they came from."""
+
+    inner: Any
+    obs: Any
+    source: jax.Array
+
+
 class AutoResetState(Struct):
     inner: Any
     key: jax.Array
+    next_start: Start | None = None  # a cache, for an env whose reset is costly
 
 
 class AutoReset(Wrapper):
-    """Start a fresh episode in the step that ends one. `final_obs` keeps the observation it ended on."""
+    """Start a fresh episode in the step that ends one. `final_obs` keeps the observation it ended on.
+
+    A batch cannot branch, so a cheap `reset` is computed on every step. A costly one is computed ahead, about once an
+    episode: when an env ends with no start ready, every env that lacks one gets it.
+    """
 
     default_batch: int | None = static(default=None)
     _keeps = DESCRIBES_VALUES
@@ -49,21 +63,62 @@ class AutoReset(Wrapper):
         return _Staggered(self) if _time_limits(self) else self
 
     def reset(self, key: jax.Array) -> tuple[AutoResetState, TimeStep]:
-        next_key, start_key = split(key)
-        inner, timestep = self.env.reset(start_key)
-        return AutoResetState(inner, next_key), timestep
+        next_key, inner, timestep = _start(self.env, key)
+        if not is_costly(lambda key: _start(self.env, key), key):
+            return AutoResetState(inner, next_key), timestep
+        placeholder = jax.tree.map(jnp.copy, Start(inner, timestep.obs, jnp.zeros(2, jnp.uint32)))
+        return AutoResetState(inner, next_key, placeholder), timestep
 
     def step(self, state: AutoResetState, action: Any) -> tuple[AutoResetState, TimeStep]:
-        inner, timestep = self.env.step(state.inner, self.action_space.cast(action, "action"))
-        for simulation in (simulations := engine_states(inner)):
+        with _full_precision():
+            inner, timestep = self.env.step(state.inner, self.action_space.cast(action, "action"))
+        for simulation in engine_states(inner):
             timestep = timestep.replace(truncated=timestep.truncated | simulation.diverged.any())
+        if state.next_start is None:
+            start = None
+            next_key, first, reset = _start(self.env, state.key)
+            first_obs = reset.obs
+        else:
+            start = _next_start(self.env, state.key, state.next_start, timestep.done)
+            next_key, first, first_obs = split(state.key)[0], start.inner, start.obs
+        first = _with_kept(self.env.unwrapped._kept_across_episodes, first, inner)
         # The key moves on only at an episode's end, so the n-th start does not depend on the actions.
-        may_skip = simulations and not has_open_loop(jax.make_jaxpr(lambda key: self.reset(key))(state.key))
-        with needed_only_if(timestep.done if may_skip else True):
-            fresh_state, fresh = self.reset(state.key)
-        going_on = AutoResetState(inner, state.key), timestep.obs
-        state, obs = select(timestep.done, (fresh_state, fresh.obs), going_on)
-        return state, timestep.replace(obs=obs, truncated=timestep.truncated & ~timestep.terminated)
+        inner, key, obs = select(timestep.done, (first, next_key, first_obs), (inner, state.key, timestep.obs))
+        timestep = timestep.replace(obs=obs, truncated=timestep.truncated & ~timestep.terminated)
+        return AutoResetState(inner, key, start), timestep
+
+
+def _full_precision() -> Any:
+    """By default a GPU multiplies matrices with 10 bits, which suits a network but not physics."""
+    return jax.default_matmul_precision("highest")
+
+
+def _start(env: Env, key: jax.Array) -> tuple[jax.Array, Any, TimeStep]:
+    """The next episode's key, and this one's first state and timestep."""
+    next_key, start_key = split(key)
+    with _full_precision():
+        return next_key, *env.reset(start_key)
+
+
+@jax.jit  # so that a loop in Python compiles it once
+def _next_start(env: Env, key: jax.Array, cached: Start, is_needed: jax.Array) -> Start:
+    source = jnp.stack([checksum(env), checksum(key)])
+
+    def compute() -> Start:
+        _, inner, timestep = _start(env, key)
+        start = Start(inner, timestep.obs, source)
+        return jax.tree.map(lambda new, old: new if is_typed(new) else jnp.asarray(new, old.dtype), start, cached)
+
+    return refreshed(compute, cached, jnp.any(cached.source != source), is_needed)
+
+
+def _with_kept(names: tuple[str, ...], first: Any, last: Any) -> Any:
+    """`first`, but with the entries of `last` that have these names."""
+
+    def choose(path: Any, new: Any, old: Any) -> Any:
+        return old if any(getattr(part, "key", None) in names for part in path) else new
+
+    return jax.tree.map_with_path(choose, first, last) if names else first
 
 
 class EpisodeWrapper(Wrapper):
@@ -210,11 +265,6 @@ def _with_last_success(state: Any, timestep: TimeStep) -> tuple[Any, TimeStep]:
 
 def as_names(names: Any) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
-
-
-def check_info_names(option: str, names: tuple[str, ...], info: Any) -> None:
-    if unknown := sorted(set(names) - set(info)):
-        raise ValueError(f"{option} names {unknown}, but the keys of info are {sorted(info)}.")
 
 
 def require_auto_reset(env: Env) -> None:

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from ..checks import MAX_ENVS, check_count
+from ..checks import MAX_ENVS, check_count, is_traced
 from ..env import Env, TimeStep
 from ..keys import is_typed, split
 from ..spaces import Box
@@ -41,7 +42,7 @@ class RandomizePhysics(EpisodeWrapper):
         for name, bounds in self.physics.items():
             if not isinstance(bounds, tuple | list) or len(bounds) != 2:
                 raise ValueError(f"The range of {name} is {bounds!r}, but must be a pair (low, high).")
-        self.env.replace(**{name: Box(*bounds).low for name, bounds in self.physics.items()})  # fails early
+        self.env.replace(**{name: _between(*bounds).low for name, bounds in self.physics.items()})  # fails early
 
     def replace(self, **changes: Any) -> Self:
         if redrawn := sorted(set(changes) & set(jax.eval_shape(self._draw, jax.random.key(0)))):
@@ -59,7 +60,7 @@ class RandomizePhysics(EpisodeWrapper):
         if callable(self.physics):
             return TimeStep.of(self.physics(key)).obs
         ranges = zip(sorted(self.physics.items()), split(key, len(self.physics)), strict=True)
-        return {name: Box(*bounds).sample(draw_key) for (name, bounds), draw_key in ranges}
+        return {name: _between(*bounds).sample(draw_key) for (name, bounds), draw_key in ranges}
 
     def reset(self, key: jax.Array) -> tuple[PhysicsState, TimeStep]:
         physics_key, start_key = split(key)
@@ -73,6 +74,13 @@ class RandomizePhysics(EpisodeWrapper):
         return self.env.replace(**state.physics).render(state.inner)
 
 
+def _between(one: Any, other: Any) -> Box:
+    """In either order, since `(0.8 * x, 1.2 * x)` has its larger bound first where x is negative."""
+    numpy = jnp if is_traced(one, other) else np
+    one, other = numpy.asarray(one, np.float32), numpy.asarray(other, np.float32)
+    return Box(numpy.minimum(one, other), numpy.maximum(one, other))
+
+
 def _report(physics: dict[str, jax.Array], inner: Any, timestep: TimeStep) -> tuple[PhysicsState, TimeStep]:
     in_force = {**physics, **timestep.info.get(PHYSICS, {})}
     return PhysicsState(inner, physics), timestep.replace(info={**timestep.info, PHYSICS: in_force})
@@ -81,7 +89,7 @@ def _report(physics: dict[str, jax.Array], inner: Any, timestep: TimeStep) -> tu
 class StartPool(EpisodeWrapper):
     """Compute `size` starts once, and begin every episode from a random one of them.
 
-    Auto-reset pays for a reset on every step, so this helps where a reset costs more than a step.
+    This helps where a reset costs about as much as a whole episode.
     Random keys in the state are drawn anew, so two episodes from one start still meet different noise.
 
     The starts keep the physics that they were computed with.

@@ -3,6 +3,7 @@
 import jax
 import mujoco
 import numpy as np
+import pytest
 from gpu_setup import QUICK
 
 import fenv
@@ -13,8 +14,7 @@ def test_a_batch_follows_mujocos_own_physics(timed, monkeypatch, tmp_path):
     env, num_envs, num_steps = fenv.make("playground/CartpoleBalance", impl="jax"), 4 if QUICK else 8192, 50
     policy = fenv.as_policy(lambda key, obs: env.action_space.sample(key))
     play = jax.jit(lambda key: fenv.rollout(env, policy, key, num_envs, num_steps))
-    with jax.default_matmul_precision("highest"):  # a GPU otherwise multiplies with 10 bits
-        steps = timed(f"MJX cartpole, {num_envs:,} envs", num_envs * num_steps, play, jax.random.key(0))
+    steps = timed(f"MJX cartpole, {num_envs:,} envs", num_envs * num_steps, play, jax.random.key(0))
     assert steps.obs.devices() == {jax.devices()[0]}
 
     task, steps = env.unwrapped.task, jax.device_get(steps)
@@ -35,6 +35,26 @@ def test_the_arm_moves_alike_on_mjx_and_on_mujoco_called_from_the_device(timed):
         env = fenv.make("mujoco/ArmReach", engine=engine)
         policy = fenv.as_policy(lambda key, obs: fenv.spaces.Box(-1, 1, (3,)).sample(key))
         play = jax.jit(lambda key, env=env, policy=policy: fenv.rollout(env, policy, key, num_envs, 8).final_obs)
-        with jax.default_matmul_precision("highest"):
-            results.append(timed(f"The arm on {engine}, {num_envs:,} envs", num_envs * 8, play, jax.random.key(0)))
+        results.append(timed(f"The arm on {engine}, {num_envs:,} envs", num_envs * 8, play, jax.random.key(0)))
     np.testing.assert_allclose(*results, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_mjx_is_the_default_only_where_it_simulates_the_change(caplog):
+    env, policy = fenv.make("mujoco/ArmReach"), fenv.as_policy(lambda key, obs: np.ones(3, np.float32))
+    damped = env.replace(actuator_damping=30)
+    assert (env.engine, damped.engine) == ("mjx", "mujoco") and "actuator_damping" in caplog.text
+    play = jax.jit(lambda env: fenv.rollout(env, policy, jax.random.key(0), 4, 8).final_obs)
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = play(fenv.make("mujoco/ArmReach", engine="mujoco", actuator_damping=30))
+    np.testing.assert_allclose(play(damped), expected, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_task_that_settles_in_reset_restarts(timed):
+    """CheetahRun's reset takes 200 physics steps, and in a staggered batch some env ends at every step."""
+    env, num_envs, num_steps = fenv.make("playground/CheetahRun", impl="jax").staggered(), 4096, 1000
+    policy = fenv.as_policy(lambda key, obs: env.action_space.sample(key))
+    play = jax.jit(lambda key: fenv.rollout(env, policy, key, num_envs, num_steps, keep=("done", "reward")))
+    steps = timed(f"MJX CheetahRun, {num_envs:,} envs", num_envs * num_steps, play, jax.random.key(0), repeats=1)
+    assert (steps.done.sum(axis=0) == 1).all() and np.isfinite(steps.reward).all()

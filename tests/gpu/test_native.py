@@ -1,4 +1,4 @@
-"""Native envs, PPO and a sweep on the device."""
+"""Native envs, PPO, SAC and a sweep on the device."""
 
 import functools
 
@@ -8,7 +8,7 @@ import pytest
 from gpu_setup import QUICK
 
 import fenv
-from fenv_agents import PPO, load_policy, sweep
+from fenv_agents import PPO, SAC, fit, load_policy, sweep
 
 KEY = jax.random.key(0)
 ENV_IDS = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
@@ -49,10 +49,21 @@ def test_ppo_solves_cartpole(timed):
     assert fenv.evaluate(env, ppo.policy(state), KEY).returns.mean() >= 475
 
 
+@pytest.mark.gpu
+def test_sac_learns_pendulum_across_a_resume(timed, tmp_path):
+    def train(total_steps):
+        return fit(SAC(total_steps=total_steps, num_envs=4), "Pendulum-v1", tmp_path, resume=True, progress=False)
+
+    timed("SAC on Pendulum, 4 envs, with compiling, scoring and saving", 10_000, train, 10_000, repeats=0)
+    assert train(30_000).summary["eval_return_mean"] > -250
+
+
 def test_a_sweep_ranks_its_members_and_stores_the_best(timed, tmp_path):
     env, seeds = fenv.make("CartPole-v1", max_episode_steps=100), 2 if QUICK else 64
     ppo = PPO(16 * 32 * 50, 16, 32, hidden_sizes=(16,) if QUICK else (64, 64))
-    run = functools.partial(sweep, ppo, env, {"learning_rate": [1e-8, 3e-3]}, seeds, out=tmp_path, progress=False)
+    run = functools.partial(
+        sweep, ppo, env, {"learning_rate": [1e-8, 3e-3]}, seeds, out=tmp_path, progress=False, confirm_seeds=0
+    )
     name = f"A sweep of {2 * seeds} members, with compiling, scoring and saving"
     result = timed(name, 2 * seeds * ppo.total_steps, run, repeats=0)
     untrained, trained = np.median(result.scores, axis=1)

@@ -256,26 +256,20 @@ def test_mjx_has_gradients():
     np.testing.assert_allclose(gradient, [0.1 / 2], rtol=1e-5)
 
 
-def test_auto_reset_computes_only_the_starts_that_it_uses(monkeypatch):
-    rows, forward = [], mujoco.batch.Batch.forward
-    spy = lambda self, ids, stage: (rows.append(int(ids.sum())), forward(self, ids, stage))  # noqa: E731
-    monkeypatch.setattr(mujoco.batch.Batch, "forward", spy)
-    steps = rollout(looping(cart(), 9).staggered(), PUSH, KEY, num_envs=3, num_steps=12)
-    ends = np.asarray(steps.done).sum(axis=1)
-    assert rows == [3, *ends[ends > 0]] and 0 in ends and 1 in ends
-
-
-def test_a_reset_that_loops_on_its_data_is_never_skipped(monkeypatch):
-    class Looping(Cart):
+def test_a_reset_that_settles_is_paid_about_once_an_episode(monkeypatch):
+    class Settling(Cart):
         def reset(self, key):
-            data = self.physics.make_data(qpos=jax.random.uniform(key, (1,), minval=0.9))
-            count = jax.lax.while_loop(lambda x: x < 3 * data.body("cart").xpos[:1].sum(), lambda x: x + 1, 0.0)
-            return data, fenv.TimeStep.of(count[None])
+            data, _ = super().reset(key)
+            data = jax.lax.fori_loop(0, 3, lambda _, data: self.physics.step(data, jnp.ones(1), 7), data)
+            return data, fenv.TimeStep.of(data.qvel)
 
-    rows, forward = [], mujoco.batch.Batch.forward
-    monkeypatch.setattr(mujoco.batch.Batch, "forward", lambda *args: (rows.append(args[1].all()), forward(*args)))
-    steps = rollout(looping(Looping(cart().physics), 2), PUSH, KEY, num_envs=2, num_steps=3)
-    assert (steps.obs[::2, 0, 0].tolist(), rows) == ([3, 3], [True] * 4)
+    settled, step = [], mujoco.batch.Batch.step
+    spy = lambda self, ids, count, stage: (settled.append(ids.sum() * (count == 7)), step(self, ids, count, stage))  # noqa: E731
+    monkeypatch.setattr(mujoco.batch.Batch, "step", spy)
+    steps = rollout(looping(Settling(cart().physics), 9).staggered(), PUSH, KEY, num_envs=3, num_steps=36)
+    episodes = 3 + int(steps.done.sum())
+    assert episodes <= sum(settled) / 3 <= episodes + 3
+    np.testing.assert_allclose(steps.obs[1:][steps.done[:-1]], 0.21 / 2, rtol=1e-5)
 
 
 def test_a_reset_with_a_jit_of_its_own_is_still_right():
@@ -302,12 +296,5 @@ def test_training_counts_diverged_steps_and_goes_on(tmp_path):
 def test_a_sweep_varies_the_models_parameters():
     agent = SMALL.replace(num_envs=2, num_steps=4, total_steps=8, learning_rate=0, initial_log_std=-20)
     space = {"env.gravity": [np.array([-1.0, 0, 0]), np.array([2.0, 0, 0])]}
-    result = sweep(agent, looping(cart(), 1), space, **QUIET)
+    result = sweep(agent, looping(cart(), 1), space, 1, confirm_seeds=0, **QUIET)
     np.testing.assert_allclose(result.scores[:, 0], [-5, 10], atol=0.1)
-
-
-def test_mjx_lowers_for_cuda_with_no_call_to_the_host():
-    physics = cart("mjx").physics
-    step = jax.jit(jax.vmap(lambda ctrl: physics.step(physics.make_data(), ctrl).qpos))
-    text = step.trace(jnp.ones((4, 1))).lower(lowering_platforms=("cuda",)).as_text()
-    assert "stablehlo.while" in text and "callback" not in text

@@ -51,7 +51,7 @@ def test_go1_stands_when_idle_and_is_pushed_and_randomised():
 
 
 @needs_go1
-@pytest.mark.simulator("jax2onnx")
+@pytest.mark.simulator("onnxruntime")
 def test_go1s_export_drives_a_plain_mujoco_loop(tmp_path, capsys):
     """The example must build the very observation that the task does, from the export's metadata alone."""
     agent = preset("mujoco/Go1Walk")[0].replace(total_steps=16, num_envs=2, num_steps=8, num_minibatches=1)

@@ -1,5 +1,6 @@
 """Brax and Playground, against their own steps. Physics is slow to compile, so few programs are."""
 
+import copy
 import functools
 import importlib
 import os
@@ -79,7 +80,7 @@ def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episod
         before = dict(episode.inner.metrics)
         next_state, timestep = env.step(state, action)
         assert all(episode.inner.metrics[name] is value for name, value in before.items())
-        theirs._mjx_model = model.replace(**episode.physics)
+        theirs._mjx_model = model.replace(**episode.physics)  # no limit is met, so stale constants do no harm
         with jax.numpy_rank_promotion("allow"):
             expected = theirs.step(episode.inner, action)
         return next_state, (
@@ -97,6 +98,33 @@ def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episod
     jax.tree.map(assert_close, steps.info["log"], metrics)
     assert (carried["reward/upright"] == 0).tolist() == steps.truncated.tolist() == [False, False, True] * 3
     assert np.unique(steps.info["physics"]["body_mass"][:, 1], return_counts=True)[1].tolist() == [3, 3, 3]
+
+
+@needs_playground
+def test_playgrounds_parameters_move_as_if_they_were_compiled():
+    mujoco, env = importlib.import_module("mujoco"), fenv.make("playground/CartpoleBalance", impl="jax").unwrapped
+    model = copy.copy(env.task.mj_model)
+    model.dof_frictionloss[0], model.opt.viscosity, model.body_gravcomp[2] = 3, 2, 0.5
+    model.body_mass[1] *= 4
+    mujoco.mj_setConst(model, data := mujoco.MjData(model))
+    names = ("dof_frictionloss", "body_gravcomp", "body_mass")
+    changed = env.replace(**{name: getattr(model, name) for name in names}, **{"opt.viscosity": 2.0})
+    assert jax.eval_shape(changed.reset, KEY)[0].data._impl.nefc == jax.eval_shape(env.reset, KEY)[0].data._impl.nefc
+
+    @jax.jit
+    def play(env):
+        first = env.reset(KEY)[0]
+        return first.data, jax.lax.scan(lambda state, _: env.step(state, jnp.ones(1)), first, length=40)[0].data
+
+    first, last = play(changed)
+    data.qpos, data.qvel, data.ctrl = first.qpos, first.qvel, 1
+    mujoco.mj_step(model, data, 40 * env.task.n_substeps)
+    np.testing.assert_allclose([*last.qpos, *last.qvel], [*data.qpos, *data.qvel], atol=2e-3)
+
+
+@needs_playground
+def test_a_task_that_settles_computes_its_starts_ahead():
+    assert jax.eval_shape(fenv.make("playground/CheetahRun").reset, KEY)[0].next_start is not None
 
 
 @pytest.fixture
@@ -159,6 +187,21 @@ def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(mena
 
 @needs_playground
 @needs_robots
+def test_a_tasks_own_curriculum_goes_on_in_the_next_episode(menagerie, monkeypatch):
+    monkeypatch.setattr("mujoco_playground._src.mjx_env.step", lambda model, data, *_: data)
+    env = fenv.make("playground/PandaRobotiqPushCube", max_episode_steps=1, frame_skip=1)
+
+    def next_start():
+        state = env.reset(KEY)[0]
+        state.inner.inner.info["curriculum_id"] += 3
+        state, timestep = env.step(state, jnp.ones(7))
+        return timestep.done, state.inner.inner.info["curriculum_id"], state.inner.inner.info["last_action"].any()
+
+    assert jax.jit(next_start)() == (True, 3, False)
+
+
+@needs_playground
+@needs_robots
 def test_a_task_without_a_choice_of_impl_loads(menagerie):
     assert fenv.make("playground/AeroCubeRotateZAxis").action_space.shape == (7,)
 
@@ -190,6 +233,8 @@ def test_warp_is_chosen_only_for_cuda():
         ("playground/CartpoleBalance", {"impl": "c"}, "impl is 'c', but must be one of"),
         ("playground/CartpoleBalance", {"action_repeat": 2}, "Write frame_skip=2"),
         ("playground/CartpoleBalance", {"body_mass": 2}, r"must be an array of shape \(3,\)"),
+        ("playground/CartpoleBalance", {"geom_gap": np.ones(5)}, "geom_gap cannot change, since MJX ignores it"),
+        ("playground/CartpoleBalance", {"impl": "warp", "opt.viscosity": 1}, "Pass impl='jax'"),
         ("playground/CartpoleBalance", {"randomize": True}, "no domain randomiser.*Go1"),
         ("playground/CartpoleBalance", {"vision": True}, "Leave vision out"),
     ],

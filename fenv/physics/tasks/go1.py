@@ -169,5 +169,6 @@ def make(noise: float = 1.0, max_delay: int = 1, randomize: bool = True, **setti
     env: fenv.Env = wrappers.RandomizePhysics(task, draw) if randomize else task
     deviations = np.concatenate([np.full(size, noise * std, np.float32) for size, std in READINGS.values()])
     env = wrappers.ObservationNoise(env, {"policy": deviations})
+    env = wrappers.ActionDelay(env, 0, max_delay, initial_action=0.0)  # zero is the standing pose
     # These two go outside the delay, so that they see the policy's own actions.
-    return wrappers.LastAction(wrappers.ActionRatePenalty(wrappers.ActionDelay(env, 0, max_delay), 0.05))
+    return wrappers.LastAction(wrappers.ActionRatePenalty(env, 0.05, initial_action=0.0))

@@ -1,0 +1,131 @@
+"""MJX's model with changed parameters. MJX itself fixes its switches as it loads one, and derives no constant again."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import import_extra
+from .parameters import LIMITS, UNSET_LENGTH, Parameters, with_limits_on
+
+mujoco, mjx = import_extra("mujoco", "mujoco"), import_extra("mujoco.mjx", "mujoco")
+
+_smooth = import_extra("mujoco.mjx._src.smooth", "mujoco")
+_TINY = 1e-15
+# MJX leaves out each of these effects unless the model that it loads has some.
+_SWITCHES = ("dof_frictionloss", "tendon_frictionloss", "body_gravcomp")
+FLUID = {"opt.density", "opt.viscosity", "opt.wind"}
+SWITCHED = {*_SWITCHES, *FLUID, *LIMITS}
+_IMPEDANCES = {"dof_frictionloss": "dof_solimp", "tendon_frictionloss": "tendon_solimp_fri"}
+_SET_CONSTANTS = {
+    *("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis"),
+    *("site_pos", "site_quat", "qpos0", "qpos_spring", "dof_armature", "tendon_armature", "tendon_lengthspring"),
+    *("actuator_gear", "actuator_biasprm"),
+}
+
+
+def with_switches_on(model: Any, paths: Collection[str]) -> Any:
+    """A copy of a `mujoco.MjModel`, from which MJX builds whatever any values of these parameters need."""
+    model = with_limits_on(model, paths)
+    for path in set(_SWITCHES) & set(paths):
+        getattr(model, path)[getattr(model, path) == 0] = _TINY
+    if FLUID & set(paths):
+        model.opt.viscosity = model.opt.viscosity or _TINY
+    mujoco.mj_setConst(model, mujoco.MjData(model))
+    return model
+
+
+def put_skeleton(model: Any) -> tuple[Any, Any]:
+    """MJX's model and data for `with_constants`. Without contacts and sensors, JAX takes what otherwise needs Warp."""
+    bare = copy.copy(model)
+    bare.geom_contype[:], bare.geom_conaffinity[:], bare.sensor_type[:] = 0, 0, mujoco.mjtSensor.mjSENS_CLOCK
+    bare.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
+    return mjx.put_model(bare, impl="jax"), mjx.make_data(bare, impl="jax")
+
+
+def with_constants(mj: Any, values: Parameters, skeleton: tuple[Any, Any]) -> Parameters:
+    """The `values` of `as_compiled`, and the constants that follow from them."""
+    inputs = {path: values[path] for path in sorted(values.keys() & _SET_CONSTANTS)}
+    constants = _constants(mj, skeleton[0].tree_replace(inputs), skeleton[1]) if inputs else {}
+    resolved = {path: constants[path] for path in sorted(constants.keys() & inputs.keys())}
+    constants = {path: value for path, value in constants.items() if path not in _SET_CONSTANTS}
+    return {path: value for path, value in (constants | values | resolved).items() if value.size}
+
+
+def without_idle_rows(mj: Any, values: Parameters) -> Parameters:
+    """MJX takes a friction row with no friction for an equality. The least impedance keeps it from the solver too."""
+    values = dict(values)
+    for path, impedance_path in _IMPEDANCES.items():
+        if path in values:
+            impedance = jnp.asarray(values.get(impedance_path, getattr(mj, impedance_path)))
+            values[impedance_path] = jnp.where(values[path][:, None] > 0, impedance, impedance.at[:, :2].set(0))
+            values[path] = jnp.maximum(values[path], _TINY)
+    return values
+
+
+def _constants(mj: Any, model: Any, blank: Any) -> Parameters:
+    """Those that MJX reads, of all that `mj_setConst` derives."""
+    constants = {"body_subtreemass": _subtrees(mj) @ model.body_mass}
+    if not mj.nv:
+        return constants
+    model = model.replace(**constants)
+    data = _posed(mj, model, blank, model.qpos0)
+    data = mjx.transmission(model, mjx.factor_m(model, mjx.tendon_armature(model, mjx.crb(model, data))))
+    inverse = jax.vmap(lambda force: _smooth.solve_m(model, data, force))(jnp.eye(mj.nv))
+
+    def weights(jacobians: jax.Array) -> jax.Array:
+        return jnp.sum(jacobians @ inverse * jacobians, axis=-1)
+
+    jacobians = jax.vmap(lambda point, body: jnp.stack(mjx.jac(model, data, point, body)))(
+        data.xipos, np.arange(mj.nbody)
+    )
+    body_weights = weights(jacobians.swapaxes(-1, -2)).mean(axis=-1)
+    # MuJoCo takes the weight of a body that only slides from its mass alone.
+    slides = mj.body_simple == 2
+    by_mass = 1 / jnp.where(slides, model.body_mass, 1)
+    spring_length = _posed(mj, model, blank, model.qpos_spring).ten_length[:, None]
+    is_unset = (model.tendon_lengthspring == UNSET_LENGTH).all(axis=1, keepdims=True)
+    moment = data._impl.actuator_moment
+    return constants | {
+        "body_invweight0": jnp.where(slides[:, None], by_mass[:, None] * np.array([1, 0]), body_weights),
+        "dof_invweight0": jnp.where(slides[mj.dof_bodyid], by_mass[mj.dof_bodyid], _dof_means(mj) @ jnp.diag(inverse)),
+        "tendon_invweight0": weights(data._impl.ten_J),
+        "tendon_length0": data.ten_length,
+        "tendon_lengthspring": jnp.where(is_unset, spring_length, model.tendon_lengthspring),
+        "actuator_acc0": jnp.sqrt(jnp.sum((moment @ inverse) ** 2, axis=1) + _TINY),
+        "actuator_biasprm": _with_damping_ratios(model, moment, jnp.diag(mjx.full_m(model, data))),
+    }
+
+
+def _posed(mj: Any, model: Any, blank: Any, qpos: jax.Array) -> Any:
+    mocap = np.flatnonzero(mj.body_mocapid >= 0)
+    data = blank.replace(qpos=qpos, mocap_pos=model.body_pos[mocap], mocap_quat=model.body_quat[mocap])
+    return mjx.tendon(model, mjx.com_pos(model, mjx.kinematics(model, data)))
+
+
+def _subtrees(mj: Any) -> np.ndarray:
+    """Row `i` marks body `i` and all that hang from it."""
+    members = np.eye(mj.nbody)
+    for body in range(mj.nbody - 1, 0, -1):
+        members[mj.body_parentid[body]] += members[body]
+    return members
+
+
+def _dof_means(mj: Any) -> np.ndarray:
+    """Averages over the three axes of a ball joint, and over each half of a free joint."""
+    first = mj.jnt_dofadr[mj.dof_jntid]
+    group = first + (np.arange(mj.nv) - first) // 3 * 3
+    together = group[:, None] == group
+    return together / together.sum(axis=1, keepdims=True)
+
+
+def _with_damping_ratios(model: Any, moment: jax.Array, inertias: jax.Array) -> jax.Array:
+    """A servo whose velocity term is positive means it as a damping ratio."""
+    stiffness, bias = model.actuator_gainprm[:, 0], model.actuator_biasprm
+    is_ratio, acts = (stiffness == -bias[:, 1]) & (bias[:, 2] > 0), moment**2 > _TINY
+    mass = jnp.sum(jnp.where(acts, inertias / jnp.where(acts, moment**2, 1), 0), axis=1)
+    critical = 2 * jnp.sqrt(jnp.where(is_ratio, stiffness * mass, 1))
+    return bias.at[:, 2].set(jnp.where(is_ratio, -bias[:, 2] * critical, bias[:, 2]))

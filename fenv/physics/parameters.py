@@ -1,0 +1,108 @@
+"""What MuJoCo's compiler would make of changed parameters, beyond `mj_setConst`. Both engines start from here.
+
+Parameters go by their paths in `mujoco.MjModel`, such as `body_mass` and `opt.gravity`.
+"""
+
+import copy
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import import_extra
+
+Parameters = dict[str, jax.Array]
+UNSET_LENGTH = -1.0  # of a tendon's spring, which then rests at its length in `qpos_spring`
+_UNBOUNDED = 1e10
+_UNIT_VECTORS = ("body_quat", "body_iquat", "geom_quat", "site_quat", "cam_quat", "jnt_axis")
+GEOMETRY = {"body_pos", "body_quat", "jnt_pos", "jnt_axis", "site_pos", "qpos0", "qpos_spring", "wrap_prm"}
+LIMITS = {
+    "jnt_range": "jnt_limited",
+    "jnt_actfrcrange": "jnt_actfrclimited",
+    "tendon_range": "tendon_limited",
+    "tendon_actfrcrange": "tendon_actfrclimited",
+    "actuator_ctrlrange": "actuator_ctrllimited",
+    "actuator_forcerange": "actuator_forcelimited",
+    "actuator_actrange": "actuator_actlimited",
+}
+
+
+def value_at(model: Any, path: str) -> np.ndarray:
+    return np.asarray(functools.reduce(getattr, path.split("."), model))
+
+
+def with_limits_on(model: Any, paths: Collection[str]) -> Any:
+    """A copy that obeys each range among `paths`, also where the file gives none."""
+    mujoco, model = import_extra("mujoco", "mujoco"), copy.copy(model)
+    is_scalar = model.jnt_type >= int(mujoco.mjtJoint.mjJNT_SLIDE)
+    can_have = {
+        "jnt_range": model.jnt_type != int(mujoco.mjtJoint.mjJNT_FREE),
+        "jnt_actfrcrange": is_scalar,
+        "actuator_actrange": model.actuator_actnum > 0,
+    }
+    for path in LIMITS.keys() & paths:
+        is_unset = ~getattr(model, path).any(axis=1)  # a range that is set but off was turned off on purpose
+        getattr(model, LIMITS[path])[is_unset & can_have.get(path, True)] = True
+    return model
+
+
+def as_compiled(model: Any, given: Parameters) -> Parameters:
+    """`given` for `with_limits_on(model)`, and the other fields that follow from it."""
+    values = dict(given)
+    for path in sorted(given.keys() & _UNIT_VECTORS):
+        unit = given[path] / jnp.linalg.norm(given[path], axis=1, keepdims=True)
+        values[path] = jnp.where(_differs(given[path], getattr(model, path)), unit, given[path])
+    for path in sorted(given.keys() & LIMITS):
+        values[path] = jnp.where(given[path].any(axis=1, keepdims=True), given[path], _UNBOUNDED * np.array([[-1, 1]]))
+    if given.keys() & {"body_pos", "body_quat"}:
+        values = {
+            path: _moved_free_bodies(model, values, getattr(model, path)) for path in ("qpos0", "qpos_spring")
+        } | values
+    return values | _unset_where_derived(model, values) if given.keys() & GEOMETRY else values
+
+
+def start_of(model: Any, given: Parameters, start: dict[str, np.ndarray]) -> Parameters:
+    """The `qpos` and mocap poses of `start`, in which a body that is where the file puts it moves with the body."""
+    if not given.keys() & {"body_pos", "body_quat"}:
+        return {}
+    values, moved = as_compiled(model, given), {}
+    if np.array_equal(start["qpos"], model.qpos0):
+        moved["qpos"] = values["qpos0"]
+    bodies = np.flatnonzero(model.body_mocapid >= 0)
+    for field, path in {"mocap_pos": "body_pos", "mocap_quat": "body_quat"}.items():
+        if path in values:
+            is_own = _differs(start[field], getattr(model, path)[bodies])
+            moved[field] = jnp.where(is_own, start[field], values[path][bodies])
+    return moved
+
+
+def _differs(rows: Any, defaults: np.ndarray) -> Any:
+    return (rows != defaults.astype(rows.dtype)).any(axis=1, keepdims=True)
+
+
+def _moved_free_bodies(model: Any, values: Parameters, qpos: np.ndarray) -> jax.Array:
+    is_free = model.jnt_type == int(import_extra("mujoco", "mujoco").mjtJoint.mjJNT_FREE)
+    poses = jnp.concatenate([values.get(path, getattr(model, path)) for path in ("body_pos", "body_quat")], axis=1)
+    places = model.jnt_qposadr[is_free, None] + np.arange(7)
+    return jnp.asarray(qpos).at[places].set(poses[model.jnt_bodyid[is_free]])
+
+
+def _unset_where_derived(model: Any, values: Parameters) -> Parameters:
+    """A weld's pose and a spring's length that the file leaves out follow the geometry, so they are unset again."""
+    mujoco, blank = import_extra("mujoco", "mujoco"), copy.copy(model)
+    is_weld = (model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)) & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY))
+    blank.eq_data[is_weld, 3:10], blank.tendon_lengthspring[:] = 0, UNSET_LENGTH
+    markers = {path: np.array(getattr(blank, path)) for path in ("eq_data", "tendon_lengthspring")}
+    mujoco.mj_setConst(blank, mujoco.MjData(blank))
+    unset = {}
+    for path, marker in markers.items():
+        default = getattr(model, path)
+        was_derived = np.isclose(getattr(blank, path), default).all(axis=1, keepdims=True) & (marker != default)
+        if was_derived.any():
+            value = jnp.asarray(values.get(path, default))
+            is_given = _differs(jnp.where(was_derived, value, default), default)
+            unset[path] = jnp.where(was_derived & ~is_given, marker, value)
+    return unset

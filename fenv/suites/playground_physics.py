@@ -1,0 +1,125 @@
+"""A Playground task's model with changed parameters, as if it had been compiled with them."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..checks import is_traced
+from ..physics.mjx_gaps import follows
+from ..physics.mjx_model import (
+    FLUID,
+    SWITCHED,
+    mjx,
+    mujoco,
+    put_skeleton,
+    with_constants,
+    with_switches_on,
+    without_idle_rows,
+)
+from ..physics.parameters import GEOMETRY, as_compiled
+from .layers import copy_of, rebuilt
+
+# Beyond what `fenv.physics.MuJoCo` takes. A constant that is given is not derived.
+_ALSO_FOLLOWED = re.compile(r"qpos0|geom_(pos|quat|size|rgba)|hfield_data|\w+_(invweight0|subtreemass|acc0)")
+# Warp sizes its buffers, and places what never moves, by the model as it was loaded.
+_FIXED_ON_WARP = re.compile(r"(body|geom)_(pos|quat|size)|\w+_margin|hfield_data")
+
+
+def float_fields(model: Any) -> dict[str, jax.Array]:
+    """MJX holds what may be traced in JAX arrays, and what sets a shape in NumPy's."""
+    owners = {"": model, "opt.": model.opt}
+    values = {
+        prefix + field.name: getattr(owner, field.name)
+        for prefix, owner in owners.items()
+        for field in dataclasses.fields(owner)
+    }
+    return {name: x for name, x in values.items() if isinstance(x, jax.Array) and x.size and x.dtype.kind == "f"}
+
+
+def is_on_warp(task: Any) -> bool:
+    return task.mjx_model.impl.value == "warp"
+
+
+def refusal(task: Any, path: str, value: Any) -> str | None:
+    """Why the task would not follow this change, if it would not."""
+    mj = task.mj_model
+    scales_friction = path == "dof_frictionloss" and mj.dof_frictionloss.any()
+    if not (follows(path) or _ALSO_FOLLOWED.fullmatch(path)):
+        return "MJX ignores it"
+    if is_on_warp(task) and (_FIXED_ON_WARP.fullmatch(path) or path in SWITCHED) and not scales_friction:
+        return "Warp keeps what it loaded. Pass impl='jax'"
+    if path in FLUID and mj.opt.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST:
+        return "MJX has no fluids under the implicitfast integrator"
+    if path in GEOMETRY and np.isin(mj.eq_type, [int(mujoco.mjtEq.mjEQ_CONNECT), int(mujoco.mjtEq.mjEQ_WELD)]).any():
+        return "the anchors of the model's equalities would not follow"
+    if path == "geom_size" and (
+        mj.nhfield or mujoco.mj_name2id(mj, mujoco.mjtObj.mjOBJ_NUMERIC, "max_geom_pairs") >= 0
+    ):
+        return "MJX looks for this model's contacts within bounds that it fixed as it loaded"
+    if path in ("body_pos", "body_quat") and not is_traced(value):
+        is_placed = (mj.body_mocapid >= 0) | (mj.body_dofnum == 6)
+        if not np.allclose(np.asarray(value)[is_placed], getattr(mj, path)[is_placed]):
+            return "the task's reset places its free and mocap bodies"
+    return None
+
+
+def changed_task(task: Any, params: Mapping[str, Any]) -> Any:
+    if not params:
+        return task
+    mj, model = task.mj_model, task.mjx_model
+    values = as_compiled(mj, {path: jnp.asarray(value) for path, value in params.items()})
+    if paths := _switched_paths(task, params):
+        mj, model = _switched(task, paths)
+        values = without_idle_rows(mj, values)
+    model = model.tree_replace(with_constants(mj, values, _skeleton(task)))
+    changed = rebuilt(task, lambda env: copy_of(env, _mj_model=mj, _mjx_model=model))
+    if changed.mjx_model is not model or changed.mj_model is not mj:
+        raise TypeError("A task's physics can change only if its models are its attributes _mj_model and _mjx_model.")
+    return changed
+
+
+def for_step(task: Any, params: Mapping[str, Any], data: Any) -> Any:
+    """`data` with the workspace that `changed_task` needs."""
+    if is_on_warp(task):
+        sizes = {name: task._config.get(name) for name in ("naconmax", "naccdmax", "njmax")}
+        return data.replace(_impl=mjx.make_data(task.mj_model, impl="warp", **sizes)._impl)
+    paths = _switched_paths(task, params)
+    return _laid_out_for(_switched(task, paths)[0], data) if paths else data
+
+
+def for_state(task: Any, params: Mapping[str, Any], data: Any) -> Any:
+    """`data` in one layout for all parameters. A batch shares Warp's buffers, so no one state can hold them."""
+    if is_on_warp(task):
+        return data.replace(_impl=None)
+    return _laid_out_for(task.mj_model, data) if _switched_paths(task, params) else data
+
+
+def _laid_out_for(mj: Any, data: Any) -> Any:
+    """The constraint rows that do not fit are dropped. A step fills them before it reads them."""
+    own, blank = dict(jax.tree.leaves_with_path(data._impl)), mjx.make_data(mj, impl="jax")._impl
+    return data.replace(
+        _impl=jax.tree.map_with_path(lambda path, x: own[path] if own[path].shape == x.shape else x, blank)
+    )
+
+
+def _switched_paths(task: Any, params: Mapping[str, Any]) -> frozenset[str]:
+    return frozenset(() if is_on_warp(task) else SWITCHED & params.keys())
+
+
+@functools.lru_cache(maxsize=16)
+def _switched(task: Any, paths: frozenset[str]) -> tuple[Any, Any]:
+    mj = with_switches_on(task.mj_model, paths)
+    with jax.ensure_compile_time_eval():
+        return mj, mjx.put_model(mj, impl="jax").tree_replace(float_fields(task.mjx_model))
+
+
+@functools.lru_cache(maxsize=16)
+def _skeleton(task: Any) -> tuple[Any, Any]:
+    with jax.ensure_compile_time_eval():
+        return put_skeleton(task.mj_model)
