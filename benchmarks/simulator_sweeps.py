@@ -25,6 +25,6 @@ if __name__ == "__main__":
     env_id, num_envs, total_steps, rates, seeds, options = SWEEPS[sys.argv[1]]
     ppo, options = preset(env_id, num_envs=num_envs, **options)
     ppo = ppo.replace(total_steps=total_steps)
-    result = sweep(ppo, env_id, {"learning_rate": rates}, seeds, eval_episodes=16, env_options=options)
+    result = sweep(ppo, env_id, {"learning_rate": rates}, seeds, eval_episodes=16, confirm_seeds=0, env_options=options)
     print(result)
     sys.exit(result.ranking[-1]["learning_rate"] != 0)

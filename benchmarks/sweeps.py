@@ -33,7 +33,9 @@ def measure(kind, members):
 
     started = time.perf_counter()
     if kind == "sweep":
-        scores = sweep(ppo, env, {"learning_rate": rates}, eval_episodes=EPISODES, progress=False).scores
+        scores = sweep(
+            ppo, env, {"learning_rate": rates}, 1, confirm_seeds=0, eval_episodes=EPISODES, progress=False
+        ).scores
     else:
         scores, program = [], jax.jit(run)
         for rate in rates:

@@ -28,7 +28,7 @@ def search(ppo, env, batches=4, trials_per_batch=8, seeds=2):
     study = optuna.create_study(direction="maximize", sampler=sampler)
     for _ in range(batches):
         trials = [study.ask() for _ in range(trials_per_batch)]
-        result = sweep(ppo, env, [suggest(trial) for trial in trials], seeds, eval_episodes=16)
+        result = sweep(ppo, env, [suggest(trial) for trial in trials], seeds, eval_episodes=16, confirm_seeds=0)
         for trial, score in zip(trials, result.scores.mean(axis=1).tolist(), strict=True):
             if math.isnan(score):
                 study.tell(trial, state=optuna.trial.TrialState.FAIL)

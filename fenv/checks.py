@@ -12,6 +12,8 @@ import jax
 import numpy as np
 
 MAX_ENVS = 2**24
+# Their own pins would replace JAX, or cannot be met. pyproject.toml says on which Pythons.
+_WITHOUT_PINS = {"gymnax": "gymnax==1.1.0", "maniskill": "mani_skill==3.0.1"}
 
 
 def is_traced(*values: Any) -> bool:
@@ -38,6 +40,8 @@ def require_extra(module: str, extra: str) -> None:
     """Name the install command if an optional package is missing, without importing it."""
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         command = f'{sys.executable} -m pip install ".[{extra}]"'
+        if extra in _WITHOUT_PINS:
+            command += f" && {sys.executable} -m pip install --no-deps {_WITHOUT_PINS[extra]}"
         raise ModuleNotFoundError(
             f"This needs the {module} package. In your clone of fenv, run: {command}",
             name=module,

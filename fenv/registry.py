@@ -213,8 +213,8 @@ def from_gymnasium(
         num_workers: How many processes host the batch; 0 is this one.
         info_keys: The `info` keys to pass on: a list of names, or a dict from each name to the value
             for steps that omit it. `success` is passed on unasked.
-        **options: Those of `fenv.bridge.from_simulator`, and three more. `action_mask` (True, "auto", False or
-            a name) adds the env's mask to the observation. `reset_options` goes to every `reset`.
+        **options: Those of `fenv.bridge.from_simulator`, and three more. The env's mask, if it has one, joins the
+            observation: `action_mask` may name it, or be False. `reset_options` goes to every `reset`.
             `trial_steps` limits the trial that finds the env's mask, its success flag and its random generators.
     """
     return _load_bridge("gymnasium").from_gymnasium(source, num_envs, num_workers, info_keys=info_keys, **options)

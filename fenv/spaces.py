@@ -194,7 +194,6 @@ class MultiDiscrete(_ArraySpace):
     def flatten(self, value: Any) -> jax.Array:
         sizes = self.nvec.ravel()
         values = np.arange(sizes.max(), dtype=np.int32)[None]
-        # A comparison, since the ONNX converter has no rule for the scatter that would set the ones.
         one_hots = ((self.cast(value, "observation") - self.low).reshape(-1, 1) == values).astype(jnp.float32)
         if np.all(sizes == sizes[0]):
             return one_hots.ravel()

@@ -70,11 +70,11 @@ def sweep_():
         return population
 
     programs.init, watched.eval_shape = watched, init.eval_shape
-    together = sweep(SMALL, ENV, rates, **QUIET)
+    together = sweep(SMALL, ENV, rates, 1, confirm_seeds=0, **QUIET)
     with count_compilations() as compiled:
-        sweep(SMALL, ENV, {"learning_rate": [1e-4, 2e-4, 3e-4]}, **QUIET)
+        sweep(SMALL, ENV, {"learning_rate": [1e-4, 2e-4, 3e-4]}, 1, confirm_seeds=0, **QUIET)
     assert not compiled
-    singly = sweep(SMALL, ENV, rates, max_members=1, **QUIET)
+    singly = sweep(SMALL, ENV, rates, 1, confirm_seeds=0, max_members=1, **QUIET)
     np.testing.assert_allclose(together.scores, singly.scores, rtol=1e-4)
     evolved = sweep(SMALL, ENV, rates, 2, pbt_every=64, **QUIET)
     assert evolved.lineage and placements == [2, 2, 1, 1, 1, 2]
