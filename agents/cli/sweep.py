@@ -6,17 +6,13 @@ import re
 from typing import Any
 
 from .. import sweeps
-from ..agent import Agent
-from ..settings import settings_of, to_json
-from ..storage.runs import Run
-from ..sweeps.plan import Plan
-from . import stored
+from . import flags
 from .flags import Count, OptionalCount, Pairs, Table, parse_value, split_pair
 from .jax_setup import use_cpu_devices, use_every_core
 from .train import Training
 
 _PASSED_ON = "samples sampler search_seed pbt_every metric stochastic eval_episodes max_members resume"
-_PASSED_ON += " confirm_seeds checkpoint_seconds"
+_PASSED_ON += " confirm_seeds checkpoint_seconds preset"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,41 +52,18 @@ class Sweep(Training):
         if twice := [name for name, _ in pairs if [other for other, _ in pairs].count(name) > 1]:
             raise ValueError(f"--vary names {twice[0]} twice. Give all its values once, as in gamma=0.9,0.99.")
         space = {name: _values(values) for name, values in (_dotted(self.space or {}) | dict(pairs)).items()}
-        plan = Plan.read(self.out.expanduser()) if self.resume and self.out else None
-        metadata: dict[str, Any] = {}
-        env = self.env
-        if plan and not env and "env" not in space:
-            env = stored.env_id_of(plan.runs[0], None, "as the first argument")
-
-        def preset(env_id: str, agent: str | None = None) -> tuple[Agent, dict[str, Any]]:
-            """What `fenv train` would use with these flags, or what the stored sweep did."""
-            own = dataclasses.replace(
-                self, env=env_id, agent=agent or self.agent, default_agent=agent or self.default_agent
-            )
-            runs = [
-                run for run in (plan.runs if plan else ()) if env_id in ("", run.env_id) and agent in (None, run.agent)
-            ]
-            base, _, keywords = own.starting_point(
-                _before_any_point(runs[0], own.starting_point(None)[0], space) if runs else None
-            )
-            metadata.update(keywords["metadata"] | metadata)
-            return base, keywords["env_options"]
-
-        keywords: Any = {name: getattr(self, name) for name in _PASSED_ON.split()} | {"metadata": metadata}
-        with stored.hinting_imports(plan and plan.runs[0], self.modules):
-            print(result := sweeps.sweep(preset, env, space, self.seeds, out=self.out or True, **keywords))
+        agent, settings, options = self.words()
+        if "agent" in space:
+            space["agent"] = [flags.agent_named(str(name)) for name in space["agent"]]
+            for kind in space["agent"]:
+                settings |= flags.given_settings(self.settings, kind)
+        given: Any = {name: getattr(self, name) for name in _PASSED_ON.split()}
+        given |= {"settings": settings, "env_options": options, "out": self.out or True}
+        given["imports"] = [name.removesuffix(".py") for name in self.modules]
+        print(result := sweeps.sweep(agent, self.env, space, self.seeds, **given))
         if result.best is None:
             raise FloatingPointError("Every member diverged. Try lower learning rates, or fenv.check_env on the env.")
         print(f"The best policy is in {result.folder}/best")
-
-
-def _before_any_point(run: Run, fresh: Agent, space: dict[str, Any]) -> Run:
-    """A stored member's run, without what the search varies and what followed from that."""
-    fixed = [name for name, one in settings_of(type(fresh)).items() if not (one.may_change or one.is_code)]
-    automatic = {name: None for name in fixed if getattr(fresh, name) is None}  # each member inherits its own
-    varied = {name: to_json(getattr(fresh, name)) for name in space if name in run.settings}
-    options = {name: value for name, value in run.env_options.items() if f"env.{name}" not in space}
-    return run._replace(settings=run.settings | automatic | varied, env_options=options)
 
 
 def varied_agents(arguments: list[str], entries: dict[str, Any]) -> list[str]:

@@ -1,22 +1,25 @@
 """The best of many noisy scores is too high, so the winner is scored again on seeds that had no part in the choice."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from ..agent import Agent
+import jax
+
 from ..statistics import SEEDS_FOR_INTERVAL
 from ..training.scoring import MAX_SEED
 from . import waves
+from .bases import Bases
 from .members import agent_at
+from .plan import Plan
 from .planning import runs_of
 from .ranking import grouped_by
 from .results import SweepResult, stored_policy_scores
+from .resuming import differences
 from .space import Point, choice_of, condition_of, identity_of, named
 from .stages import Stage
 from .waves import Member
-
-BaseAt = Callable[[Point], Agent]  # the agent at a point, before the point's settings apply
 
 
 def will_confirm(count: int | None, points: list[Point], members: list[Member], is_population: bool) -> bool:
@@ -38,20 +41,23 @@ def policy_scores(search: Stage, result: SweepResult) -> dict[str, Any] | None:
     if stored := result.folder and stored_policy_scores(result.folder, member):
         return stored
     (seed,) = _fresh_seeds(search.plan.seeds, 1)
-    return result.summarize(search.evaluate(member, result.wave_of(member), seed)) | {"eval_seed": seed}
+    index, place = search.plan.place_of(member)
+    episodes = search.evaluate(index, result.wave_of(member), seed)
+    return result.summarize(jax.tree.map(lambda values: values[place], episodes)) | {"eval_seed": seed}
 
 
-def confirmation(search: Stage, points: list[Point], winner: Point, count: int | None, base_at: BaseAt) -> Stage:
+def confirmation(search: Stage, points: list[Point], winner: Point, count: int | None, bases: Bases) -> Stage:
     """The winner on fresh seeds, in the search's own envs and programs. Given a `count`, the default too."""
-    again = _winner_and_default(points, winner, base_at) if count else _winning_points(points, winner)
+    again = _winner_and_default(points, winner, bases) if count else _winning_points(points, winner)
     # More seeds than the search had, to earn an interval, while that trains no more members than it did.
     count = count or max(len(search.plan.seeds), min(SEEDS_FOR_INTERVAL, len(search.members) // len(again)))
     seeds = _fresh_seeds(search.plan.seeds, count)
-    pairs = itertools.product(_members_at(again, search, points, base_at), seeds)
+    pairs = itertools.product(_members_at(again, search, points, bases), seeds)
     members = [member._replace(number=number, seed=seed) for number, (member, seed) in enumerate(pairs)]
 
     groups = waves.grouped(members)
-    runs, run_of_point = runs_of(groups, again, count, search.plan.runs[0].metadata, search.is_stored)
+    common = {name: getattr(search.plan.runs[0], name) for name in ("metadata", "imports")}
+    runs, run_of_point = runs_of(groups, again, count, common, search.is_stored)
     plan = search.plan._replace(
         points=named(points + again)[len(points) :],
         seeds=seeds,
@@ -61,6 +67,18 @@ def confirmation(search: Stage, points: list[Point], winner: Point, count: int |
         wave_sizes=[_wave_size(group, search) for group in groups],
     )
     return Stage.of(plan, members, search.is_stored, search.waves)
+
+
+def opened(stage: Stage, folder: Path) -> Stage:
+    """Ready to train into `folder`. If that holds another confirmation, it is kept under a new name."""
+    if (stored := Plan.read(folder)) and not differences(stored, stage, folder):
+        return stage.replanned(wave_sizes=stored.wave_sizes)
+    if stored:
+        names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
+        folder.rename(next(name for name in names if not name.exists()))
+    folder.mkdir(exist_ok=True)
+    stage.plan.write(folder)
+    return stage
 
 
 def _wave_size(group: list[Member], search: Stage) -> int:
@@ -79,18 +97,18 @@ def _winning_points(points: list[Point], winner: Point) -> list[Point]:
     return [won[group[0]] for group in grouped_by(won, identity_of)]
 
 
-def _winner_and_default(points: list[Point], winner: Point, base_at: BaseAt) -> list[Point]:
+def _winner_and_default(points: list[Point], winner: Point, bases: Bases) -> list[Point]:
     """Both, in every condition. The default is the first agent with none of its settings changed."""
     again, first = [], {"agent": points[0]["agent"]} if "agent" in winner else {}
     for group in grouped_by(named(points), condition_of):
         condition = condition_of(points[group[0]])
-        base = base_at(condition | first)
+        base = bases.default_at(condition | first, list(winner))
         default = {name: getattr(base, name, value) for name, value in choice_of(winner).items()} | first
         again += [choice_of(winner) | condition, default | condition][: 1 if default == choice_of(winner) else 2]
     return again
 
 
-def _members_at(again: list[Point], search: Stage, points: list[Point], base_at: BaseAt) -> list[Member]:
+def _members_at(again: list[Point], search: Stage, points: list[Point], bases: Bases) -> list[Member]:
     """One for each point. A point that the search did not try takes the env of the most similar one that it did."""
 
     def keys(point: Point) -> list[str]:
@@ -104,7 +122,7 @@ def _members_at(again: list[Point], search: Stage, points: list[Point], base_at:
         member = next(known[key] for key in keys(point) if key in known)
         if keys(point)[0] in known:
             return member
-        agent = agent_at(base_at(point), point)
+        agent = agent_at(bases.at(point).agent, point)
         agent = agent.replace(num_envs=agent.num_envs or member.agent.num_envs)
         return member._replace(agent=agent.resolve(member.env))
 

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,48 +11,16 @@ import fenv
 
 from ..agent import Agent
 from ..checks import suggest
-from ..registry import built_in, name_of, preset
 from ..settings import settings_of
+from ..training.merging import Start
 from . import waves
+from .bases import Bases, base_key
 from .ranking import grouped_by
-from .space import ENV_PREFIX, MAX_MEMBERS, Point, choice_of, env_settings
+from .space import ENV_PREFIX, MAX_MEMBERS, Point, choice_of, env_settings, identity_of
 from .waves import Member
 
-# As `preset`: from an env's id, and the keywords `agent` and any env options, to an agent and env options.
-Preset = Callable[..., tuple[Agent, dict[str, Any]]]
 _SIMULATOR_ENVS = 8192
-_COLUMNS = (
-    "rank",
-    "point",
-    "member",
-    "parent",
-    "seed",
-    "score",
-    "iqm",
-    "low",
-    "high",
-    "min",
-    "max",
-    "seeds",
-    "diverged",
-)
-
-
-def base_at(base: Agent | Preset, env: Any, options: dict[str, Any], point: Point) -> tuple[Agent, Any, dict[str, Any]]:
-    """The agent, the env or its id, and the env options at a point, before its other settings apply."""
-    env, chosen = point.get("env", env), point.get("agent")
-    if not isinstance(env, fenv.Env | str):
-        raise TypeError(f"Expected a fenv.Env or an id such as 'CartPole-v1', got {env!r}.")
-    env_id = env if isinstance(env, str) else ""
-    if isinstance(chosen, Agent):
-        return chosen, env, options
-    if not isinstance(base, Agent):
-        agent, options = base(env_id, **{"agent": chosen} if chosen else {}, **options)
-        return agent, env, options
-    if chosen is None or chosen in (type(base), name_of(type(base))):
-        return base, env, options
-    other, options = preset(env_id, agent=built_in(chosen) if isinstance(chosen, str) else chosen, **options)
-    return other.replace(total_steps=base.total_steps), env, options
+_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged"
 
 
 def agent_at(agent: Agent, point: Point) -> Agent:
@@ -68,31 +35,32 @@ def check_names(names: Any, agents: list[Agent]) -> None:
             f"Cannot sweep {name!r}.{suggest(str(name), known)} "
             f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
         )
-    if taken := sorted(set(_COLUMNS) & set(names)):
+    if taken := sorted(set(_COLUMNS.split()) & set(names)):
         raise ValueError(f"Cannot sweep {taken[0]!r}, since a sweep's tables have such a column. Rename the setting.")
 
 
 def members_of(
-    stack: contextlib.ExitStack, base_of: Callable, points: list[Point], seeds: list[int], max_members: int | None
+    stack: contextlib.ExitStack, bases: Bases, points: list[Point], seeds: list[int], max_members: int | None
 ) -> list[Member]:
     """In the order of the points, and within each of the seeds. Simulators stay open as long as `stack`."""
+    starts = {key: bases.at(point) for key, point in {base_key(point): point for point in points}.items()}
     members: list[Member] = []
-    for group in grouped_by(points, lambda point: [_identity(point.get(name)) for name in ("agent", "env")]):
-        base, env, options = base_of(points[group[0]])
-        base = base.replace(num_envs=base.num_envs or base.default_num_envs) if isinstance(env, str) else base
-        agents = {number: agent_at(base, points[number]) for number in group}
-        for number, task in _envs(stack, env, options, agents, points, len(seeds), max_members).items():
+    for group in grouped_by(points, lambda point: [identity_of({name: point.get(name)}) for name in ("agent", "env")]):
+        own = {number: starts[base_key(points[number])] for number in group}
+        agents = {number: _sized(agent_at(start.agent, points[number]), start) for number, start in own.items()}
+        at_a_time = _at_a_time([*agents.values()], len(seeds), max_members)
+        for number, env in _envs(stack, own, agents, points, len(seeds), max_members).items():
             if (agent := agents[number]).num_envs is None:
-                simulated, at_a_time = task.unwrapped.num_envs, _at_a_time([*agents.values()], len(seeds), max_members)
-                share = waves.share_of_simulator(simulated, at_a_time) if simulated else task.num_envs
+                simulated = env.unwrapped.num_envs
+                share = waves.share_of_simulator(simulated, at_a_time) if simulated else env.num_envs
                 agent = agent.replace(num_envs=share or agent.default_num_envs)
-            origin = (env, options | env_settings(points[number])) if isinstance(env, str) else ("", {})
-            members += [Member(number * len(seeds) + i, agent, task, seed, *origin) for i, seed in enumerate(seeds)]
+            members += [Member(number * len(seeds) + i, agent, env, seed, own[number]) for i, seed in enumerate(seeds)]
     return sorted(members, key=lambda member: member.number)
 
 
-def _identity(value: Any) -> Any:
-    return value if isinstance(value, str) else id(value)
+def _sized(agent: Agent, start: Start) -> Agent:
+    """An env that is already built decides the batch. For an id, the agent does."""
+    return agent.replace(num_envs=agent.default_num_envs) if start.env_id and not agent.num_envs else agent
 
 
 def _at_a_time(agents: list[Agent], num_seeds: int, max_members: int | None) -> int:
@@ -102,23 +70,24 @@ def _at_a_time(agents: list[Agent], num_seeds: int, max_members: int | None) -> 
 
 def _envs(
     stack: contextlib.ExitStack,
-    env: fenv.Env | str,
-    options: dict[str, Any],
+    starts: dict[int, Start],
     agents: dict[int, Agent],
     points: list[Point],
     num_seeds: int,
     max_members: int | None,
 ) -> dict[int, fenv.Env]:
     """Each point's env. A factory may derive one value from another, so it is called for each condition."""
-    numbers, envs = list(agents), dict[int, fenv.Env]()
-    for group in grouped_by([points[number] for number in numbers], env_settings):
-        own, changes = [numbers[index] for index in group], env_settings(points[numbers[group[0]]])
-        if isinstance(env, str):
-            size = _simulator_size([agents[number] for number in own], num_seeds, max_members)
-            task = stack.enter_context(fenv.make(env, num_envs=size, **options | changes))
+    envs, native_size = dict[int, fenv.Env](), None
+    numbers, conditions = list(starts), [env_settings(points[n]) | start.env_options for n, start in starts.items()]
+    for group in grouped_by(conditions, identity_of):
+        own, start = [numbers[index] for index in group], starts[numbers[group[0]]]
+        if isinstance(start.env, str):
+            size = native_size or _simulator_size([agents[number] for number in own], num_seeds, max_members)
+            env = stack.enter_context(fenv.make(start.env, num_envs=size, **start.env_options))
+            native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
-            task = env.replace(**changes)
-        envs |= dict.fromkeys(own, task)
+            env = start.env.replace(**conditions[group[0]])
+        envs |= dict.fromkeys(own, env)
     return envs
 
 

@@ -1,31 +1,24 @@
 """What a sweep works out before it trains: its members' full settings, their runs, and any population."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from ..agent import without_envs
-from ..settings import settings_of
+import fenv
+
+from ..agent import Agent, without_envs
+from ..settings import settings_of, to_json
 from ..storage import resuming
-from ..storage.runs import Run
+from ..storage.config import RunConfig, description_of, stored_options
 from . import waves
+from .migrations import inheritable
 from .plan import Plan
 from .population import PopulationBasedTraining
 from .ranking import grouped_by
-from .space import Point, Range, Space, condition_of, named, points_of
+from .space import Point, Range, Space, condition_of, identity_of
 from .waves import Member, Wave
-
-
-def agents_and_envs(space: Space) -> list[Point]:
-    """Each agent with each env that the space names."""
-    points = [space] if isinstance(space, Mapping) else space if isinstance(space, Sequence) else []
-    outer = [
-        {name: one[name] for name in ("agent", "env") if name in one} for one in points if isinstance(one, Mapping)
-    ]
-    outer = points_of(outer[0], (), None, "", 0)[0] if isinstance(space, Mapping) else outer
-    return [outer[group[0]] for group in grouped_by(named(outer), dict)] or [{}]
 
 
 def resolved(members: list[Member], stored: Plan | None) -> list[Member]:
@@ -33,9 +26,7 @@ def resolved(members: list[Member], stored: Plan | None) -> list[Member]:
     by_number: dict[int, Member] = {}
     for group in waves.grouped(members):
         _, agent, env, *_ = group[0]
-        run = stored.run_of(group[0].number) if stored else None
-        if run and run.metadata.get("may_be_a_subclass"):  # format 1 kept only the keys from before any point
-            run = run._replace(settings={"image_layout": run.settings["image_layout"]})
+        run = inheritable(stored.run_of(group[0].number)) if stored else None
         spelt = (resuming.inheriting(agent, run) if run else agent).resolve(env)
         changes = {name: getattr(spelt, name) for name, one in settings_of(type(agent)).items() if one.static}
         by_number |= {member.number: member._replace(agent=member.agent.replace(**changes)) for member in group}
@@ -43,20 +34,38 @@ def resolved(members: list[Member], stored: Plan | None) -> list[Member]:
 
 
 def runs_of(
-    groups: list[list[Member]], points: list[Point], num_seeds: int, metadata: Any, is_stored: bool
-) -> tuple[list[Run], list[int]]:
-    """A run for the members of each group that differ only in the point's own settings, and each point's run."""
-    runs, run_of_point = list[Run](), [0] * len(points)
+    groups: list[list[Member]], points: list[Point], num_seeds: int, common: Mapping[str, Any], is_stored: bool
+) -> tuple[list[RunConfig], list[int]]:
+    """A run for the members of each group that differ only in the point's own settings, and each point's run.
+
+    `common` has the fields that all of them share.
+    """
+    runs, run_of_point = list[RunConfig](), [0] * len(points)
     for group in groups:
-        state, firsts = state_shapes(group[0]), group[::num_seeds]
+        firsts, traced = group[::num_seeds], dict[str, RunConfig]()
         own = [points[member.number // num_seeds] for member in firsts]
-        own = [named([point])[0] | {"agent": id(point.get("agent"))} for point in own]
-        for alike in grouped_by(own, lambda point: (condition_of(point), point["agent"])):
-            _, agent, env, _, env_id, options = firsts[alike[0]]
-            runs.append(Run.of(agent, env, state, env_id, options if is_stored else {}, 0, metadata))
+        for alike in grouped_by(own, lambda point: identity_of(condition_of(point) | {"agent": point.get("agent")})):
+            _, agent, env, _, base = member = firsts[alike[0]]
+            assert base is not None
+            # Envs that share a program differ only in their values, so their code is traced once.
+            code = identity_of({name: own[alike[0]].get(name) for name in ("agent", "env")})
+            if code in traced:
+                run = _in_env(traced[code], agent, env)
+            else:
+                run = traced[code] = RunConfig.of(agent, env, state_shapes(member), base.env_id, origin=base.origin)
+            runs.append(run._replace(env_options=stored_options(base.env_options if is_stored else {}), **common))
             for index in alike:
                 run_of_point[firsts[index].number // num_seeds] = len(runs) - 1
     return runs, run_of_point
+
+
+def _in_env(run: RunConfig, agent: Agent, env: fenv.Env) -> RunConfig:
+    return run._replace(
+        settings={name: to_json(getattr(agent, name)) for name in run.settings},
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        env_description=description_of(env),
+    ).with_values_of(env)
 
 
 def state_shapes(member: Member) -> Any:

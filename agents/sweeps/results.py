@@ -4,24 +4,26 @@ import dataclasses
 import functools
 import math
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import fenv
 
+from ..agent import Agent
 from ..statistics import area_under_curve, estimate
 from ..storage import checkpoints, runs
 from ..storage.checkpoints import Arrays, Checkpoint
+from ..storage.config import RunConfig
 from ..storage.files import read_json
 from ..storage.folders import check_free
 from ..storage.metrics import MetricsLogger, rows_of
-from ..storage.policies import policy_in
+from ..storage.policies import check_keywords, policy_in
 from ..training.scoring import summarize
-from .plan import Plan
+from .plan import Plan, wave_folder
 from .ranking import Row, rank, rank_across
 from .space import Point, choice_of, condition_of, identity_of, label
 from .tables import as_table
@@ -126,23 +128,37 @@ class SweepResult:
         """That of the best seed at the `best` settings."""
         return None if self.best_member is None else self.policy_of(self.best_member)
 
-    def policy_of(self, member: int, deterministic: bool = True, **code: Any) -> fenv.Policy:
-        """One member's policy. For a stored sweep, `code` is as in `load_policy`."""
+    def policy_of(
+        self, member: int, deterministic: bool = True, *, agent: type[Agent] | None = None, **code: Any
+    ) -> fenv.Policy:
+        """One member's policy. For a stored sweep, `agent` and `code` are as in `load_policy`."""
         run, checkpoint = self.run_of(member), self._checkpoint(member)
-        if self._live_policy:
-            return self._live_policy(member, self._point(member), checkpoint, deterministic)
-        return policy_in(run, checkpoint, deterministic, code.pop("agent", None), code)
+        if self._live_policy is None:
+            return policy_in(run, checkpoint, deterministic, agent, code)
+        check_keywords(run, code)
+        return self._live_policy(member, self._point(member), checkpoint, deterministic)
 
-    def run_of(self, member: int) -> runs.Run:
+    def run_of(self, member: int) -> RunConfig:
         if member not in range(len(self.members)):
             raise ValueError(f"member is {member!r}, but this sweep has members 0 to {len(self.members) - 1}.")
-        return self._plan.run_of(member, self._point(member))
+        return self._plan.run_of(member, self._point(member))._replace(changes=self._changes(member))
+
+    def _changes(self, member: int) -> list[dict[str, Any]]:
+        """With PBT, the settings that this member's weights were trained with before each time they were copied."""
+        changes = []
+        for copy in reversed(self.lineage):
+            if copy["member"] == member:
+                curve = self.curves[member := copy["parent"]]
+                update = np.searchsorted(curve["env_steps"], copy["env_steps"])
+                former = {name: _short(curve[f"setting/{name}"][update]) for name in self._plan.points[0]}
+                changes.append({"env_steps": copy["env_steps"], "former": former})
+        return changes[::-1]
 
     def save_run(self, member: int, out: str | os.PathLike) -> Path:
         """Write one member as an ordinary run folder, which can be evaluated, exported or trained further."""
         run, folder = self.run_of(member), Path(out).expanduser()
         check_free(folder)
-        shutil.rmtree(draft := folder.with_name(f"{folder.name}.draft"), ignore_errors=True)
+        checkpoints.remove(draft := folder.with_name(f"{folder.name}.draft"))
         draft.mkdir(parents=True)
         runs.write_config(draft, run)
         last = (rows := rows_of(self.curves[member] | {"seconds": self._seconds[member]}))[-1]
@@ -151,6 +167,7 @@ class SweepResult:
         logger.close(run.env_id)
         scores = (member == self.best_member and self.policy_scores) or self._evaluation(member)
         summary = {"env_id": run.env_id, "env_steps": last["env_steps"], **scores}
+        summary |= {"eval_env_id": run.env_id, "eval_env_options": run.env_options, "stopped_early": False}
         runs.write_summary(draft, summary | {"seconds": round(last["seconds"], 1)})
         return draft.replace(folder)
 
@@ -185,9 +202,7 @@ class SweepResult:
         return {name: (x[:, row] if x.ndim > 1 else x) if is_log else x[row, ...] for name, x in own.items()}
 
     def _checkpoint(self, member: int) -> Checkpoint:
-        prefixes = {"state.": "population.state.", "policy.": "policy."}
-        arrays = {new + name: x for new, old in prefixes.items() for name, x in self._part(member, old).items()}
-        return Checkpoint(Path(self.folder or "", "waves"), arrays)
+        return _checkpoint_of(Path(self.folder or "", "waves"), *self._places[member])
 
     def _point(self, member: int) -> Point:
         point, curve = self._plan.points[member // len(self._plan.seeds)], self.curves[member]
@@ -196,9 +211,8 @@ class SweepResult:
     def _evaluation(self, member: int) -> dict[str, Any]:
         if self._part(member, "population.diverged")[""]:
             return {}
-        episodes = self._part(member, "evaluation.")
-        fields: Any = [episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation)]
-        return self.summarize(fenv.Evaluation(*fields))
+        arrays, row = self._places[member]
+        return self.summarize(jax.tree.map(lambda values: values[row], episodes_in(arrays)))
 
     def summarize(self, episodes: fenv.Evaluation) -> dict[str, Any]:
         return summarize(episodes) | ({"eval_stochastic": True} if self._plan.stochastic else {})
@@ -224,6 +238,24 @@ def _short(value: Any) -> float:
     return float(f"{value:.6g}")
 
 
+def episodes_in(wave: Arrays) -> fenv.Evaluation:
+    fields: Any = [wave.get(f"evaluation.{one.name}") for one in dataclasses.fields(fenv.Evaluation)]
+    return fenv.Evaluation(*fields)
+
+
+def _checkpoint_of(path: Path, wave: Arrays, row: int) -> Checkpoint:
+    """One member's, as a run would have it."""
+    own = {name: values[row, ...] for name, values in wave.items() if name.startswith(("population.state.", "policy."))}
+    return Checkpoint(path, {name.removeprefix("population."): values for name, values in own.items()})
+
+
+def member_checkpoint(folder: Path, plan: Plan, member: int) -> Checkpoint | None:
+    """None if its wave has not been saved yet."""
+    index, row = plan.place_of(member)
+    wave = runs.newest_checkpoint(wave_folder(folder, index), plan.run_of(member).observation_space, with_buffer=False)
+    return wave and _checkpoint_of(wave.path, wave.arrays, row)
+
+
 def load_sweep(folder: str | os.PathLike) -> SweepResult:
     """A finished sweep's tables, curves and policies. It needs no env, and runs no code from the folder."""
     if not (plan := Plan.read(folder := Path(folder).expanduser())):
@@ -231,7 +263,7 @@ def load_sweep(folder: str | os.PathLike) -> SweepResult:
     waves = []
     for index, members in enumerate(plan.waves):
         run = plan.run_of(members[0])
-        stored = runs.newest_checkpoint(folder / "waves" / str(index), run.observation_space)
+        stored = runs.newest_checkpoint(wave_folder(folder, index), run.observation_space, with_buffer=False)
         if not (stored and "evaluation.returns" in stored.arrays):
             raise FileNotFoundError(f"{folder} is unfinished. Repeat its command with --resume.")
         updates = np.arange(1, len(stored.arrays["log.seconds"]) + 1, dtype=np.int64)

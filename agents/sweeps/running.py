@@ -63,11 +63,11 @@ class WaveLoop(Loop):
             checkpoints.save(folder, self.done * self.batch + 1, arrays, keep=1)
         return arrays
 
-    def evaluate_again(self, plan: Plan, arrays: Arrays, seed: int) -> fenv.Evaluation:
-        """The policies in `arrays`, which `finish` returned, on the episodes of another seed."""
+    def evaluate_again(self, plan: Plan, arrays: Arrays, seed: int | None) -> fenv.Evaluation:
+        """The policies in `arrays`, which `finish` returned, on their own episodes or those of another seed."""
         learnt = self._population_in(Checkpoint(Path("waves"), arrays), without_envs(self.shapes.state))
-        members = self._members.replace(seeds=np.full_like(self._members.seeds, seed))
-        return self._evaluate(plan, members, jax.device_get(learnt))
+        seeds = self._members.seeds if seed is None else np.full_like(self._members.seeds, seed)
+        return self._evaluate(plan, self._members.replace(seeds=seeds), jax.device_get(learnt))
 
     def _evaluate(self, plan: Plan, members: Members, learnt: Population) -> fenv.Evaluation:
         _, agent, env, *_ = self.wave.members[0]

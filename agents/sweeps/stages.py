@@ -2,12 +2,9 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
-
-import jax
 
 import fenv
 
@@ -16,7 +13,7 @@ from ..storage.checkpoints import Arrays
 from ..training.loop import progress_bar
 from . import waves
 from .members import agent_at
-from .plan import Plan
+from .plan import Plan, wave_folder
 from .planning import state_shapes
 from .population import PopulationBasedTraining
 from .results import SweepResult
@@ -31,6 +28,7 @@ class Stage:
     members: list[Member]
     waves: list[Wave]
     is_stored: bool
+    earlier: Sequence[Wave]
     pbt: PopulationBasedTraining | None = None
 
     @classmethod
@@ -40,28 +38,10 @@ class Stage:
         schedule = [wave for group, size in groups for wave in waves.waves_of(group, size, earlier)]
         waves.check_curricula(schedule)
         numbers = [[member.number for member in wave.members] for wave in schedule]
-        return cls(plan._replace(waves=numbers), members, schedule, is_stored)
+        return cls(plan._replace(waves=numbers), members, schedule, is_stored, earlier)
 
-    def differences(self, stored: Plan) -> dict[str, tuple[Any, Any]]:
-        return self.plan.differences(stored, [type(one.agent) for one in self.members[:: len(self.plan.seeds)]])
-
-    def opened(self, folder: Path, earlier: Sequence[Wave]) -> Self:
-        """Ready to train into `folder`. If that holds other members, it is kept under a new name."""
-        if (stored := Plan.read(folder)) and not self.differences(stored):
-            return self.of(self.plan._replace(wave_sizes=stored.wave_sizes), self.members, True, earlier)
-        if stored:
-            names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
-            folder.rename(next(name for name in names if not name.exists()))
-        folder.mkdir(exist_ok=True)
-        self.plan.write(folder)
-        return self
-
-    def check_whole(self, folder: Path) -> None:
-        has_every_wave = all(checkpoints.finished(wave_folder(folder, index)) for index in range(len(self.waves)))
-        if any((folder / name).exists() for name in ("best", "results.csv")) and not has_every_wave:
-            raise FileNotFoundError(
-                f"Cannot resume {folder}: it has results, but not every wave's checkpoint. Use a new folder."
-            )
+    def replanned(self, **changes: Any) -> Self:
+        return self.of(self.plan._replace(**changes), self.members, self.is_stored, self.earlier)
 
     def shapes(self) -> Any:
         """Of the first wave's population. This raises what training would, before anything is written."""
@@ -77,16 +57,9 @@ class Stage:
             ]
         return SweepResult(self.plan, arrays, folder, functools.partial(_live_policy, self.members))
 
-    def evaluate(self, member: int, arrays: Arrays, seed: int) -> fenv.Evaluation:
-        """A member's episodes of another `seed`. `arrays` are its wave's, all of which plays, as it did before."""
-        index = next(index for index, numbers in enumerate(self.plan.waves) if member in numbers)
-        episodes = WaveLoop(self.waves[index], self.pbt).evaluate_again(self.plan, arrays, seed)
-        place = self.plan.waves[index].index(member)
-        return jax.tree.map(lambda values: values[place], episodes)
-
-
-def wave_folder(folder: Path, index: int) -> Path:
-    return folder / "waves" / str(index)
+    def evaluate(self, index: int, arrays: Arrays, seed: int | None = None) -> fenv.Evaluation:
+        """A finished wave's episodes, from its `arrays`: the same again, or those of another `seed`."""
+        return WaveLoop(self.waves[index], self.pbt).evaluate_again(self.plan, arrays, seed)
 
 
 def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:

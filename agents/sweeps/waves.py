@@ -13,6 +13,7 @@ import fenv
 from .. import memory
 from ..agent import Agent
 from ..keys import is_typed
+from ..training.merging import Start
 
 # The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
 _SHARE_OF_MEMORY = 0.4
@@ -25,8 +26,7 @@ class Member(NamedTuple):
     agent: Agent
     env: fenv.Env
     seed: int
-    env_id: str = ""
-    env_options: Any = None
+    base: Start | None = None
 
 
 @dataclasses.dataclass(frozen=True)

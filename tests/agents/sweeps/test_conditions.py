@@ -1,15 +1,13 @@
-"""Sweeps over agents and envs, what they report, and `fenv compare`."""
+"""Sweeps over agents and envs, and what they report."""
 
 import csv
 import json
-import shutil
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from agent_toys import QUIET, Drift
 from paths import TESTS
-from stored import STORED, edit_config
 from toys import KEY, Counter
 
 import fenv
@@ -85,7 +83,7 @@ def test_a_stored_sweep_gives_its_table_its_policies_and_runs_that_go_on(compare
     assert (further.policy.weights.tolist(), further.summary["eval_return_mean"]) == ([6], 600)
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
 def test_a_sweep_of_any_format_loads(name, tmp_path):
     result = load_sweep(folder := TESTS / "stored_sweeps" / name)
     assert result.scores.ravel().tolist() == [float(row["score"]) for row in read_csv(folder / "members.csv")]
@@ -114,53 +112,6 @@ def test_where_every_choice_met_another_gravity_the_trend_is_taken_out():
     assert {row["rank"] for row in rank(points, scores)} == {1}
 
 
-def copy_of_run(folder, score, seed, **changes):
-    shutil.copytree(STORED / "format-3", folder, ignore=shutil.ignore_patterns("best", "checkpoints"))
-    config = json.loads((folder / "config.json").read_text())
-    edit_config(folder, seed=seed, **changes | {"settings": config["settings"] | changes.get("settings", {})})
-    (folder / "summary.json").write_text(json.dumps({"eval_return_mean": score}))
-    return folder
-
-
-def test_compare_groups_seeds_labels_by_what_differs_and_counts_the_diverged(tmp_path, capsys):
-    for seed, score in enumerate([0, 10, 20, 1000]):
-        copy_of_run(tmp_path / "runs" / f"a{seed}", score, seed, agent="=evil:$A$")
-        copy_of_run(tmp_path / "runs" / f"b{seed}", 2 * score, seed, agent="=evil:$A$", settings={"gamma": 0.5})
-    (copy_of_run(tmp_path / "c", 0, 9, agent="=evil:$A$", metadata={"diverged": True}) / "summary.json").unlink()
-    assert main(["compare", str(tmp_path / "runs"), str(tmp_path / "c"), "--out", str(tmp_path / "out")]) == 0
-    assert "A 95% interval needs 8 seeds" in capsys.readouterr().out
-    table = [
-        [row[name] for name in ("group", "iqm", "seeds", "diverged")]
-        for row in read_csv(tmp_path / "out" / "table.csv")
-    ]
-    assert table == [["'=evil:$A$, gamma=0.5", "30", "4", "0"], ["'=evil:$A$, gamma=0.98", "15", "5", "1"]]
-    assert {path.name for path in (tmp_path / "out").iterdir()} == {
-        "curves.csv",
-        "curves.png",
-        "table.csv",
-        "table.png",
-    }
-
-
-@pytest.mark.parametrize(
-    ("changes", "seeds"),
-    [
-        ({"env_options": {"gravity": 5.0}}, ["2"]),
-        ({"settings": {"gamma": 0.98 + 1e-9}}, ["1", "1"]),
-        ({"reporting": {"eval_env": "gymnax/CartPole-v1"}}, ["1", "1"]),
-        ({"metadata": {"policies": {"teacher": "another"}}}, ["1", "1"]),
-        ({"metadata": {"code_fingerprint": 7}}, ["1", "1"]),
-    ],
-)
-def test_compare_pools_runs_only_if_nothing_but_the_seed_differs(changes, seeds, tmp_path):
-    same = {"env_options": {"gravity": 5}, "metadata": {}}
-    first, second = copy_of_run(tmp_path / "a", 1, 0, **same), copy_of_run(tmp_path / "b", 1, 1, **same | changes)
-    settings = json.loads((first / "config.json").read_text())["settings"]
-    edit_config(first, settings={name: x for name, x in settings.items() if name != "reward_scale"})  # as before it
-    assert main(["compare", str(first), str(second), "--out", str(tmp_path / "out")]) == 0
-    assert [row["seeds"] for row in read_csv(tmp_path / "out" / "table.csv")] == seeds
-
-
 def test_compare_takes_a_sweeps_members(compared, tmp_path):
     assert main(["compare", str(compared.folder), "--out", str(tmp_path)]) == 0
     first = read_csv(tmp_path / "table.csv")[0]
@@ -169,24 +120,6 @@ def test_compare_takes_a_sweeps_members(compared, tmp_path):
         "agent_toys:Drift",
         "7",
     )
-
-
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"env_id": "Acrobot-v1"}, "different envs"),
-        ({}, "same settings and seed"),
-        (None, "is unfinished"),
-        (0, "is no run"),
-    ],
-)
-def test_folders_that_cannot_be_compared_are_refused(changes, message, tmp_path, capsys):
-    first, second = copy_of_run(tmp_path / "a", 1, 0), copy_of_run(tmp_path / "b", 1, 0, **changes or {})
-    if not isinstance(changes, dict):
-        (second / ("summary.json" if changes is None else "config.json")).unlink()
-    assert main(["compare", str(first), str(second), "--out", str(tmp_path / "out")]) == 1
-    assert message in capsys.readouterr().err
-    assert not (tmp_path / "out").exists()
 
 
 class Walk(Counter):
@@ -203,3 +136,13 @@ def test_a_factory_is_called_for_each_condition_and_its_envs_share_a_program(tmp
     result = sweep(Drift(), "Walk-v0", {"env.size": [3, 10]}, 1, out=tmp_path, **QUIET)
     assert result.scores.ravel().tolist() == [-2, -9]
     assert len(json.loads((tmp_path / "sweep.json").read_text())["waves"]) == 1
+
+
+def test_a_stored_sweep_keeps_its_winners_figure():
+    result = load_sweep(TESTS / "stored_sweeps" / "format-3")
+    assert (result.ranking[0]["iqm"], result.best_score, result.policy_scores["eval_return_mean"]) == (
+        90.375,
+        107.875,
+        78,
+    )
+    assert np.isnan(load_sweep(TESTS / "stored_sweeps" / "format-2").best_score)

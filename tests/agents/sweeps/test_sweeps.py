@@ -249,7 +249,7 @@ def test_the_optuna_example_tells_each_trial_its_own_score():
     assert alone.scores[0].mean() == pytest.approx(study.best_value)
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-2"])
+@pytest.mark.parametrize("name", ["format-1", "format-2", "format-3"])
 def test_a_stored_sweep_gives_its_results_again(name, tmp_path):
     stored = TESTS / "stored_sweeps" / name
     folder = shutil.copytree(stored, tmp_path / "sweep", ignore=shutil.ignore_patterns("*.csv"))

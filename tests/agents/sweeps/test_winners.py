@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import QUIET, Drift, Drifting, Stop, contents
+from agent_toys import QUIET, Drift, Drifting, Stop, contents, stop_at
 from toys import CounterSimulator, bridged_counter, count_compilations, looping
 
 import fenv
@@ -173,5 +173,20 @@ def test_pbt_waits_for_the_members_whose_episodes_are_long():
     agent = ActsItsRate(total_steps=112)
     result = sweep(agent, looping(Lasts()), {"rate": [2, 3, 4, 40]}, 1, pbt_every=32, **QUIET)
     assert [(row["env_steps"], row["member"], row["parent"]) for row in result.lineage] == [(96, 0, 3)]
+    assert result.run_of(0).changes == [{"env_steps": 96, "former": {"rate": 40}}]
     with pytest.raises(ValueError, match="rate has one value"):
         sweep(agent, looping(Lasts()), {"rate": [1]}, pbt_every=32, **QUIET)
+
+
+def test_a_population_of_format_2_goes_on_selecting_as_it_did(tmp_path):
+    def evolve(**options):
+        space = {"rate": [2, 3, 4, 40]}
+        return sweep(ActsItsRate(total_steps=112), looping(Lasts()), space, 1, pbt_every=32, **QUIET | options)
+
+    with pytest.raises(Stop):
+        evolve(out=tmp_path, callback=stop_at(16))
+    plan = json.loads((tmp_path / "sweep.json").read_text())
+    del plan["pbt_waits"]
+    (tmp_path / "sweep.json").write_text(json.dumps(plan | {"sweep_format_version": 2}))
+    first = evolve(out=tmp_path, resume=True).lineage[0]
+    assert (first["env_steps"], first["member"], first["parent"]) == (32, 0, 2)
