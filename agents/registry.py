@@ -4,6 +4,8 @@ import pkgutil
 import re
 from typing import Any
 
+import fenv
+
 from .agent import Agent
 from .presets import Preset, preset_for
 from .settings import settings_of
@@ -45,5 +47,7 @@ def preset(
     """
     agent_class = built_in(agent) if isinstance(agent, str) else agent
     found = preset_of(agent_class, env_id, device, env_options)
+    if env_options and env_id in fenv.registered():  # so that a misspelt keyword is not taken for an option
+        fenv.make(env_id, **env_options).close()
     sized = {"num_envs": env_options.pop("num_envs")} if "num_envs" in env_options else {}
     return agent_class(**found.settings | sized), found.env_options | env_options

@@ -93,7 +93,8 @@ class RunConfig(NamedTuple):
     ) -> Self:
         """Only the shapes of `state` matter, and `origin` has more fields. This resets a simulator, and plays in it."""
         declared, origin = settings_of(type(agent)), dict(origin or {})
-        policy, description = _policy_of(agent, state), description_of(env)
+        greedy, exploring = jax.eval_shape(lambda state: (agent.policy(state), agent.policy(state, False)), state)
+        policy = _shape_of(greedy, exploring)
         folders = origin.pop("teachers", {})
         teachers = {name: getattr(agent, name) for name, one in declared.items() if one.kind is fenv.Policy}
         return cls(
@@ -108,14 +109,14 @@ class RunConfig(NamedTuple):
             reporting={},
             metadata=as_json(metadata, "metadata"),
             changes=[],
-            env_description=description,
+            env_description=description_of(env),
             teachers={
                 name: folders.get(name, {}) | {"weights": identity.weights_of(teacher)}
                 for name, teacher in teachers.items()
                 if teacher is not None
             },
-            env_identity=identity.of_env(env, description, policy),
-            agent_identity=identity.of_agent(agent, env),
+            env_identity=identity.of_env(env, policy),
+            agent_identity=identity.of_agent(agent, env, greedy),
             **origin,
         )
 
@@ -153,7 +154,7 @@ class RunConfig(NamedTuple):
 
     def with_values_of(self, env: fenv.Env) -> Self:
         """For an env that differs from this run's only in its leaves. It traces and plays nothing."""
-        values = identity.values_of(env, self.env_description)
+        values = identity.values_of(env)
         outputs = {name: one for name, one in self.env_identity.outputs.items() if isinstance(one, str)}
         return self._replace(env_identity=self.env_identity._replace(values=values, outputs=outputs))
 
@@ -193,8 +194,7 @@ def _labels(*sources: dict[str, Any] | None) -> tuple[Any, Any]:
     return first, "another" if first == second else second
 
 
-def _policy_of(agent: Agent, state: Any) -> dict[str, Any] | None:
-    greedy, exploring = jax.eval_shape(lambda state: (agent.policy(state), agent.policy(state, False)), state)
+def _shape_of(greedy: fenv.Policy, exploring: fenv.Policy) -> dict[str, Any] | None:
     if type(greedy) is not Actor:
         return None
     return {name: to_json(value) for name, value in greedy.config().items()} | {"explores": type(exploring) is Actor}

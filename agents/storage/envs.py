@@ -15,7 +15,7 @@ import jax
 import fenv
 
 from . import checkpoints, identity, runs
-from .config import RunConfig, description_of, stored_options
+from .config import RunConfig, stored_options
 from .env_values import as_stored, fields_of, is_close, with_fields
 
 LEVEL = "curriculum"  # the item of a checkpoint that holds the leaves which a curriculum has changed
@@ -59,7 +59,7 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
         path = folder / runs.CHECKPOINTS
         level = runs.newest_checkpoint(path, run.observation_space, with_buffer=False) if run.curriculum else None
         env, former, _ = remade(env, run, options, level)
-        now = identity.of_env(former, description_of(former), run.policy) if former and run.env_identity.setup else None
+        now = identity.of_env(former, run.policy) if former and run.env_identity.setup else None
         changed = list(run.env_identity.differences(now)) if now else []
         if changed:
             warnings.warn(f"Since {folder} was trained, these have changed: {', '.join(changed)}.", stacklevel=3)

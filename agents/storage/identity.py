@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
+import json
 import platform
 import sysconfig
 import textwrap
@@ -80,7 +81,7 @@ def versions() -> dict[str, str]:
     return {"fenv": fenv.__version__, "python": platform.python_version(), **installed}
 
 
-def of_env(env: fenv.Env, description: dict[str, Any], policy: dict[str, Any] | None) -> Identity:
+def of_env(env: fenv.Env, policy: dict[str, Any] | None = None) -> Identity:
     """A simulator is reset and stepped, within `policy`'s masks, unless that would move its own curriculum."""
     fields, layers, mask_keys = fields_of(env), layers_of(env), (policy or {}).get("mask_keys", ["action_mask"])
     robots = [one for layer in layers for one in vars(layer).values() if isinstance(one, fenv.physics.MuJoCo)]
@@ -91,20 +92,22 @@ def of_env(env: fenv.Env, description: dict[str, Any], policy: dict[str, Any] | 
         runs_on += [env.device, env.unwrapped.num_envs, *mask_keys]
         outputs |= {} if env.has_curriculum else _played(env, mask_keys)
     code = [*map(type, layers), *fields.values()]
-    return Identity(values_of(env, description), outputs, _setup(*runs_on), source_of(code))
+    return Identity(values_of(env), outputs, _setup(*runs_on), source_of(code))
 
 
-def values_of(env: fenv.Env, description: dict[str, Any]) -> dict[str, Any]:
+def values_of(env: fenv.Env) -> dict[str, Any]:
     """Its fields, and the names of what it is made of."""
     task, *wrappers = (type(one).__name__ for one in layers_of(env) if not isinstance(one, fenv.wrappers.AutoReset))
     if env.device is None:
         return {"task": task, "wrappers": wrappers} | as_stored(fields_of(env))
-    facts = {f"simulator.{name}": value for name, value in description.get("task", {}).items()}
-    facts["simulator.max_episode_steps"] = getattr(env.unwrapped, "max_episode_steps", None)
-    return facts | {"wrappers": wrappers} | as_stored(fields_of(env))
+    simulator: Any = env.unwrapped
+    facts = json.loads(json.dumps(fenv.run(simulator.identify))) | {"max_episode_steps": simulator.max_episode_steps}
+    return (
+        {f"simulator.{name}": fact for name, fact in facts.items()} | {"wrappers": wrappers} | as_stored(fields_of(env))
+    )
 
 
-def of_agent(agent: Agent, env: fenv.Env) -> Identity:
+def of_agent(agent: Agent, env: fenv.Env, policy: fenv.Policy | None = None) -> Identity:
     """fenv's own agents are known by their settings. Code that may change on resuming has an output of its own."""
     declared = settings_of(type(agent))
     code = {name: getattr(agent, name) for name, one in declared.items() if one.is_code and getattr(agent, name)}
@@ -117,10 +120,20 @@ def of_agent(agent: Agent, env: fenv.Env) -> Identity:
     outputs = _traced(_first_update, plain, blank, key)
     for name in changeable:
         (outputs[name],) = _traced(_first_update, plain.replace(**{name: code[name]}), blank, key).values()
+    outputs |= of_policy(policy, env.observation_space).outputs if policy else {}
     fixed = {name: value for name, value in code.items() if name not in changeable + weights}
     fields = {path: leaf for name, value in fixed.items() for path, leaf in leaves_of(value, name)}
     source = source_of([type(agent), *fixed.values(), *fields.values()])
     return Identity(as_stored({path: fields[path] for path in fields.keys() - fixed}), outputs, _setup(), source)
+
+
+def of_policy(policy: fenv.Policy, observation_space: Space, code: Iterable[Any] = ()) -> Identity:
+    """The part of an agent's identity that can be checked where only its policy is loaded, with that `code`."""
+
+    def act(policy: fenv.Policy, key: jax.Array) -> dict[str, Any]:
+        return {"the policy": policy(policy.init(), key, observation_space.sample(key))[:2]}
+
+    return Identity({}, _traced(act, policy, jax.random.key(0)), _setup(), source_of(code))
 
 
 def weights_of(policy: Any) -> int:
@@ -172,7 +185,7 @@ def _traced(function: Any, *arguments: Any) -> dict[str, str]:
     with warnings.catch_warnings(action="ignore"):  # training gives them
         outputs = dataflow.digests(function, *arguments)
     leaves, structure = jax.tree.flatten(arguments)
-    program = structure, tuple(map(np.shape, leaves)), tuple(map(jnp.result_type, leaves))
+    program = function.__name__, structure, tuple(map(np.shape, leaves)), tuple(map(jnp.result_type, leaves))
     if _LAST_TRACED.get(program, outputs) != outputs:
         jax.clear_caches()
     _LAST_TRACED[program] = outputs

@@ -1,6 +1,7 @@
 """A stored run's policy."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ..settings import from_json
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
-from .identity import Blank
+from .identity import Blank, of_policy
 
 
 def load_policy(
@@ -36,6 +37,7 @@ def load_policy(
         best: Take the policy that scored best in the periodic evaluations.
         agent: Your own class, if its policy is no `Actor`, or to explore as it does.
         **code: The settings that were your own code, such as `actor_encoder`. A run folder holds only their names.
+            A warning says so if that code has changed.
     """
     run = runs.read(folder := Path(run_dir).expanduser())
     path = folder / (runs.BEST if best else runs.CHECKPOINTS)
@@ -51,11 +53,16 @@ def policy_in(run: RunConfig, checkpoint: Checkpoint, deterministic: bool, agent
     check_keywords(run, code)
     spaces, key = (run.observation_space, run.action_space), jax.random.key(0)
     if run.policy and (run.policy.get("explores", True) or deterministic) and agent is None:
-        actor = _actor_shapes(run.policy, *spaces, code)
-        return checkpoints.from_arrays(checkpoint, {"policy": actor})["policy"].replace(deterministic=deterministic)
-    learner = (agent or stored_agent(run))(**from_json(run.settings, code))
-    state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(Blank(*spaces)), key)))
-    return learner.policy(checkpoints.from_arrays(checkpoint, {"state": state})["state"], deterministic)
+        greedy = checkpoints.from_arrays(checkpoint, {"policy": _actor_shapes(run.policy, *spaces, code)})["policy"]
+        policy = greedy.replace(deterministic=deterministic)
+    else:
+        learner = (agent or stored_agent(run))(**from_json(run.settings, code))
+        state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(Blank(*spaces)), key)))
+        state = checkpoints.from_arrays(checkpoint, {"state": state})["state"]
+        greedy, policy = learner.policy(state), learner.policy(state, deterministic)
+    if (code or agent) and (edits := run.agent_identity.edits(of_policy(greedy, spaces[0], code.values()))):
+        warnings.warn(f"Since this run was trained, {' and '.join(edits)} changed.", stacklevel=3)
+    return policy
 
 
 def check_keywords(run: RunConfig, code: dict[str, Any]) -> None:

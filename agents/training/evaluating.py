@@ -71,17 +71,13 @@ def evaluator(
     if not (reporting["eval_every"] and is_shared and (env.has_curriculum or not env.is_pure)):
         return Evaluator(own, None)
     try:
-        second = made(start.env_id) if start.env_id and not has_levels else stack.enter_context(_twin(env))
+        # A twin follows what a curriculum does to the original.
+        simulator: Any = env.unwrapped
+        second = made(start.env_id) if start.env_id and not has_levels else stack.enter_context(simulator.twin())
     except (ValueError, RuntimeError) as error:
         harm = "has a curriculum, which evaluating would move" if env.has_curriculum else "holds training's episodes"
         raise ValueError(
-            f"This simulator {harm}, so eval_every needs a second one, but: {error} "
+            f"This simulator {harm}, so eval_every needs a second one. {error} "
             "Leave eval_every out (0 when resuming), or give another simulator as eval_env."
         ) from error
     return Evaluator(own, second.unwrapped)
-
-
-def _twin(env: fenv.Env) -> fenv.Env:
-    if not hasattr(env.unwrapped, "twin"):
-        raise ValueError("fenv cannot make another like this one.")
-    return env.unwrapped.twin()

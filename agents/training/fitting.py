@@ -122,7 +122,7 @@ def fit(
         start, shapes = start._replace(agent=trainer.agent), trainer.shapes
         scorer = evaluator(stack, start, trainer.env, eval_env, reporting, curriculum is not None)
         run = RunConfig.of(trainer.agent, trainer.env, shapes, start.env_id, start.env_options, seed, metadata, origin)
-        eval_identity = scorer.env and identity.of_env(scorer.env, description_of(scorer.env), run.policy)
+        eval_identity = scorer.env and identity.of_env(scorer.env, run.policy)
         run = run._replace(reporting=reporting, eval_identity=eval_identity)
 
         if resume and folder is None:
@@ -243,7 +243,7 @@ def _comparable(run: RunConfig, stored: RunConfig, trainer: Trainer, remade: env
             outputs={name: one for name, one in now.outputs.items() if remade is None and isinstance(one, str)}
         )
     elif remade and remade.former and run.env_options != stored.env_options:
-        now = identity.of_env(remade.former, run.env_description, run.policy)._replace(values=now.values)
+        now = identity.of_env(remade.former, run.policy)._replace(values=now.values)
     elif not run.env_id and not now.source and identity.differing(stored.env_identity.values, now.values):
         now = now._replace(outputs={})  # fenv's own code, with other values
     return run._replace(env_identity=now, agent_identity=resuming.agent_identity(trainer.agent, env, stored, run))

@@ -16,7 +16,7 @@ from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
 from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
 
-_NATIVE = fenv.registered()  # before most of the user's
+_NATIVE = (*fenv.envs.__all__, "Catch")  # how the ids of fenv's own envs begin
 
 
 class Start(NamedTuple):
@@ -124,4 +124,4 @@ def _shapes_of(source: RunConfig, kind: type[Agent]) -> dict[str, Any]:
 def _takes_options_of(env: str, other: str) -> bool:
     """A borrowed preset's env options suit the same simulator, or your own wrapper of it."""
     prefix = env.rpartition("/")[0]
-    return other.startswith(f"{prefix}/") or not (prefix or env in _NATIVE)
+    return other.startswith(f"{prefix}/") or not (prefix or env.startswith(_NATIVE))

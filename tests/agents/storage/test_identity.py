@@ -73,7 +73,7 @@ def loaded(folder, *edits):
 
 
 def of_env(env):
-    return identity.Identity(*json.loads(json.dumps(identity.of_env(env, {}, None))))
+    return identity.Identity(*json.loads(json.dumps(identity.of_env(env))))
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +137,7 @@ def test_names_order_jit_and_logging_are_no_edit(original, tmp_path):
 def test_another_process_finds_the_same(original, tmp_path):
     loaded(tmp_path)
     program = "import json, mine; from fenv_agents.storage.identity import *\n"
-    program += "print(json.dumps([of_env(mine.env, {}, None), of_agent(mine.agent, mine.env)]))"
+    program += "print(json.dumps([of_env(mine.env), of_agent(mine.agent, mine.env)]))"
     variables = os.environ | {"PYTHONHASHSEED": "7", "PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     printed = subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, check=True).stdout
     assert json.loads(printed) == json.loads(json.dumps(original))
@@ -172,7 +172,7 @@ def test_a_robot_is_known_by_its_model_and_not_by_its_engine():
 
     before = of_env(env := reaching(xml))
     assert not before.differences(of_env(reaching(f"<!-- A remark. -->{xml}")))
-    assert identity.values_of(env.replace(engine="mjx"), {}) == before.values
+    assert identity.values_of(env.replace(engine="mjx")) == before.values
     assert "the env's MuJoCo model" in before.differences(of_env(reaching(xml.replace('timestep="', 'timestep="1'))))
 
 

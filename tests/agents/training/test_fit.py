@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from agent_toys import QUIET, SMALL, Matching, SignOnly, Stop, assert_same_run, rows_in, stop_at
 from stored import edit_config
-from toys import Counter, bridged_counter, count_compilations, looping
+from toys import Counter, CounterSimulator, count_compilations, looping
 
 import fenv
 from fenv_agents import PPO, fit, load_policy
@@ -191,17 +191,21 @@ def test_the_step_count_passes_two_to_the_31(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_bridged_run_evaluates_in_its_own_simulator_and_says_that_it_restarted(tmp_path):
+def test_a_bridged_run_evaluates_in_a_second_simulator_and_says_that_it_restarted(tmp_path):
+    def simulator():
+        return fenv.bridge.from_simulator(lambda num_envs: CounterSimulator(num_envs, ends_at=5), 4)
+
     ppo = PPO(num_steps=8, total_steps=128, hidden_sizes=(2,))
-    with bridged_counter(4, ends_at=5) as (env, _), pytest.raises(Stop):
+    with simulator() as env, pytest.raises(Stop):
         fit(ppo, env, tmp_path, eval_every=32, callback=stop_at(64), **QUIET)
-    with bridged_counter(4, ends_at=5) as (env, _), pytest.warns(UserWarning, match="the simulator restarted"):
+    with simulator() as env, pytest.warns(UserWarning, match="the simulator restarted"):
         result = fit(ppo, env, tmp_path, resume=True, eval_every=32, **QUIET)
     assert result.state.update_count == 4
-    # No episode that an evaluation or the stop cut short is reported, or joined to the next.
+    # No episode that the stop cut short is reported, or joined to the next.
     assert [(row["episodes"], row["episode_length"], row["eval_length_mean"]) for row in rows_in(tmp_path)] == [
-        ("4", "5", "5")
-    ] * 4
+        ("4", "5", "5"),
+        ("8", "5", "5"),
+    ] * 2
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from agent_toys import QUIET, Drift, contents
 from toys import Counter, CounterSimulator, looping
 
 import fenv
-from fenv_agents import Distillation, fit, load_env, load_policy
+from fenv_agents import Distillation, fit, load_env, load_policy, preset
 from fenv_agents.cli import main
 from fenv_agents.storage import checkpoints, identity, runs
 from fenv_agents.storage.metrics import read_rows
@@ -175,15 +175,44 @@ def test_an_edit_of_a_simulator_beyond_its_first_steps_shows_in_the_score():
         assert train(env, AGENT.replace(total_steps=96), eval_episodes=8).summary["env_steps"] == 96
 
 
-def test_evaluating_leaves_a_simulators_training_episodes_whole():
-    fenv.register("Long-v0", lambda num_envs: fenv.bridge.from_simulator(long, num_envs), replace=True)
-
-    def long(num_envs):
-        return CounterSimulator(num_envs, ends_at=30)
-
-    rows = read_rows(train("Long-v0", eval_every=16).folder)
+@pytest.mark.parametrize("is_named", [True, False])
+def test_evaluating_leaves_a_simulators_training_episodes_whole(is_named):
+    fenv.register("Long-v0", lambda num_envs: simulator(ends_at=30), replace=True)
+    with simulator(ends_at=30) as env:
+        rows = read_rows(train("Long-v0" if is_named else env, eval_every=16).folder)
     assert [row["episodes"] for row in rows] == [0, 0, 0, 2]
     assert [row["eval_length_mean"] for row in rows] == [rows[-1]["episode_length"]] * 4 == [30] * 4
+
+
+def test_the_second_simulator_follows_a_curriculum():
+    def longer(env, row):
+        env.set_attr("ends_at", env.get_attr("ends_at")[0] + 1)
+
+    with simulator(ends_at=1) as env:
+        run = train(env, eval_every=16, curriculum=longer, curriculum_every=16)
+    assert [row["eval_length_mean"] for row in read_rows(run.folder)] == [1, 2, 3, 4]
+
+
+@pytest.mark.simulator("gymnasium")
+def test_two_gymnasium_tasks_that_differ_only_in_their_time_limit_are_two_runs():
+    import gymnasium
+
+    def run(limit):
+        with fenv.from_gymnasium(lambda: gymnasium.make("CartPole-v1", max_episode_steps=limit), 2) as env:
+            return runs.read(train(env, out=None).folder)
+
+    assert "env.simulator.time_limits" in run(500).task_differences(run(200))
+
+
+def test_a_policy_that_is_loaded_with_edited_code_says_so():
+    class Flipped(Drift):
+        def policy(self, state, deterministic=True):
+            return fenv.as_policy(lambda key, obs: (obs @ state.weights < 0).astype(jnp.int32))
+
+    train(bandit())
+    load_policy("run", agent=Drift)
+    with pytest.warns(UserWarning, match="the policy changed"):
+        load_policy("run", agent=Flipped)
 
 
 def test_the_best_policy_and_fenv_eval_are_at_the_curriculums_level():
@@ -258,3 +287,5 @@ def test_an_unknown_keyword_is_an_error(teachers, keyword):
         load_policy(teachers[0], **{keyword: True})
     with pytest.raises(TypeError, match="Did you mean 'gamma'"):
         fit("ppo", "CartPole-v1", settings={"gama": 0.9})
+    with pytest.raises(TypeError, match="no setting 'agnet'"):
+        preset("CartPole-v1", agnet="sac")
