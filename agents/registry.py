@@ -11,6 +11,7 @@ from .presets import Preset, preset_for
 from .settings import settings_of
 
 BUILT_IN = {"ppo": "fenv_agents:PPO", "sac": "fenv_agents:SAC", "distill": "fenv_agents:Distillation"}
+NATIVE = (*fenv.envs.__all__, "Catch")  # how the ids of fenv's own envs begin
 
 
 def name_of(agent_class: type) -> str:
@@ -47,7 +48,8 @@ def preset(
     """
     agent_class = built_in(agent) if isinstance(agent, str) else agent
     found = preset_of(agent_class, env_id, device, env_options)
-    if env_options and env_id in fenv.registered():  # so that a misspelt keyword is not taken for an option
+    if env_options and env_id.startswith(NATIVE) and env_id in fenv.registered():
+        # So that a misspelt keyword is not taken for an option.
         fenv.make(env_id, **env_options).close()
     sized = {"num_envs": env_options.pop("num_envs")} if "num_envs" in env_options else {}
     return agent_class(**found.settings | sized), found.env_options | env_options

@@ -8,9 +8,8 @@ import jax
 import tyro
 
 from ..agent import Agent
-from ..storage.config import Reporting, RunConfig
+from ..storage.config import Reporting
 from ..training.fitting import fit
-from ..training.merging import merged
 from . import flags
 from .flags import Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table
 from .jax_setup import join_processes, use_cpu_devices
@@ -50,12 +49,6 @@ class Training:
         options = flags.parse_env_options(self.env_option, self.env_options)
         options |= {"num_workers": self.num_workers} if self.num_workers else {}
         return agent_class if self.agent else None, flags.given_settings(self.settings, agent_class), options
-
-    def starting_point(self, run: RunConfig | None) -> tuple[Agent, Any, dict[str, Any]]:
-        agent, settings, options = self.words()
-        agent = agent or (None if run else flags.agent_named(self.default_agent))
-        start = merged(agent, self.env, settings=settings, env_options=options, preset=self.preset, stored=run)
-        return start.agent, start.env, {"env_options": start.env_options, "metadata": {}}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -51,6 +51,7 @@ class RunConfig(NamedTuple):
         curriculum: Its `name`, a digest of its `source`, and the env steps between calls, as `every`.
         preset: Where the settings came from.
         kept_defaults: The `env_options` that only keep what was the default when the run began.
+        idles_at_first: Before format 4, wrappers took the action before an episode's first to be zero.
         may_be_a_subclass: Formats 1 and 2 call every agent "ppo".
     """
 
@@ -77,6 +78,7 @@ class RunConfig(NamedTuple):
     imports: tuple[str, ...] = ()
     diverged: bool = False
     kept_defaults: tuple[str, ...] = ()
+    idles_at_first: bool = False
     may_be_a_subclass: bool = False
 
     @classmethod
@@ -130,11 +132,7 @@ class RunConfig(NamedTuple):
         config |= {name: fenv.spaces.from_json(config[name]) for name in _SPACES}
         config |= {name: Identity(**config[name]) for name in _IDENTITIES if isinstance(config[name], dict)}
         config["reporting"] = {k: v for k, v in config["reporting"].items() if k in Reporting.__annotations__}
-        kinds = {
-            "env_id": str,
-            "seed": int,
-            "agent": str,
-        }
+        kinds = {"env_id": str, "seed": int, "agent": str}
         kinds |= dict.fromkeys(("not_carried_over", "imports", "kept_defaults"), tuple)
         kinds |= dict.fromkeys(("env_options", "settings", "metadata", "env_description", "teachers"), dict)
         return cls(*(kinds.get(name, lambda value: value)(config[name]) for name in cls._fields))
@@ -144,6 +142,10 @@ class RunConfig(NamedTuple):
         identities = {name: getattr(self, name) and getattr(self, name)._asdict() for name in _IDENTITIES}
         fields = self._asdict() | spaces | identities
         return {"format_version": FORMAT_VERSION, **fields, "versions": identity.versions()}
+
+    @property
+    def has_former_defaults(self) -> bool:
+        return bool(self.kept_defaults) or self.idles_at_first
 
     def evaluation_options(self, env_options: dict[str, Any]) -> dict[str, Any]:
         return evaluation_options(self.reporting, self.env_id, env_options)

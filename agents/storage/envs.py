@@ -14,7 +14,7 @@ import jax
 
 import fenv
 
-from . import checkpoints, identity, runs
+from . import checkpoints, identity, migrations, runs
 from .config import RunConfig, stored_options
 from .env_values import as_stored, fields_of, is_close, with_fields
 
@@ -48,14 +48,20 @@ class Opened(NamedTuple):
 
 
 def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict[str, Any]) -> Opened:
-    run = scored_in(trained := runs.read(folder))
-    env_id = env_id_of(run, env_id, "with --env, or as env=")
+    run = scored_in(runs.read(folder))
+    is_named, env_id = env_id is not None, env_id_of(run, env_id, "with --env, or as env=")
     options = env_options_of(run, env_id, options)
-    env = fenv.make(env_id, num_envs=num_envs or run.settings.get("num_envs"), **options)
+    env = _made(run, env_id, num_envs or run.settings.get("num_envs"), options)
     if env_id != run.env_id:
         return Opened(env, env_id, stored_options(options), [])
     with contextlib.ExitStack() as stack:
         stack.enter_context(env)
+        # Runs of older formats were always played at the first level.
+        if run.curriculum and env.device is not None and run.env_identity.setup and not is_named:
+            raise ValueError(
+                f"{folder} was scored at its curriculum's last level, which a folder cannot hold for a simulator. "
+                f"Name the env to play in, with the options of the level that you want: --env {env_id}, or env=."
+            )
         path = folder / runs.CHECKPOINTS
         level = runs.newest_checkpoint(path, run.observation_space, with_buffer=False) if run.curriculum else None
         env, former, _ = remade(env, run, options, level)
@@ -63,10 +69,13 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
         changed = list(run.env_identity.differences(now)) if now else []
         if changed:
             warnings.warn(f"Since {folder} was trained, these have changed: {', '.join(changed)}.", stacklevel=3)
-        if trained.curriculum and env.device is not None and not trained.eval_identity:
-            warnings.warn("This simulator is at its first level, since a folder holds no curriculum.", stacklevel=3)
         stack.pop_all()
     return Opened(env, env_id, stored_options(options), changed)
+
+
+def _made(run: RunConfig, env_id: str, num_envs: int | None, options: dict[str, Any]) -> fenv.Env:
+    env = fenv.make(env_id, num_envs=num_envs, **options)
+    return migrations.former_env(env) if run.idles_at_first else env
 
 
 def scored_in(run: RunConfig) -> RunConfig:
@@ -94,7 +103,7 @@ def remade(env: fenv.Env, run: RunConfig, options: dict[str, Any], level: checkp
     asked = {name for name, value in stored_options(options).items() if run.env_options.get(name, ...) != value}
     if asked and (env.device is not None or any(_chooses_code(*pair) for pair in run.env_options.items())):
         return Remade(env, None, {})
-    today = fenv.make(run.env_id, num_envs=env.num_envs, **run.env_options) if asked else env
+    today = _made(run, run.env_id, env.num_envs, run.env_options) if asked else env
     defaults, given = fields_of(today), as_stored(fields_of(env))
     plain = as_stored(defaults)
     drift = identity.differing(run.env_identity.values, plain)

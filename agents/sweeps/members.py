@@ -87,7 +87,7 @@ def _envs(
             native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
             env = start.env.replace(**conditions[group[0]])
-        envs |= dict.fromkeys(own, env)
+        envs |= dict.fromkeys(own, start.adjusted(env))
     return envs
 
 

@@ -127,7 +127,7 @@ def sweep(
         if out is True and resume:
             folder = latest_default(stem, functools.partial(resuming.is_same, stage=stage))
             stored = Plan.read(folder) if folder else None
-            if stored and any(run.kept_defaults for run in stored.runs):  # it needs other envs
+            if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
                 return sweep(**arguments | {"out": folder})
         if folder and stored:

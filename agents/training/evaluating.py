@@ -66,6 +66,7 @@ def evaluator(
     has_own_id = reporting["eval_env"] or reporting["eval_env_options"]
     own = made(reporting["eval_env"] or start.env_id) if has_own_id else eval_env
     if own is not None:
+        own = start.adjusted(own)
         check_spaces(own, env, "The evaluation env's")
     is_shared = (own or env).unwrapped is env.unwrapped
     if not (reporting["eval_every"] and is_shared and (env.has_curriculum or not env.is_pure)):

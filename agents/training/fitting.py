@@ -127,7 +127,8 @@ def fit(
 
         if resume and folder is None:
             folder = folders.latest_default(_stem(run, trainer), lambda one: _is_same(one, run, trainer))
-            if (stored := runs.read(folder) if folder else None) and stored.kept_defaults:  # it needs another env
+            stored = runs.read(folder) if folder else None
+            if stored and stored.has_former_defaults:  # it may need another env
                 stack.close()
                 return fit(**arguments | {"out": folder})
         run, checkpoint = _resumed(stack, trainer, folder, stored, run, remade) if folder and stored else (run, None)
@@ -186,6 +187,7 @@ def _trainer(
         env = stack.enter_context(
             fenv.make(env, num_envs=max(1, (agent.num_envs or 0) // devices), **start.env_options)
         )
+    env = start.adjusted(env)
     if stored and start.env_id and start.env_id == stored.env_id:
         env = (remade := envs.remade(env, stored, start.env_options, None)).env
     per_simulator = env.unwrapped.num_envs

@@ -9,14 +9,12 @@ import fenv
 
 from ..agent import Agent
 from ..checks import suggest
-from ..registry import built_in, preset_of
+from ..registry import NATIVE, built_in, preset_of
 from ..settings import from_json, settings_of
-from ..storage import envs, policies, resuming
+from ..storage import envs, migrations, policies, resuming
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
 from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
-
-_NATIVE = (*fenv.envs.__all__, "Catch")  # how the ids of fenv's own envs begin
 
 
 class Start(NamedTuple):
@@ -30,6 +28,10 @@ class Start(NamedTuple):
     @property
     def env_id(self) -> str:
         return self.env if isinstance(self.env, str) else ""
+
+    def adjusted(self, env: fenv.Env) -> fenv.Env:
+        """An env of this run, with the wrappers' defaults that the run began with."""
+        return migrations.former_env(env) if self.origin.get("idles_at_first") else env
 
 
 def merged(
@@ -54,7 +56,7 @@ def merged(
         raise TypeError(f"{kind.__name__} has no setting {name!r}.{suggest(name, settings_of(kind))}")
     assert env is not None
     teachers, records = _teachers(kind, (vars(agent) if isinstance(agent, Agent) else {}) | given, stored, folder)
-    given, origin = given | teachers, {"teachers": records}
+    given, origin = given | teachers, {"teachers": records, "idles_at_first": bool(stored and stored.idles_at_first)}
     if stored and isinstance(env, str):
         options = envs.env_options_of(stored, env, options)
 
@@ -124,4 +126,4 @@ def _shapes_of(source: RunConfig, kind: type[Agent]) -> dict[str, Any]:
 def _takes_options_of(env: str, other: str) -> bool:
     """A borrowed preset's env options suit the same simulator, or your own wrapper of it."""
     prefix = env.rpartition("/")[0]
-    return other.startswith(f"{prefix}/") or not (prefix or env.startswith(_NATIVE))
+    return other.startswith(f"{prefix}/") or not (prefix or env.startswith(NATIVE))

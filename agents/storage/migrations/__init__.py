@@ -2,5 +2,6 @@
 
 from .checkpoints import current_checkpoint
 from .configs import current_config
+from .envs import former_env
 
-__all__ = ["current_checkpoint", "current_config"]
+__all__ = ["current_checkpoint", "current_config", "former_env"]

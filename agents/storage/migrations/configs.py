@@ -32,6 +32,7 @@ def _to_format_4(config: dict[str, Any]) -> dict[str, Any]:
 
     fields = {
         "metadata": metadata,
+        "idles_at_first": True,
         "env_description": own.get("description", {}),
         "teachers": {name: {"run": folder} for name, folder in own.get("policies", {}).items()},
         "curriculum": {"name": None} if own.get("curriculum") else None,
