@@ -15,6 +15,7 @@ UV := .venv-uv/stamp
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/gpu
 PASSED := .venv/passed-tests.txt
 INSTALL := bash scripts/pip-install.sh
+COLAB = .venv-uv/bin/python scripts/colab.py $(PACKAGES:%=--packages %) $(if $(SMALL),--small)
 # What Isaac Lab needs to run on Newton. Its own list would bring Python 3.12 and a CUDA torch.
 NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-schemas \
 	lazy_loader prettytable hydra-core rich
@@ -72,13 +73,13 @@ test-install: $(UV)
 test-extras: $(UV)
 	bash scripts/test-install.sh $(EXTRAS)
 
-# Whether pip would replace what Colab has. PACKAGES=FILE takes a runtime's whole `pip freeze`, here and below.
+# Whether pip would replace what Colab has. Here and below, PACKAGES=FILE takes a whole `pip freeze`. SMALL=1 is quick.
 test-colab: $(UV)
-	.venv-uv/bin/python scripts/colab.py resolve $(PACKAGES:%=--packages %)
+	$(COLAB) resolve
 
-# Runs the notebooks from a wheel in a stand-in for Colab, and stores their outputs. SMALL=1 is quick, and stores none.
+# Runs the notebooks from a wheel in a stand-in for Colab, and stores their outputs.
 notebooks: $(UV) vulkan
-	.venv-uv/bin/python scripts/colab.py run $(PACKAGES:%=--packages %) $(if $(SMALL),--small)
+	$(COLAB) run
 
 # `make bench BENCHMARKS="small wide"` runs some. CONTESTS is another name for that variable.
 bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp .venv-sbx/stamp

@@ -21,6 +21,7 @@ UV = Path(sys.executable).with_name("uv")
 STACK = re.compile(r"jax|jaxlib|jax-cuda.*|nvidia-.*-cu\d+|torch|flax|optax|orbax-checkpoint|numpy|scipy")
 FUTURE = {"jax": "0.99", "jaxlib": "0.99", "jax-cuda13-plugin": "0.99", "torch": "2.14.1"}
 DEVELOPERS_EXTRAS = {"dev", "docs", "test"}
+LARGE_EXTRAS = {"envpool", "go1", "playground"}  # even a dry run downloads their 800 MB
 
 Packages = dict[str, str]  # the version of each name
 
@@ -78,9 +79,10 @@ def check_changes(label: str, before: Packages, after: Packages, guarded: re.Pat
     return not harmed
 
 
-def resolve(work: Path, wheel: Path, colab: Packages, extras: list[str]) -> bool:
+def resolve(work: Path, wheel: Path, colab: Packages, extras: list[str], small: bool) -> bool:
     offered = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    extras = extras or [",".join(sorted(set(offered) - DEVELOPERS_EXTRAS))]
+    left_out = DEVELOPERS_EXTRAS | LARGE_EXTRAS if small else DEVELOPERS_EXTRAS
+    extras = extras or [",".join(sorted(set(offered) - left_out))]
     machines = {"Colab": (colab, STACK), "A future JAX": (FUTURE, re.compile(r"jax|jaxlib|jax-cuda.*|torch"))}
     outcomes = []
     for machine, (packages, guarded) in machines.items():
@@ -118,7 +120,7 @@ def main() -> None:
     parser.add_argument("check", choices=["resolve", "run"])
     parser.add_argument("names", nargs="*", help="extras such as video,onnx, or notebooks. By default, all of them")
     parser.add_argument("--packages", type=Path, help="a runtime's whole `pip freeze`, in place of the short list")
-    parser.add_argument("--small", action="store_true", help="run at a reduced size, and store nothing")
+    parser.add_argument("--small", action="store_true", help="resolve fewer extras, or run briefly and store nothing")
     arguments = parser.parse_intermixed_args()
     colab = TOUCHED | (parse_pins(arguments.packages.read_text()) if arguments.packages else {})
     sys.stdout.reconfigure(line_buffering=True)
@@ -126,7 +128,7 @@ def main() -> None:
         work = Path(folder)
         wheel = build_wheel(work)
         if arguments.check == "resolve":
-            is_well = resolve(work, wheel, colab, arguments.names)
+            is_well = resolve(work, wheel, colab, arguments.names, arguments.small)
         else:
             notebooks = list(map(Path, arguments.names)) or sorted(ROOT.glob("notebooks/*.ipynb"))
             is_well = run(work, wheel, colab, notebooks, arguments.small)
