@@ -44,7 +44,7 @@ def test_a_policy_that_is_no_actor_loads_once_its_agent_is_named(tmp_path):
         fit(type("Faster", (Drift,), {})(), "CartPole-v1", tmp_path, resume=True, **QUIET)
 
 
-@pytest.mark.simulator("jax2onnx")
+@pytest.mark.simulator("onnxruntime")
 def test_a_policy_that_is_no_actor_exports(tmp_path):
     import onnxruntime
 
@@ -177,7 +177,7 @@ def test_a_copy_of_pqn_trains_resumes_exactly_and_evaluates(theirs, tmp_path, ca
     ] == [True] * 2
 
 
-@pytest.mark.simulator("jax2onnx")
+@pytest.mark.simulator("onnxruntime")
 def test_a_copy_of_pqn_sweeps_evolves_and_exports(theirs, capsys):
     search = ["--vary", "q_lambda=0.5,0.9", "--seeds", "2", "--pbt-every", "256", "--out", "sweep"]
     assert main(["sweep", *theirs, *search]) == 0

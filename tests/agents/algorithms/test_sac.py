@@ -132,7 +132,7 @@ def test_a_stopped_run_resumes_bit_for_bit_with_its_buffer(tmp_path, monkeypatch
         )
 
 
-@pytest.mark.simulator("jax2onnx")
+@pytest.mark.simulator("onnxruntime")
 def test_it_evolves_exports_and_its_best_member_goes_on_with_a_new_buffer(tmp_path):
     env = fenv.make("Pendulum-v1", max_episode_steps=8)
     result = sweep(SHORT, env, {"tau": [0.01, 0.1]}, 2, pbt_every=128, out=tmp_path, **QUIET)
