@@ -152,6 +152,16 @@ def test_rewind_restores_what_a_task_keeps_outside_the_physics():
         assert env.step(state, jnp.zeros(8))[1].reward == reward
 
 
+def test_rewind_restores_numbers_that_are_no_tensors_or_lie_inside_other_objects():
+    with task("Counting", 1, rewind=True) as env:
+        start, _ = env.reset(KEY)
+        later, _ = env.step(start, jnp.full(8, 0.5))
+        rewards = [env.step(state, jnp.zeros(8))[1].reward for state in (start, later, start, later)]
+    np.testing.assert_allclose(rewards, [1, 4, 1, 4], atol=1e-5)
+    with pytest.raises(ValueError, match=r"cannot restore this task's self.history\[0\], which comes and goes"):
+        task("Counting", 1, rewind=True, keeps=["history"])
+
+
 def test_a_planner_that_branches_from_one_state_beats_random_actions(pytestconfig):
     planner = runpy.run_path(str(pytestconfig.rootpath / "examples" / "random_shooting.py"))
     with push_cube(8, rewind=True, ignore_terminations=True, control_mode="pd_ee_delta_pos") as env:

@@ -182,6 +182,15 @@ def test_task_state_is_the_same_for_every_batch_size(num_envs):
         assert set(env.spec.snapshot_space.spaces["simulator"].spaces["task"].spaces) == {"_elapsed_steps", "gives_up"}
 
 
+def test_rewind_restores_each_envs_own_numbers_and_refuses_one_that_they_share():
+    with task("Counting", rewind=True, keeps=["dict", "numpy", "pose"]) as env:
+        state, _ = start(env)
+        for _ in range(2):
+            np.testing.assert_allclose(play(env, state, ACTIONS[1:2])[1].reward, [[-0.75, -0.75, 2.25]], atol=1e-5)
+    with pytest.raises(ValueError, match=r"self.total, which changes within an episode, and all the envs share it"):
+        task("Counting", rewind=True)
+
+
 @pytest.mark.slow
 def test_the_command_line_trains_evaluates_and_resumes(cuda, tmp_path, monkeypatch, capsys):
     def counted_serve(operation, *arguments):

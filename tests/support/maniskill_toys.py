@@ -1,5 +1,6 @@
 """Tasks of one's own, as subclasses of ManiSkill's PushCube."""
 
+import numpy as np
 import torch
 
 import fenv
@@ -57,6 +58,35 @@ class Talkative(PushCubeEnv):
         if self.elapsed_steps[0] != 2:
             info["log"]["sometimes"] = self.elapsed_steps.float()
         return super().compute_dense_reward(obs, action, info)
+
+
+@register_env("Counting-v1", max_episode_steps=50)
+class Counting(PushCubeEnv):
+    """Its reward sums the first action, in each of the ways that `keeps` names."""
+
+    def __init__(self, *args, keeps=("dict", "numpy", "pose", "number"), **kwargs):
+        self.keeps = keeps
+        super().__init__(*args, **kwargs)
+
+    def _initialize_episode(self, env_idx, options):
+        super()._initialize_episode(env_idx, options)
+        self.sums = {"torch": [torch.zeros(self.num_envs, device=self.device)], "numpy": np.zeros(self.num_envs)}
+        self.mark, self.total, self.history = self.obj.pose * self.obj.pose.inv(), 0, []
+
+    def compute_normalized_dense_reward(self, obs, action, info):
+        push = action[:, 0] + 0.25
+        if "dict" in self.keeps:
+            self.sums["torch"][0] += push
+        if "numpy" in self.keeps:
+            self.sums["numpy"] += push.cpu().numpy()
+        if "pose" in self.keeps:
+            self.mark.raw_pose[:, 0] += push
+        if "number" in self.keeps:
+            self.total += float(push[0])
+        if "history" in self.keeps:
+            self.history.append(push)
+        in_numpy = torch.tensor(self.sums["numpy"], dtype=torch.float32, device=self.device)
+        return self.sums["torch"][0] + in_numpy + self.mark.p[:, 0] + self.total
 
 
 @register_env("Unruly-v1", max_episode_steps=50)

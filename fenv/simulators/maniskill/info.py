@@ -59,6 +59,8 @@ class TaskInfo:
 
     def _as_batch(self, value: Any) -> torch.Tensor | None:
         """`value` with a row for each env, or None if it has no such form. One number counts for every env."""
+        if isinstance(value, list | tuple) and all(isinstance(one, numbers.Real | np.bool_) for one in value):
+            value = np.asarray(value)
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
             value = torch.as_tensor(value)
         elif isinstance(value, numbers.Real):  # an int says little: a task may write 0 now and 0.5 later

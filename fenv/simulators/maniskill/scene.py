@@ -17,8 +17,7 @@ from . import backends
 from .backends import sapien
 from .description import describe_task
 from .info import TaskInfo
-
-_OBSERVATIONS = ("_last_obs", "_init_raw_obs")  # attributes of a task that are no part of its state
+from .task_state import TaskState
 
 
 class Scene(Simulator):
@@ -47,43 +46,22 @@ class Scene(Simulator):
             self.cuda_stream = torch.cuda.default_stream(self.torch_device)
         self.render_fps = float(self.env.control_freq)
         self.action_space = gym_spaces.action_space(self.env.single_action_space)
-        obs, info = self._trial_episode(seed=0)
+        seeds = np.arange(self.num_envs)
+        self.reset(seeds)
+        obs, info = self._idle_step()  # a task reports its reward terms only on a step
         self.observation_space = space_of_rows(obs)
         self._info = TaskInfo(info, self.num_envs, self.env.device)
         self.info_space = self._info.space
-        self._task_state = self._find_task_state() if rewind and not self._rebuilds_scene else []
+        if rewind and not self._rebuilds_scene:
+            self._task_state = TaskState(self.env, lambda: self.reset(self.num_envs + seeds), self._idle_step)
 
-    def _trial_episode(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        """Reset and take a step, since a task reports its reward terms only then. Returns that `obs` and `info`."""
-
+    def _idle_step(self) -> tuple[Any, dict[str, Any]]:
         def idle(part: Any) -> np.ndarray:
             return np.repeat(np.clip(0, part.low, part.high).astype(part.dtype)[None], self.num_envs, axis=0)
 
-        self.reset(seed + np.arange(self.num_envs))
         with torch.random.fork_rng():
             obs, *_, info = self.env.step(own_copy(jax.tree.map(idle, self.action_space.tree()), self.torch_device))
         return obs, info
-
-    def _find_task_state(self) -> list[str]:
-        """What the task keeps outside the physics: the step count, goals, and flags such as "has touched the ball".
-
-        Its shape cannot tell a constant 3-vector from one number for each of 3 envs. State is what an episode writes.
-        """
-
-        def tensors() -> dict[str, torch.Tensor]:
-            own = {name: value for name, value in vars(self.env).items() if name not in _OBSERVATIONS}
-            return {name: x for name, x in own.items() if torch.is_tensor(x) and x.shape[:1] == (self.num_envs,)}
-
-        def is_state(name: str, tensor: torch.Tensor) -> bool:
-            old, version, values = before.get(name, (None, None, None))
-            if tensor is old:
-                return tensor._version != version
-            # A constant that every episode builds anew has the same values, which differ along its first axis.
-            return old is None or not torch.equal(values, tensor) or bool((tensor == tensor[:1]).all())
-
-        before: dict[str, Any] = {name: (x, x._version, x.clone()) for name, x in tensors().items()}
-        self._trial_episode(seed=self.num_envs)
-        return [name for name, tensor in tensors().items() if is_state(name, tensor)]
 
     def reset(self, seeds: np.ndarray) -> Any:
         with self._seeding(np.arange(self.num_envs), seeds):
@@ -152,7 +130,7 @@ class Scene(Simulator):
     def snapshot(self) -> dict[str, Any]:
         if self._rebuilds_scene:
             raise NotImplementedError("this task rebuilds its scene between episodes, which no snapshot holds")
-        return {"scene": self.env.get_state_dict(), "task": {name: vars(self.env)[name] for name in self._task_state}}
+        return {"scene": self.env.get_state_dict(), "task": self._task_state.snapshot()}
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         if not self.env.gpu_sim_enabled:
@@ -160,8 +138,7 @@ class Scene(Simulator):
         self.env.set_state_dict(snapshot["scene"])
         if "controller" in snapshot["scene"]:  # `set_state_dict` ignores the controller's targets
             self.env.agent.set_controller_state(snapshot["scene"]["controller"])
-        for name, value in snapshot["task"].items():
-            setattr(self.env, name, value.to(getattr(self.env, name).dtype))
+        self._task_state.restore(snapshot["task"])
 
     def _renew_physics(self) -> None:
         """Move everything into a new PhysX scene.
