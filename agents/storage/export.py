@@ -79,7 +79,7 @@ def export_onnx(
     def act(*arrays: jax.Array) -> list[jax.Array]:
         return list(step(*arrays).values())
 
-    examples = _examples(policy, parts, memories)
+    examples = _examples(policy, parts, memories, observation_space)
     inputs = [*(part.name for part in parts), *_named("memory", policy.init())]
     outputs = list(jax.eval_shape(jax.vmap(step), *examples))
     if len({*inputs, *outputs}) < len(inputs + outputs):
@@ -122,7 +122,7 @@ def _named(root: str, tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
-def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any]) -> list[np.ndarray]:
+def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any], whole: Space | None) -> list[np.ndarray]:
     """Observations spread as the normalisers have seen them, and memories."""
     rng, count = np.random.default_rng(0), 32 if any(np.prod(part.space.shape) > 1000 for part in parts) else 1000
     actor = actor_in(policy)
@@ -141,7 +141,22 @@ def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any]) -> li
         return rng.normal(mean, np.sqrt(variance), shape).astype(dtype)
 
     carries = [rng.uniform(-1, 1, (count, *np.shape(leaf))).astype(jnp.result_type(leaf)) for leaf in memories]
-    return [*map(draw, parts), *carries]
+    bounded = {} if whole is None else _bounded_parts(whole)
+    return [*(_within(bounded.get(part.name), draw(part), rng) for part in parts), *carries]
+
+
+def _bounded_parts(whole: Space) -> dict[str, Space]:
+    """A `Part` leaves its bounds out."""
+    return {part.name: space for part, space in zip(parts_of(whole), jax.tree.leaves(whole.tree()), strict=True)}
+
+
+def _within(space: Space | None, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Beyond the bounds, a policy that looks a token up or takes a root gives NaN. Such values are drawn again."""
+    if not isinstance(space, Box) or values.dtype == np.bool_:
+        return values
+    low, high = np.float64(space.low), np.float64(space.high)
+    depth = np.minimum(high - low, np.maximum(np.ptp(np.float64(values), axis=0), 1)) * rng.random(values.shape)
+    return np.select([values < low, values > high], [low + depth, high - depth], values).astype(values.dtype)
 
 
 def _describe(names: list[str], arrays: list[np.ndarray]) -> list[dict[str, Any]]:

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from stored import STORED
 from toys import KEY, Everything, keys, looping
 
 import fenv
+from fenv.spaces import Box, Dict
 from fenv.wrappers import FlattenObservation, FrameStack
 from fenv_agents import SAC, export_onnx, fit
 from fenv_agents.cli import main
@@ -77,6 +79,20 @@ def test_the_command_writes_only_a_model_that_passed_the_check(tmp_path, capsys,
     assert main(command) == 0
     assert json.loads(capsys.readouterr().out)["inputs"] == [{"name": "obs", "shape": ["batch", 4], "dtype": "float32"}]
     assert [path.name for path in tmp_path.iterdir()] == ["policy.onnx"]
+
+
+class Reader(nn.Module):
+    @nn.compact
+    def __call__(self, inputs):
+        words = nn.Embed(2, 4)(inputs["tokens"].astype(int)).ravel()
+        return jax.numpy.concatenate([words, jax.numpy.sqrt(inputs["range"])])
+
+
+def test_your_own_encoder_is_checked_on_what_the_space_allows(x64, tmp_path):
+    space = Dict(tokens=Box(0, 1, (3,), np.int64), range=Box(0, np.inf, (2,), np.float64))
+    agent = SMALL.replace(actor_encoder=Reader(), raw_keys=("tokens", "range"))
+    policy = jax.jit(lambda: agent.untrained_actor(KEY, space, Box(-1, 1, (2,))))()
+    assert export_onnx(policy, tmp_path / "policy.onnx", space)["largest_difference"] < 1e-6
 
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("format-*")), ids=lambda folder: folder.name)
