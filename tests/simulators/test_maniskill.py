@@ -234,10 +234,17 @@ def test_reward_terms_nested_values_and_those_of_steps_alone_are_kept_and_logged
 def test_values_that_cannot_be_kept_are_named():
     with pytest.warns(UserWarning, match=r"Dropped info\['phase'\]. Only a number"):
         env = task("Unruly", 1)
-    with env, pytest.warns(UserWarning, match=r"Dropped info\['late'\].*report it on every step") as caught:
+    with env, pytest.warns(UserWarning, match=r"Dropped info\['late'\].*the first step") as caught:
         steps = jax.device_get(rollout(env, random_policy(env), KEY, num_steps=3))
-    assert set(steps.info) == {"success", "elapsed_steps"}
+    assert set(steps.info) == {"success", "elapsed_steps", "listed", "log"}
     assert sum("Dropped" in str(warning.message) for warning in caught) == 1
+
+
+def test_success_is_kept_if_it_comes_late_and_not_made_up_if_it_never_can():
+    with task("Shy", 1, reward_mode="none") as env:
+        assert rollout(env, random_policy(env), KEY, num_steps=3).info["success"].ravel().tolist() == [0, 0, 1]
+    with task("MS-CartpoleBalance", 1) as env:
+        assert "success" not in env.spec.info_space.spaces
 
 
 @pytest.mark.parametrize("ignore", [False, True])

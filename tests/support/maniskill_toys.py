@@ -93,4 +93,12 @@ class Counting(PushCubeEnv):
 class Unruly(PushCubeEnv):
     def evaluate(self):
         late = {"late": self.elapsed_steps} if self.elapsed_steps[0] > 1 else {}
-        return super().evaluate() | {"phase": "reach"} | late
+        return super().evaluate() | {"phase": "reach", "listed": [0.5] * self.num_envs} | late
+
+
+@register_env("Shy-v1", max_episode_steps=50)
+class Shy(PushCubeEnv):
+    """Says nothing of success until its third step."""
+
+    def evaluate(self):
+        return {"success": self.elapsed_steps > 2} if self.elapsed_steps[0] > 2 else {}

@@ -44,7 +44,7 @@ class TaskInfo:
         values: dict[Path, Any] = {path: self._as_batch(value) for path, value in _leaves(info)}
         if new := values.keys() - self._known:
             self._known |= new
-            _warn_dropped(new, "The first step had no such key. To keep a value, report it on every step.")
+            _warn_dropped(new, "JAX fixes the keys of info at the first step, which had no such key.")
         values = {path: value for path, value in values.items() if value is not None}
         picked: dict[str, Any] = {}
         for path, absent in self._absent.items():

@@ -13,6 +13,7 @@ from ...bridge.arrays import own_copy, write
 from ...bridge.simulator import Simulator
 from ...bridge.spec import space_of_rows
 from .. import gym_spaces, vulkan
+from ..gym.success import writes_success
 from . import backends
 from .backends import sapien
 from .description import describe_task
@@ -50,6 +51,7 @@ class Scene(Simulator):
         self.reset(seeds)
         obs, info = self._idle_step()  # a task reports its reward terms only on a step
         self.observation_space = space_of_rows(obs)
+        info = ({"success": False} if writes_success(self.env) else {}) | info
         self._info = TaskInfo(info, self.num_envs, self.env.device)
         self.info_space = self._info.space
         if rewind and not self._rebuilds_scene:
