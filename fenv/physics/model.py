@@ -78,6 +78,8 @@ class Model:
             raise TypeError("MuJoCo adds no noise, whatever sensor_noise is. Use fenv.wrappers.ObservationNoise.")
         if name in ("actuator_delay", "sensor_delay", "sensor_interval") and not self._has_history(name):
             raise TypeError(f"{name} cannot change unless each has a history. Give them `nsample` in the MJCF.")
+        if name.endswith("_springyield") and (getattr(self.mj, name.replace("springyield", "plasticadr")) < 0).any():
+            raise TypeError(f"{name} cannot change unless each spring can yield. Give them `springyield` in the MJCF.")
         if name not in self.parameters:
             raise TypeError(
                 f"The model has no parameter {name!r}.{suggest(name, self.parameters)} Parameters are the float "

@@ -18,7 +18,7 @@ from ..bridge.callback.transports import call_pure
 from ..checks import import_extra
 from .data import DERIVED, INPUTS, MAX_VALUE, Data, initial_fields
 from .model import Model, import_mujoco
-from .parameters import as_compiled, value_at, with_limits_on
+from .parameters import UNSET_LENGTH, as_compiled, value_at, with_limits_on
 
 Arrays = dict[str, np.ndarray]
 _LOCK = threading.Lock()
@@ -159,7 +159,18 @@ class _Workspace:
                     f"MuJoCo refuses these parameters: {error}. To move a simple body's centre of mass, give it "
                     'simple="false" in the MJCF.'
                 ) from None
+            if "tendon_lengthspring" in self._written:
+                self._rest_unset_springs(changed)
         return finite
+
+    def _rest_unset_springs(self, rows: np.ndarray) -> None:
+        """MuJoCo's compiler derives these lengths, and `set_const` does not."""
+        batch, lengths = self._batch, self._batch.bind("ten_length")
+        batch.reset(rows)
+        batch.bind("qpos")[rows] = batch.expand("qpos_spring")[rows]
+        batch.forward(rows, int(import_mujoco().mjtStage.mjSTAGE_POS))
+        springs = batch.expand("tendon_lengthspring")
+        np.copyto(springs, lengths[..., None], where=rows[:, None, None] & (springs == UNSET_LENGTH))
 
 
 def _is_bounded(rows: np.ndarray) -> Any:

@@ -96,7 +96,10 @@ def _unset_where_derived(model: Any, values: Parameters) -> Parameters:
     is_weld = (model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)) & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY))
     blank.eq_data[is_weld, 3:10], blank.tendon_lengthspring[:] = 0, UNSET_LENGTH
     markers = {path: np.array(getattr(blank, path)) for path in ("eq_data", "tendon_lengthspring")}
-    mujoco.mj_setConst(blank, mujoco.MjData(blank))
+    mujoco.mj_setConst(blank, data := mujoco.MjData(blank))
+    data.qpos = model.qpos_spring
+    mujoco.mj_fwdPosition(model, data)
+    blank.tendon_lengthspring[:] = data.ten_length[:, None]
     unset = {}
     for path, marker in markers.items():
         default = getattr(model, path)

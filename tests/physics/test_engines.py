@@ -34,8 +34,7 @@ ROBOT = string.Template("""
       <inertial pos="$body_ipos" quat="$body_iquat" mass="$body_mass" diaginertia="$body_inertia"/>
       <joint name="shoulder" pos="$jnt_pos" axis="$jnt_axis" armature="$dof_armature" range="$jnt_range"
              damping="$dof_damping $dof_dampingpoly" stiffness="$jnt_stiffness $jnt_stiffnesspoly"
-             frictionloss="$dof_frictionloss" springref="$qpos_spring" actuatorfrcrange="$jnt_actfrcrange"
-             springyield="$jnt_springyield"/>
+             frictionloss="$dof_frictionloss" springref="$qpos_spring" actuatorfrcrange="$jnt_actfrcrange"/>
       <camera name="eye" pos="$cam_pos" quat="$cam_quat"/>
       <body name="lower" pos="$body_pos" quat="$body_quat">
         <joint name="elbow" axis="0 1 0" range="-0.035 0.035" margin="$jnt_margin" solreflimit="$jnt_solref"
@@ -67,8 +66,7 @@ ROBOT = string.Template("""
   <tendon>
     <spatial name="rope" stiffness="$tendon_stiffness $tendon_stiffnesspoly" armature="$tendon_armature"
              damping="$tendon_damping $tendon_dampingpoly" frictionloss="$tendon_frictionloss"
-             springlength="$tendon_lengthspring" actuatorfrcrange="$tendon_actfrcrange"
-             springyield="$tendon_springyield">
+             springlength="$tendon_lengthspring" actuatorfrcrange="$tendon_actfrcrange">
       <site site="hook"/><site site="tip"/>
     </spatial>
     <fixed range="$tendon_range" margin="$tendon_margin" solreflimit="$tendon_solref_lim"
@@ -104,7 +102,6 @@ CHANGES = {
     **dict.fromkeys(["actuator_damping", "tendon_damping", "dof_damping", "tendon_frictionloss"], ("0", "3")),
     **dict.fromkeys(["actuator_dampingpoly", "tendon_dampingpoly", "dof_dampingpoly"], ("0 0", "5 5")),
     **dict.fromkeys(["jnt_stiffnesspoly", "tendon_stiffnesspoly"], ("0 0", "300 300")),
-    **dict.fromkeys(["jnt_springyield", "tendon_springyield"], ("0", "0.01")),
     **dict.fromkeys(["jnt_stiffness", "tendon_stiffness"], ("10", "40")),
     **dict.fromkeys(["geom_adhesion", "pair_adhesion"], ("0", "300")),
     **dict.fromkeys(["geom_gap", "pair_gap"], ("0", "0.01")),
@@ -151,13 +148,15 @@ CHANGES = {
 SUBTLE = {"tolerance", "ls_tolerance", "geom_gap", "pair_gap"}
 # For the user's own code and for pictures, or read only under a flag or a transmission that MJX is refused.
 IDLE = r"\w+_user|light_\w+|cam_(ipd|fovy)|tendon_width|o_\w+|(ccd|noslip|sleep)_tolerance|actuator_cranklength"
-REFUSED = {"sensor_noise": "ObservationNoise"} | dict.fromkeys(
-    ["actuator_delay", "sensor_delay", "sensor_interval"], "nsample"
-)
+REFUSED = {
+    "sensor_noise": "ObservationNoise",
+    **dict.fromkeys(["actuator_delay", "sensor_delay", "sensor_interval"], "nsample"),
+    **dict.fromkeys(["jnt_springyield", "tendon_springyield"], "springyield. in the MJCF"),
+}
 NOT_ON_MJX = {
     name
     for name in CHANGES
-    if re.search(r"poly|yield|adhesion|gap|fluid|surfacevel|wrap|cutoff|size|^actuator_(arm|damp)", name)
+    if re.search(r"poly|adhesion|gap|fluid|surfacevel|wrap|cutoff|size|^actuator_(arm|damp)", name)
 }
 STEPS, SUBSTEPS = 10, 8
 
