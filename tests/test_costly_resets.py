@@ -1,6 +1,7 @@
 """`AutoReset` pays for a costly reset about once an episode, and gives what it would give for a cheap one."""
 
-import chex
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -68,7 +69,7 @@ def test_the_episodes_are_those_that_a_reset_on_every_step_gives_in_each_member_
 
     cached, plain = jax.jit(jax.vmap(both))(jnp.array([0.0, 7.0]))
     assert cached.terminated.any() and cached.truncated.any()
-    chex.assert_trees_all_close(cached, plain, atol=1e-5)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), cached, plain)
 
 
 def test_gradients_pass_through_a_restart():

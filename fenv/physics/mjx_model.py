@@ -23,7 +23,7 @@ _IMPEDANCES = {"dof_frictionloss": "dof_solimp", "tendon_frictionloss": "tendon_
 _SET_CONSTANTS = {
     *("body_mass", "body_inertia", "body_ipos", "body_iquat", "body_pos", "body_quat", "jnt_pos", "jnt_axis"),
     *("site_pos", "site_quat", "qpos0", "qpos_spring", "dof_armature", "tendon_armature", "tendon_lengthspring"),
-    *("actuator_gear", "actuator_biasprm"),
+    "actuator_gear",
 }
 
 
@@ -96,7 +96,6 @@ def _constants(mj: Any, model: Any, blank: Any) -> Parameters:
         "tendon_length0": data.ten_length,
         "tendon_lengthspring": jnp.where(is_unset, spring_length, model.tendon_lengthspring),
         "actuator_acc0": jnp.sqrt(jnp.sum((moment @ inverse) ** 2, axis=1) + _TINY),
-        "actuator_biasprm": _with_damping_ratios(model, moment, jnp.diag(mjx.full_m(model, data))),
     }
 
 
@@ -120,12 +119,3 @@ def _dof_means(mj: Any) -> np.ndarray:
     group = first + (np.arange(mj.nv) - first) // 3 * 3
     together = group[:, None] == group
     return together / together.sum(axis=1, keepdims=True)
-
-
-def _with_damping_ratios(model: Any, moment: jax.Array, inertias: jax.Array) -> jax.Array:
-    """A servo whose velocity term is positive means it as a damping ratio."""
-    stiffness, bias = model.actuator_gainprm[:, 0], model.actuator_biasprm
-    is_ratio, acts = (stiffness == -bias[:, 1]) & (bias[:, 2] > 0), moment**2 > _TINY
-    mass = jnp.sum(jnp.where(acts, inertias / jnp.where(acts, moment**2, 1), 0), axis=1)
-    critical = 2 * jnp.sqrt(jnp.where(is_ratio, stiffness * mass, 1))
-    return bias.at[:, 2].set(jnp.where(is_ratio, -bias[:, 2] * critical, bias[:, 2]))
