@@ -36,24 +36,45 @@ class Checkpoint(NamedTuple):
         return int(self.path.name)
 
 
-def _by_name(tree: Any) -> dict[str, Any]:
+def _by_name(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
     """A flat dict of a pytree's leaves, under names such as `policy.params.log_std`."""
-    named = jax.tree.leaves_with_path(tree)
+    named = jax.tree.leaves_with_path(tree, is_leaf)
     return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in named}
 
 
+def _is_stored(name: str, leaf: Any) -> bool:
+    """Orbax refuses empty arrays. `AutoReset`'s next start is a cache, which zeros mark as empty."""
+    return leaf.size > 0 and ".next_start." not in name
+
+
+def _is_resizable(node: Any) -> bool:
+    return hasattr(type(node), "resized_like")
+
+
 def to_arrays(tree: Any) -> Arrays:
-    leaves = {name: leaf for name, leaf in _by_name(tree).items() if leaf.size}  # Orbax refuses empty arrays
+    leaves = {name: leaf for name, leaf in _by_name(tree).items() if _is_stored(name, leaf)}
     arrays = {name: jax.random.key_data(leaf) if is_typed(leaf) else leaf for name, leaf in leaves.items()}
     return {name: array if _BUFFER.match(name) else np.asarray(array) for name, array in arrays.items()}
 
 
 def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
-    """A pytree like `template`, which may hold shapes alone, with the checkpoint's values."""
+    """A pytree like `template`, which may hold shapes alone, with the checkpoint's values.
+
+    A node with a method `resized_like`, as a replay buffer has, may be stored in another size.
+    """
+
+    def restore_node(name: str, node: Any) -> Any:
+        if not _is_resizable(node):
+            return restore(name, node)
+        wanted = _by_name({name: node})
+        shapes = {path: checkpoint.arrays.get(path, leaf).shape for path, leaf in wanted.items()}
+        leaves = [restore(path, jax.ShapeDtypeStruct(shapes[path], leaf.dtype)) for path, leaf in wanted.items()]
+        stored = jax.tree.unflatten(jax.tree.structure(node), leaves)
+        return stored if all(shapes[path] == leaf.shape for path, leaf in wanted.items()) else stored.resized_like(node)
 
     def restore(name: str, leaf: Any) -> Any:
         held_as = jax.eval_shape(jax.random.key_data, leaf) if is_typed(leaf) else leaf
-        array = checkpoint.arrays.get(name) if leaf.size else np.zeros(held_as.shape)
+        array = checkpoint.arrays.get(name) if _is_stored(name, leaf) else np.zeros(held_as.shape)
         if array is None or np.shape(array) != held_as.shape:
             found = "is missing" if array is None else f"has shape {np.shape(array)}"
             raise ValueError(
@@ -66,7 +87,8 @@ def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
             return value
         return jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), leaf.dtype)))
 
-    return jax.tree.unflatten(jax.tree.structure(template), [restore(*pair) for pair in _by_name(template).items()])
+    nodes = [restore_node(*pair) for pair in _by_name(template, _is_resizable).items()]
+    return jax.tree.unflatten(jax.tree.structure(template, _is_resizable), nodes)
 
 
 def _pieces(array: Any) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
@@ -234,7 +256,8 @@ def newest(folder: Path, with_buffer: bool = True) -> Checkpoint | None:
             warnings.warn(f"{'; '.join(problems)}. Using {path} instead.", stacklevel=2)
         return checkpoint
     if problems:
-        raise ValueError(f"No checkpoint can be read: {'; '.join(problems)}.")
+        cure = " If only replay files are lost, init_from starts a new run from the weights." * (".npy" in problems[0])
+        raise ValueError(f"No checkpoint can be read: {'; '.join(problems)}.{cure}")
     return None
 
 

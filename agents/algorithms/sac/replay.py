@@ -4,6 +4,7 @@ The row after a step's always holds its true successor. Mid-episode that is the 
 end, and at the write position, it is a row that holds only an observation. Such a row ends any n-step window.
 """
 
+import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -66,6 +67,10 @@ class ReplayBuffer(fenv.Struct):
         size = jnp.minimum(self.size + offsets[-1] + 1, self.capacity)
         return self.replace(rows=rows, position=successors[-1], size=size, ended=done[-1])
 
+    def resized_like(self, other: Self) -> Self:
+        """With `other`'s capacity, and as many of the newest rows as that holds."""
+        return _resized(self, other.capacity)
+
     def draw(self, key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
         """Envs, and rows of theirs that are in use, all equally likely."""
         env_key, row_key = jax.random.split(key)
@@ -92,3 +97,14 @@ class ReplayBuffer(fenv.Struct):
             next_obs=at(rows.obs, length),
             valid=length > 0,
         )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _resized(buffer: ReplayBuffer, capacity: int) -> Any:
+    """The oldest row comes first, and the newest, which holds only an observation, last."""
+    position = jnp.minimum(buffer.size, min(buffer.capacity, capacity) - 1)
+    ages = position[:, None] - jnp.arange(capacity, dtype=jnp.int32)[None]
+    places = jnp.where(ages < 0, buffer.capacity, (buffer.position[:, None] - ages) % buffer.capacity)
+    envs = jnp.arange(len(position))[:, None]
+    rows = jax.tree.map(lambda ring: ring.at[envs, places].get(mode="fill", fill_value=0), buffer.rows)
+    return buffer.replace(rows=rows, position=position, size=position)

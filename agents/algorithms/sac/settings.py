@@ -1,6 +1,6 @@
 """SAC's settings, and the networks and the buffer that they describe."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ class SACSettings(ActorAgent):
     )
     batch_size: int = setting(256, "Samples per gradient step.", low=1, high=2**20, resumable=True)
     buffer_size: int | None = setting(
-        None, "Rows in the replay buffer. By default total_steps, up to 1,000,000.", low=1
+        None, "Rows in the replay buffer. By default total_steps, up to 1,000,000.", low=1, resumable=True
     )
     learning_starts: int = setting(1000, "Env steps to collect before the first gradient step.", low=0, resumable=True)
     n_steps: int = setting(
@@ -60,10 +60,8 @@ class SACSettings(ActorAgent):
 
     presets = "sac"
     not_transferred = ("optimizer", "return_normalizer", "largest_return")  # the scale of returns is the new task's
+    critic_fields = ("critics", "targets")
     default_num_envs: ClassVar[int] = 4
-
-    def resolve(self, env: fenv.Env) -> Self:
-        return super().resolve(env).replace(buffer_size=self._buffer_size)
 
     def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space, **options: Any) -> Actor:
         if not all(isinstance(part, Box) for part in jax.tree.leaves(action_space.tree())):
@@ -89,13 +87,10 @@ class SACSettings(ActorAgent):
         num_steps, num_envs = self.batch_shape(env)
         return num_steps * (self.gradient_steps or min(num_envs, _MAX_AUTOMATIC_STEPS))
 
-    @property
-    def _buffer_size(self) -> int:
-        return self.buffer_size or min(self.total_steps, 1_000_000)
-
     def empty_buffer(self, env: fenv.Env, actor: Actor) -> ReplayBuffer:
         """This device's share. However small `buffer_size` is, a ring holds one update's steps and their ends."""
-        capacity = max(self._buffer_size // self.batch_shape(env)[1], 2 * self.num_steps + self.n_steps + 1)
+        size = self.buffer_size or min(self.total_steps, 1_000_000)
+        capacity = max(size // self.batch_shape(env)[1], 2 * self.num_steps + self.n_steps + 1)
         flag, obs = jnp.zeros((), bool), {part.name: part.example() for part in actor.roles.parts}
         example = Step(obs, actor.head.low, jnp.zeros((), jnp.float32), flag, flag)  # type: ignore[arg-type]
         return ReplayBuffer.empty(example, self.batch_shape(env, num_devices(self.axis_name))[1], capacity)

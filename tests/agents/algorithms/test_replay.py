@@ -19,9 +19,9 @@ EMPTY = ReplayBuffer.empty(
 )
 
 
-def play(seed, updates, end_rate):
+def play(seed, updates, end_rate, buffer=EMPTY):
     """The buffer, and each env's steps. Every observation is a number of its own, and so is every action."""
-    rng, buffer, history = np.random.default_rng(seed), EMPTY, [[] for _ in range(ENVS)]
+    rng, history = np.random.default_rng(seed), [[] for _ in range(ENVS)]
     numbers = iter(range(1, 10**6))
     current = [next(numbers) for _ in range(ENVS)]
     for _ in range(updates):
@@ -75,6 +75,21 @@ def test_every_window_is_what_the_episodes_give(seed, updates, end_rate, n_steps
         assert sorted(by_action) == [steps[index]["action"] for index in still_held(steps)]
         for index in still_held(steps):
             np.testing.assert_allclose(by_action[steps[index]["action"]], window_from(steps, index, n_steps), atol=1e-5)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 8), st.sampled_from([8, 60]))
+def test_a_resized_buffer_keeps_its_newest_windows(seed, updates, capacity):
+    def windows_by_action(buffer):
+        rows = np.arange(buffer.capacity)
+        got = jax.device_get(windows(buffer, 0 * rows, rows, 3, GAMMA))
+        assert not got.valid[int(buffer.size.max()) :].any()
+        columns = np.stack([got.obs["obs"], got.reward, got.discount, got.next_obs["obs"]], axis=1)
+        return dict(zip(got.action[got.valid], columns[got.valid].tolist(), strict=True))
+
+    other = ReplayBuffer.empty(jax.tree.map(lambda ring: ring[0, 0], EMPTY.rows), ENVS, capacity)
+    before = windows_by_action(buffer := play(seed, updates, 0.15)[0])
+    expected = before if capacity > CAPACITY else windows_by_action(play(seed, updates, 0.15, other)[0])
+    assert windows_by_action(buffer.resized_like(other)) == expected
 
 
 def test_draws_cover_the_rows_in_use_evenly():

@@ -132,6 +132,15 @@ def test_a_stopped_run_resumes_bit_for_bit_with_its_buffer(tmp_path, monkeypatch
         )
 
 
+@pytest.mark.slow
+def test_the_buffer_grows_with_a_run_that_is_resumed_for_longer(tmp_path):
+    sac = SHORT.replace(buffer_size=None, total_steps=128, hidden_sizes=(2,), policy_delay=1)
+    first = fit(sac, "Pendulum-v1", tmp_path, **QUIET).state.buffer
+    last = fit(None, None, tmp_path, resume=True, settings={"total_steps": 320}, **QUIET).state.buffer
+    assert (first.capacity, last.capacity, last.size.tolist()) == (32, 80, [79] * 4)
+    np.testing.assert_array_equal(last.rows.action[:, :31], first.rows.action[:, 1:])
+
+
 @pytest.mark.simulator("onnxruntime")
 def test_it_evolves_exports_and_its_best_member_goes_on_with_a_new_buffer(tmp_path):
     env = fenv.make("Pendulum-v1", max_episode_steps=8)

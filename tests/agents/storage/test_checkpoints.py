@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from fenv.wrappers.episodes import AutoResetState, Start
 from fenv_agents.storage import checkpoints
 
 
@@ -40,6 +41,13 @@ def test_the_host_never_holds_a_whole_buffer(tmp_path, monkeypatch):
         assert tracemalloc.get_traced_memory()[1] < arrays["state.buffer.rows"].nbytes / 8
     finally:
         tracemalloc.stop()
+
+
+def test_a_cached_start_is_not_stored_and_comes_back_stale(tmp_path):
+    start = Start({"key": (key := jax.random.key(1))}, jnp.ones(2), jnp.ones(2, jnp.uint32))
+    save(tmp_path, 1, tree := {"state": AutoResetState(jnp.ones(2), key, start)})
+    assert set((checkpoint := checkpoints.newest(tmp_path)).arrays) == {"state.inner", "state.key"}
+    assert checkpoints.from_arrays(checkpoint, tree)["state"].next_start.source.tolist() == [0, 0]
 
 
 def flip_a_bit(folder):
