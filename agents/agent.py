@@ -5,20 +5,21 @@ import copy
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 import fenv
+from fenv.spaces import Box, Space
 
 from . import memory
 from .episodes import EpisodeTotals, StepReport, follow_episodes
 from .keys import cheap, like
-from .networks.actor import actor_in
+from .networks.actor import Actor, actor_in
 from .reductions import AxisName, device_key, num_devices
 from .settings import setting, settings_of
 from .validity import Guarded, checked_step
@@ -68,6 +69,7 @@ class Agent(fenv.Struct, abc.ABC):
     presets: ClassVar[str | None] = None  # whose published settings `fenv train` starts from
     default_num_envs: ClassVar[int] = 64
     not_transferred: ClassVar[tuple[str, ...]] = ("optimizer",)  # the fields of the state that `init_from` leaves fresh
+    critic_fields: ClassVar[tuple[str, ...]] = ()  # those that hold a `Network`'s weights over `critic_keys`
 
     @abc.abstractmethod
     def init(self, env: fenv.Env, key: jax.Array) -> Any:
@@ -103,6 +105,7 @@ class Agent(fenv.Struct, abc.ABC):
 
     def resolve(self, env: fenv.Env) -> Self:
         """A copy with automatic settings spelt out. Runs store this, so that later defaults cannot change them."""
+        _check_actions(env.action_space)
         return self
 
     def transferring(self, has: Callable[[str], bool]) -> Self:
@@ -146,6 +149,7 @@ class Agent(fenv.Struct, abc.ABC):
     def start(self, env: fenv.Env, policy: fenv.Policy, key: jax.Array) -> dict[str, Any]:
         """Reset the envs for `policy`, and return the fields of `TrainState`. Give it the key that `init` got."""
         _, num_envs = self.batch_shape(env, num_devices(self.axis_name))
+        _check_actions(env.action_space)
         memory.check_fits(self.memory_needed(env, key))
         *_, reset_key, next_key = jax.random.split(cheap(key), 4)
         first = env.staggered() if self.stagger_episodes else env
@@ -165,8 +169,8 @@ class Agent(fenv.Struct, abc.ABC):
         """
 
         def record(step: fenv.Steps) -> tuple[Any, StepReport]:
-            if "action_mask" in step.info and (actor := actor_in(policy)) and not actor.roles.mask:
-                warnings.warn('info["action_mask"] is unused: make it a part of the observation.', stacklevel=1)
+            if actor := actor_in(policy):
+                self._check_mask(actor, step.info)
             step, valid = checked_step(step, env.observation_space, policy)
             return keep(Trajectory(**vars(step), valid=valid)), StepReport.of(step, valid)
 
@@ -181,6 +185,14 @@ class Agent(fenv.Struct, abc.ABC):
             rollout, episodes = jax.lax.cond(episodes.diverged.any(), restart, lambda *same: same, rollout, episodes)
         common = {"key": like(state.key, next_key), "update_count": state.update_count + 1}
         return state.replace(rollout=rollout, episodes=episodes, **common), trajectory, metrics
+
+    def _check_mask(self, actor: Actor, info: dict[str, Any]) -> None:
+        is_unread = "action_mask" in info and actor.head.choice_sizes and not actor.roles.mask
+        if is_unread and getattr(self, "mask_keys", None) is None:
+            raise ValueError(
+                'The env gives info["action_mask"], but a policy sees only the observation, and would take forbidden '
+                'actions. Make the observation a Dict with a part "action_mask", or set mask_keys=() to ignore it.'
+            )
 
     def update_key(self, state: TrainState) -> jax.Array:
         """A key for the agent's own draws, such as shuffling. It differs between updates, and between devices."""
@@ -200,6 +212,17 @@ class Agent(fenv.Struct, abc.ABC):
         is_finite = jnp.isfinite(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(next_params)))
         params, optimizer_state = _select(is_finite, (next_params, next_state), (params, optimizer_state))
         return params, optimizer_state, ~is_finite
+
+
+def _check_actions(space: Space) -> None:
+    for box in jax.tree.leaves(space.tree()):
+        if isinstance(box, Box) and not any(isinstance(bound, jax.core.Tracer) for bound in (box.low, box.high)):
+            is_fixed = np.equal(box.low, box.high)
+            if (stuck := np.flatnonzero(is_fixed & (is_fixed.all() | np.equal(box.low, 0)))).size:
+                raise ValueError(
+                    f"The action space {box} leaves entries {stuck.tolist()} no room, since low equals high. MuJoCo "
+                    "gives (0, 0) for an actuator without a ctrlrange: set one, or give the Box bounds of your own."
+                )
 
 
 def _restart_diverged(env: fenv.Env, policy: fenv.Policy, key: jax.Array, rollout: Any, episodes: EpisodeTotals) -> Any:

@@ -74,11 +74,16 @@ class ActorAgent(Agent):
         return actor.replace(normalizers=means)
 
     def roles(self, observation_space: Space, action_space: Space) -> Roles:
-        return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space)).roles
+        return self._actor_shapes(observation_space, action_space).roles
+
+    def _actor_shapes(self, observation_space: Space, action_space: Space) -> Actor:
+        return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space))
 
     def resolve(self, env: fenv.Env) -> Self:
-        keys = self.roles(env.observation_space, env.action_space).keys()
-        return self.replace(**{name: value for name, value in keys.items() if name in vars(self)})
+        actor = self._actor_shapes(env.observation_space, env.action_space)
+        if actor.head.choice_sizes:  # afterwards, mask_keys no longer tells whether having no mask was meant
+            self._check_mask(actor, jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].info))
+        return super().resolve(env).replace(**{name: x for name, x in actor.roles.keys().items() if name in vars(self)})
 
     def policy(self, state: Any, deterministic: bool = True) -> fenv.Policy:
         return state.actor.replace(deterministic=deterministic)

@@ -1,6 +1,5 @@
 """From a network's outputs to an env's actions, for any action space."""
 
-import itertools
 import math
 import warnings
 from typing import Any, Self
@@ -60,6 +59,17 @@ class ActionHead(fenv.Struct):
             )
         return cls(low, high, center, scale, without_bounds(space), continuous)
 
+    def acting_as(self, former: Self) -> Self:
+        """With these bounds, but the same action for each output as `former` gives."""
+        # A normal has no ends. Another distribution may, and a scale of 0 has.
+        is_wider = (self.low < former.low) | (self.high > former.high)
+        if np.any(is_wider & ((self.continuous is not Normal) | (former.scale == 0))):
+            raise ValueError(
+                f"Its policy cannot act beyond {former.low} to {former.high}, but this env takes {self.low} to "
+                f"{self.high}. Narrow the env's actions with fenv.wrappers.ClipAction, or train from scratch."
+            )
+        return self.replace(center=former.center, scale=former.scale)
+
     @property
     def choice_sizes(self) -> list[int]:
         parts = jax.tree.leaves(self.layout.tree())
@@ -83,7 +93,9 @@ class ActionHead(fenv.Struct):
         continuous = self.continuous(outputs[:split], log_std)
         if not sizes:
             return Distribution(continuous, jnp.zeros((0, 1), outputs.dtype))
-        rows = [_padded(row, max(sizes)) for row in _pieces(outputs[split:], sizes)]
+        rows = [
+            jnp.pad(row, (0, max(sizes) - len(row)), constant_values=_NEVER) for row in _pieces(outputs[split:], sizes)
+        ]
         return Distribution(continuous, log_softmax(jnp.stack(rows)))
 
     def to_env(self, action: RawAction) -> Any:
@@ -110,10 +122,5 @@ class ActionHead(fenv.Struct):
         return RawAction(scaled, jnp.concatenate([jnp.zeros(0, jnp.int32), *choices], dtype=jnp.int32))
 
 
-# Slices and concatenation, since the ONNX converter fails on `pad`, and on a `split` with an empty piece.
 def _pieces(vector: jax.Array, sizes: list[int]) -> list[jax.Array]:
-    return [vector[end - size : end] for size, end in zip(sizes, itertools.accumulate(sizes), strict=True)]
-
-
-def _padded(logits: jax.Array, size: int) -> jax.Array:
-    return jnp.append(logits, jnp.full(size - len(logits), _NEVER, logits.dtype)) if len(logits) < size else logits
+    return jnp.split(vector, np.cumsum(sizes[:-1], dtype=int))

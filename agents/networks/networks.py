@@ -68,12 +68,15 @@ class _Convolution(nn.Module):
         return convolve(image, kernel, self.stride) + bias[None, None]
 
 
+def cnn_features(image_shape: Sequence[int]) -> int:
+    return 256 if min(image_shape[:2]) >= 36 else 128
+
+
 class _CNN(nn.Module):
     @nn.compact
     def __call__(self, image: jax.Array) -> jax.Array:
-        side = min(image.shape[:2])
-        layers, size = (_LARGE_CNN, 256) if side >= 36 else (_SMALL_CNN, 128) if side >= 10 else (_TINY_CNN, 128)
-        for channels, kernel, stride in layers:
+        side, size = min(image.shape[:2]), cnn_features(image.shape)
+        for channels, kernel, stride in _LARGE_CNN if side >= 36 else _SMALL_CNN if side >= 10 else _TINY_CNN:
             image = nn.relu(_Convolution(channels, kernel, stride)(image))
         return nn.relu(nn.Dense(size)(image.ravel()))
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -47,8 +46,13 @@ class Part:
     def read(self, obs: Any) -> jax.Array:
         try:
             value = jnp.asarray(functools.reduce(lambda inner, key: inner[key], self.path, obs))
-        except (KeyError, IndexError, TypeError):
-            raise ValueError(f"The observation lacks {self.name!r}, an array for {self.space}.") from None
+        except (KeyError, IndexError, TypeError, ValueError):
+            wanted = f"{self.name!r}, an array" if self.path else "one array"
+            raise ValueError(
+                f"The policy reads {wanted} of shape {self.space.shape}, but the observation's shapes are "
+                f"{jax.tree.map(np.shape, obs)}. Make the env as in training, or pick the policy's parts with "
+                "fenv.wrappers.SelectObservation."
+            ) from None
         if value.shape != self.space.shape:
             raise ValueError(
                 f"The observation's {self.name!r} has shape {value.shape}, but must have {self.space.shape}. "
@@ -68,9 +72,13 @@ class Part:
         return jax.ShapeDtypeStruct(self.space.shape, jax.dtypes.canonicalize_dtype(self.space.dtype))
 
     @property
+    def encoded_shape(self) -> tuple[int, ...]:
+        return jax.eval_shape(self.encode, self.example()).shape
+
+    @property
     def num_statistics(self) -> int:
         """A vector is normalised per element, and an image per channel."""
-        return jax.eval_shape(self.encode, self.example()).shape[-1]
+        return self.encoded_shape[-1]
 
     def observe(
         self, normalizer: Normalizer, values: jax.Array, where: jax.Array, axis_name: AxisName
@@ -119,10 +127,9 @@ def _layout(part: Part, entries: Sequence[str]) -> str:
     rows = _row_axis(shape)
     (height, width), channels = shape[rows : rows + 2], max(shape[:rows] + shape[rows + 2 :], default=1)
     if channels > 4 and (channels == height if height == width else 2 * channels >= min(height, width)):
-        warnings.warn(
-            f"{part.name!r} has shape {shape}, and is read as {height} rows of {width} pixels, which is a guess. "
-            'Set image_layout, as "CHW" or "HWC".',
-            stacklevel=1,
+        raise ValueError(
+            f"{part.name!r} has shape {shape}, which does not tell its channels from its rows and columns. "
+            f"Set image_layout to one of {[layout_of(len(shape), axis) for axis in range(len(shape) - 1)]}."
         )
     return layout_of(len(shape), rows)
 
@@ -187,7 +194,7 @@ class Roles:
         critic = (privileged or ordinary) if critic_keys is None else _select(parts, "critic_keys", critic_keys)
         if not actor:
             raise ValueError(f"actor_keys is empty, but the actor must see some of these parts: {list(everything)}.")
-        mask, images = _mask_names(parts, mask_keys, num_choices), _image_names(parts, image_keys)
+        mask, images = _mask_names(parts, mask_keys, num_choices), image_names(parts, image_keys)
         _select(parts, "image_layout", [entry.rpartition("=")[0] for entry in image_layout or () if "=" in entry])
         kept = tuple(
             dataclasses.replace(part, layout=_layout(part, image_layout or ())) if part.name in images else part
@@ -215,7 +222,7 @@ class Roles:
         return {part.name: part.read(obs) for part in (self.parts if names is None else self.named(names))}
 
 
-def _image_names(parts: list[Part], keys: Keys) -> tuple[str, ...]:
+def image_names(parts: list[Part], keys: Keys) -> tuple[str, ...]:
     if keys is None:
         return tuple(part.name for part in parts if _looks_like_image(part.space))
     names = _select(parts, "image_keys", keys)
@@ -232,8 +239,7 @@ def _mask_names(parts: list[Part], keys: Keys, num_choices: int) -> tuple[str, .
     size = sum(math.prod(part.space.shape) for part in parts if part.name in names)
     if not names or size == num_choices:
         return names
-    mismatch = f"{list(names)} holds {size} flags, but a mask needs one for each of the action's {num_choices} choices"
-    if keys is not None:
-        raise ValueError(f"{mismatch}. Change mask_keys.")
-    warnings.warn(f"{mismatch}, so it masks nothing. To say that this is meant, set mask_keys=().", stacklevel=2)
-    return ()
+    raise ValueError(
+        f"{list(names)} holds {size} flags, but a mask needs one for each of the action's {num_choices} choices. "
+        "Change mask_keys, or set mask_keys=() if there is no mask."
+    )

@@ -5,51 +5,85 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from ..agent import Agent, TrainState
 from ..networks.actions import without_bounds
 from ..networks.actor import Actor
+from ..networks.growing import grown, predecessor
 from ..networks.normalization import Normalizer
-from ..networks.observations import parts_of
+from ..networks.observations import Part, Roles, image_names, parts_of
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
+from .config import RunConfig
 
-# What must be equal for the same weights to mean the same, beyond their shapes.
-POLICY_SHAPE = ("hidden_sizes", "activation", "layer_norm", "squash", "memory_size", "actor_keys", "mask_keys")
-CRITIC_SHAPE = ("critic_hidden_sizes", "critic_keys", "share_encoder", "normalize_rewards")
-_CODE = ("actor_encoder", "actor_network", "distribution")
+# What must be equal for the same weights to mean the same, beyond their shapes and their inputs.
+POLICY_SHAPE = ("hidden_sizes", "activation", "layer_norm", "squash", "memory_size", "mask_keys")
+CRITIC_SHAPE = ("critic_hidden_sizes", "share_encoder", "normalize_rewards")
+_INPUTS = ("actor_keys", "critic_keys", "image_keys", "image_layout", "raw_keys", "normalize_observations")
+_ACTOR_CODE, _CRITIC_CODE = ("actor_encoder", "actor_network"), ("critic_encoder", "critic_network")
 _SHARE_OF_HISTORY = 0.1  # the source's statistics count as at most this share of the new run's steps
+
+
+def inherited_settings(source: RunConfig) -> dict[str, Any]:
+    """Those that its networks were built with. Keys that were automatic stay so, and take in new parts."""
+    settings = {name: x for name, x in source.settings.items() if name in POLICY_SHAPE + CRITIC_SHAPE + _INPUTS}
+    usual = Roles.assign(source.observation_space, 0, critic_keys=None, image_keys=(), mask_keys=())
+    images = image_names(_parts(source, "actor_keys", "critic_keys"), None)
+    automatic = {"actor_keys": usual.actor, "critic_keys": usual.critic, "image_keys": images}
+    return settings | {name: None for name, keys in automatic.items() if settings.get(name) == list(keys)}
+
+
+def _parts(run: RunConfig, *roles: str) -> list[Part]:
+    """Those that a run's policy has in any of `roles`."""
+    policy = run.policy or {}
+    layouts = dict(entry.rsplit("=", 1) for entry in policy.get("image_layout", ()))
+    names = {name for role in roles for name in policy.get(role, ())}
+    parts = [part for part in parts_of(run.observation_space) if part.name in names]
+    return [dataclasses.replace(part, layout=layouts.get(part.name, "")) for part in parts]
+
+
+def _described(parts: list[Part]) -> str:
+    return ", ".join(f"{part.name!r} of shape {part.space.shape} {part.layout}".strip() for part in parts)
+
+
+def _is_normalizer(node: Any) -> bool:
+    return isinstance(node, Normalizer)
 
 
 class Source(NamedTuple):
     folder: Path
-    run: runs.Run
+    run: RunConfig
     checkpoint: Checkpoint
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         run = runs.read(folder)
-        if checkpoint := runs.newest_checkpoint(folder / runs.CHECKPOINTS, run.observation_space):
+        if checkpoint := runs.newest_checkpoint(folder / runs.CHECKPOINTS, run.observation_space, with_buffer=False):
             return cls(folder, run, checkpoint)
         raise FileNotFoundError(f"{folder} has no checkpoint to start from.")
 
     def has(self, field: str) -> bool:
         return any(f"{name}.".startswith(f"state.{field}.") for name in self.checkpoint.arrays)
 
-    def check_fits(self, run: runs.Run) -> None:
-        def facts(run: runs.Run) -> dict[str, Any]:
-            policy = run.policy or {}
-            read = [part for part in parts_of(run.observation_space) if part.name in policy.get("actor_keys", ())]
-            layouts = dict(entry.rsplit("=", 1) for entry in policy.get("image_layout", ()))
-            parts = {f"the observation's {part.name!r}": (part.space, layouts.get(part.name)) for part in read}
-            shape = {name: policy.get(name) or None for name in POLICY_SHAPE + _CODE}
-            return {"action_space": without_bounds(run.action_space), **shape, **parts}
+    def check_fits(self, run: RunConfig) -> None:
+        def facts(run: RunConfig) -> dict[str, Any]:
+            shape = {
+                name: (run.policy or {}).get(name) or None for name in (*POLICY_SHAPE, *_ACTOR_CODE, "distribution")
+            }
+            return {"action_space": without_bounds(run.action_space), **shape}
 
         before, after = facts(self.run), facts(run)
         for name in self.run.settings.keys() & run.settings.keys() & set(CRITIC_SHAPE):
             before[name], after[name] = self.run.settings[name], run.settings[name]
-        changed = [f"{name} was {x}, and is {after.get(name)}" for name, x in before.items() if x != after.get(name)]
+        changed = [f"{name} was {x}, and is {after[name]}" for name, x in before.items() if x != after[name]]
+        former, present = _parts(self.run, "actor_keys"), _parts(run, "actor_keys")
+        inputs = f"its actor reads {_described(former)}, and this one {_described(present)}"
+        if any(map(before.get, _ACTOR_CODE)) and former != present:
+            changed.append(f"{inputs}, but a module of your own takes the same inputs. Set actor_keys")
+        elif not set(former) <= {predecessor(part, former, present) for part in present}:
+            changed.append(f"{inputs}. An observation may only gain parts, or elements at the end of a vector")
         if before["squash"] != after["squash"]:
             changed.append("SAC's policy is of another kind than other agents', so distil it with --agent distill")
         if changed:
@@ -62,26 +96,61 @@ class Source(NamedTuple):
         for name, value in vars(state).items():
             if isinstance(value, Actor) and name not in skipped:
                 changes[name] = self._actor(value)
+            elif name in agent.critic_fields and name not in skipped and self.has(name):
+                changes[name] = self._critic(f"state.{name}", value, state.actor.roles)
             elif name not in skipped and self.has(name):
                 changes[name] = self._read(f"state.{name}", value)
         factor = min(1, _SHARE_OF_HISTORY * agent.total_steps / self.checkpoint.env_steps)
 
         def loosened(node: Any) -> Any:
-            return node.replace(count=node.count * np.float32(factor)) if isinstance(node, Normalizer) else node
+            return node.in_any_unit().replace(count=node.count * np.float32(factor)) if _is_normalizer(node) else node
 
-        return state.replace(**jax.tree.map(loosened, changes, is_leaf=lambda node: isinstance(node, Normalizer)))
+        return state.replace(**jax.tree.map(loosened, changes, is_leaf=_is_normalizer))
 
     def _read(self, name: str, template: Any) -> Any:
         return checkpoints.from_arrays(self.checkpoint, {name: template})[name]
 
+    def _network(self, name: str, fresh: Any, former: list[Part], present: list[Part]) -> Any:
+        if former == present:
+            return self._read(name, fresh)
+        arrays = grown(self.checkpoint.arrays, checkpoints.to_arrays({name: fresh}), former, present)
+        return checkpoints.from_arrays(self.checkpoint._replace(arrays=arrays), {name: fresh})[name]
+
+    def _critic(self, name: str, fresh: Any, roles: Roles) -> Any:
+        """A critic may also lose inputs, since it only has to learn again. A user's module then starts afresh."""
+        is_shared = self.run.settings.get("share_encoder")
+
+        def inputs(own: list[Part], actors: list[Part]) -> list[Part]:
+            return [part for part in own if part not in actors] + actors if is_shared else own
+
+        former = inputs(_parts(self.run, "critic_keys"), _parts(self.run, "actor_keys"))
+        present = inputs(roles.named(roles.critic), roles.named(roles.actor))
+        if former != present and any(map(self.run.settings.get, _CRITIC_CODE + _ACTOR_CODE * bool(is_shared))):
+            return fresh
+        return self._network(name, fresh, former, present)
+
     def _actor(self, fresh: Actor) -> Actor:
-        known = [name for name in fresh.normalizers if f"policy.normalizers.{name}.mean" in self.checkpoint.arrays]
-        normalizers = self._read("policy.normalizers", {name: fresh.normalizers[name] for name in known})
-        if changed := [name for name in known if normalizers[name].enabled != fresh.normalizers[name].enabled]:
+        former, present = _parts(self.run, "actor_keys"), fresh.roles.named(fresh.roles.actor)
+        every, normalizers = _parts(self.run, "actor_keys", "critic_keys", "mask_keys"), dict(fresh.normalizers)
+        for part in fresh.roles.parts:
+            of_actor = predecessor(part, former, present) if part in present else None
+            if old := of_actor or predecessor(part, every, fresh.roles.parts):
+                normalizers[part.name] = self._normalizer(old, normalizers[part.name])
+        try:
+            head = fresh.head.acting_as(self._read("policy.head", fresh.head))
+        except ValueError as error:
+            raise ValueError(f"Cannot start from {self.folder}. {error}") from None
+        network = self._network("policy.params.network", fresh.params["network"], former, present)
+        params = self._read("policy.params", fresh.params | {"network": None}) | {"network": network}
+        return fresh.replace(params=params, normalizers=normalizers, head=head)
+
+    def _normalizer(self, part: Part, fresh: Normalizer) -> Normalizer:
+        """A new element starts at its first value, as one that has not varied yet."""
+        size = part.num_statistics
+        old = self._read(f"policy.normalizers.{part.name}", Normalizer.create((size,), True)).in_any_unit()
+        if old.enabled != fresh.enabled:
             raise ValueError(
-                f"Cannot start from {self.folder}: normalize_observations or raw_keys differs for {changed}."
+                f"Cannot start from {self.folder}: normalize_observations or raw_keys differs for {part.name!r}."
             )
-        head = self._read("policy.head", fresh.head)  # an older run may scale the same bounds in another way
-        has_same_bounds = np.array_equal((head.low, head.high), (fresh.head.low, fresh.head.high))
-        params, head = self._read("policy.params", fresh.params), head if has_same_bounds else fresh.head
-        return fresh.replace(params=params, normalizers=fresh.normalizers | normalizers, head=head)
+        variance = jnp.zeros_like(fresh.variance).at[:size].set(old.variance)
+        return old.replace(mean=fresh.mean.at[:size].set(old.mean), variance=variance)

@@ -66,7 +66,8 @@ class PPOSettings(MinibatchAgent):
     )
 
     presets = "ppo"
-    not_transferred = ("optimizer", "rate_scale")
+    not_transferred = ("optimizer", "rate_scale", "largest_return", "rare_rewards")
+    critic_fields = ("critic",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -53,9 +53,44 @@ def test_an_images_rows_columns_and_channels(shape, settings, encoded):
     assert jax.eval_shape(part.encode, part.example()).shape == encoded
 
 
-def test_a_layout_in_doubt_is_named():
-    with pytest.warns(UserWarning, match="Set image_layout"):
-        PPO().roles(Box(0, 1, (16, 16, 16)), Discrete(2))
+@pytest.mark.parametrize(
+    ("observed", "cure"),
+    [(Box(0, 1, (16, 16, 16)), {"image_layout": "CHW"}), (Dict(action_mask=VECTOR, x=VECTOR), {"mask_keys": ()})],
+)
+def test_a_layout_or_a_mask_in_doubt_is_refused_with_its_cure(observed, cure):
+    with pytest.raises(ValueError, match=f"[Ss]et {next(iter(cure))}"):
+        PPO().roles(observed, Discrete(2))
+    PPO(**cure).roles(observed, Discrete(2))
+
+
+class Masked(fenv.Env):
+    observation_space = VECTOR
+    action_space = Discrete(2)
+
+    def reset(self, key):
+        return key, TimeStep.of(jnp.zeros(3)).replace(info={"action_mask": jnp.array([True, False])})
+
+    def step(self, key, action):
+        return self.reset(key)
+
+
+@pytest.mark.parametrize("use", [SMALL.resolve, lambda env: jax.eval_shape(SMALL.train, env, KEY)])
+def test_what_cannot_be_acted_on_rightly_is_refused(use):
+    with pytest.raises(ValueError, match="would take forbidden actions"):
+        use(looping(Masked()))
+    with pytest.raises(ValueError, match=r"entries \[1\] no room"):
+        use(looping(type("Stuck", (Masked,), {"action_space": Box([-1, 0], [1, 0])})()))
+
+
+def test_a_mask_in_info_may_be_ignored_on_purpose():
+    jax.eval_shape(SMALL.replace(mask_keys=()).resolve(env := looping(Masked())).train, env, KEY)
+
+
+def test_a_policy_names_the_observation_that_it_cannot_read():
+    env = fenv.wrappers.TransformObservation(looping(Masked()), lambda obs: {"state": obs, "rgb": jnp.zeros((4, 4))})
+    actor = jax.eval_shape(lambda: Actor.create(KEY, VECTOR, Discrete(2)))
+    with pytest.raises(ValueError, match=r"one array of shape \(3,\).*'rgb': \(4, 4\).*SelectObservation"):
+        jax.eval_shape(lambda actor: fenv.rollout(env, actor, KEY, 1, 1), actor)
 
 
 def test_a_mask_deep_in_the_observation_is_obeyed():
