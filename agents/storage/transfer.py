@@ -152,5 +152,5 @@ class Source(NamedTuple):
             raise ValueError(
                 f"Cannot start from {self.folder}: normalize_observations or raw_keys differs for {part.name!r}."
             )
-        variance = jnp.zeros_like(fresh.variance).at[:size].set(old.variance)
-        return old.replace(mean=fresh.mean.at[:size].set(old.mean), variance=variance)
+        added = fresh.mean[size:]
+        return old.replace(mean=jnp.append(old.mean, added), variance=jnp.pad(old.variance, (0, len(added))))

@@ -110,12 +110,8 @@ def started_from(folder, agent, source_env, env):
     rng = np.random.default_rng(0)
 
     def arbitrary(leaf):
-        is_learnt = leaf.ndim and leaf.dtype == np.float32
-        return (
-            rng.uniform(0.1, 0.3, leaf.shape).astype(np.float32) * rng.choice([-1, 1], leaf.shape)
-            if is_learnt
-            else leaf
-        )
+        values = rng.uniform(0.1, 0.3, leaf.shape) * rng.choice([-1, 1], leaf.shape)
+        return np.float32(values) if leaf.ndim and leaf.dtype == np.float32 else leaf
 
     def run_and_state(env):
         shapes = jax.eval_shape((resolved := agent.resolve(env := looping(env))).init, env, KEY)
