@@ -48,7 +48,7 @@ def test_a_rare_loss_fits_sacs_atoms():
 
 
 class Aiming(fenv.Env):
-    """One step, which pays for repeating the number shown. Beside it are a number that means nothing, and a constant."""
+    """One step, which pays for repeating the number shown. Beside it are a meaningless number and a constant."""
 
     unit: float = 1.0
     other_unit: float = 1.0
