@@ -31,7 +31,7 @@ def inherited_settings(source: RunConfig) -> dict[str, Any]:
     settings = {name: x for name, x in source.settings.items() if name in POLICY_SHAPE + CRITIC_SHAPE + _INPUTS}
     usual = Roles.assign(source.observation_space, 0, critic_keys=None, image_keys=(), mask_keys=())
     images = image_names(_parts(source, "actor_keys", "critic_keys"), None)
-    automatic = {"actor_keys": usual.actor, "critic_keys": usual.critic, "image_keys": images}
+    automatic = {"actor_keys": usual.actor, "critic_keys": usual.critic, "image_keys": images, "mask_keys": ()}
     return settings | {name: None for name, keys in automatic.items() if settings.get(name) == list(keys)}
 
 
@@ -77,6 +77,8 @@ class Source(NamedTuple):
         before, after = facts(self.run), facts(run)
         for name in self.run.settings.keys() & run.settings.keys() & set(CRITIC_SHAPE):
             before[name], after[name] = self.run.settings[name], run.settings[name]
+        if not before["mask_keys"]:  # a new mask only forbids actions
+            del before["mask_keys"]
         changed = [f"{name} was {x}, and is {after[name]}" for name, x in before.items() if x != after[name]]
         former, present = _parts(self.run, "actor_keys"), _parts(run, "actor_keys")
         inputs = f"its actor reads {_described(former)}, and this one {_described(present)}"

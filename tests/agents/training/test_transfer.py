@@ -188,6 +188,17 @@ def test_new_inputs_change_neither_the_action_nor_the_value(tmp_path, agent, for
     np.testing.assert_allclose(value(after, obs), value(before, former_obs), atol=1e-5)
 
 
+def test_a_new_mask_is_obeyed_unasked():
+    source = runs.read(STORED / "format-3")
+    unmasked = source._replace(observation_space=Dict(x=vector(4)), policy=source.policy | {"actor_keys": ["x"]})
+    masked = Dict(action_mask=Box(0, 1, (2,), bool), x=vector(4))
+    settings = from_json(inherited_settings(source), {})
+    roles = PPO(**settings).roles(masked, source.action_space)
+    assert roles.mask == ("action_mask",)
+    run = source._replace(observation_space=masked, policy=source.policy | roles.keys())
+    Source(STORED, unmasked, None).check_fits(run)
+
+
 @pytest.mark.slow
 def test_a_run_of_an_earlier_format_starts_one_whose_critic_sees_more(tmp_path):
     env = fenv.wrappers.TransformObservation(fenv.make("CartPole-v1"), lambda obs: {"policy": obs, "critic": obs[:3]})
