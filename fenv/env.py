@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import operator
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
@@ -57,6 +58,11 @@ class TimeStep(Struct):
 def _strongly_typed(value: Any) -> jax.Array:
     array = jnp.asarray(value)
     return jax.lax.convert_element_type(array, array.dtype)
+
+
+def read_through(path: str) -> Any:
+    """A property whose value is that of a field's attribute."""
+    return property(operator.attrgetter(path))
 
 
 class Env(Struct, abc.ABC):
@@ -200,6 +206,16 @@ class Wrapper(Env):
     env: Env
     _keeps: ClassVar[tuple[str, ...]] = ()  # those of DESCRIBES_VALUES that stay true through this wrapper
 
+    observation_space = read_through("env.observation_space")
+    action_space = read_through("env.action_space")
+    render_fps = read_through("env.render_fps")
+    auto_resets = read_through("env.auto_resets")
+    is_pure = read_through("env.is_pure")
+    num_envs = read_through("env.num_envs")
+    device = read_through("env.device")
+    has_curriculum = read_through("env.has_curriculum")
+    unwrapped = read_through("env.unwrapped")
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.env, Env):
@@ -259,39 +275,3 @@ class Wrapper(Env):
 
     def close(self) -> None:
         self.env.close()
-
-    @property
-    def observation_space(self) -> Space:
-        return self.env.observation_space
-
-    @property
-    def action_space(self) -> Space:
-        return self.env.action_space
-
-    @property
-    def render_fps(self) -> float:
-        return self.env.render_fps
-
-    @property
-    def auto_resets(self) -> bool:
-        return self.env.auto_resets
-
-    @property
-    def is_pure(self) -> bool:
-        return self.env.is_pure
-
-    @property
-    def num_envs(self) -> int | None:
-        return self.env.num_envs
-
-    @property
-    def device(self) -> str | None:
-        return self.env.device
-
-    @property
-    def has_curriculum(self) -> bool:
-        return self.env.has_curriculum
-
-    @property
-    def unwrapped(self) -> Env:
-        return self.env.unwrapped

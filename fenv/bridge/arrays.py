@@ -1,14 +1,21 @@
 """Copying between NumPy arrays and torch tensors, without leaving a device that both ends are on."""
 
+from __future__ import annotations
+
 import numbers
 import sys
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, Callable, Mapping
 
-import jax
 import numpy as np
 
 _NESTED, _INTEGERS, _INT32 = (dict, tuple), (int, np.int64), np.dtype(np.int32)
+
+
+def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
+    """`jax.tree.map` for workers that have no JAX."""
+    if isinstance(nested, dict):
+        return {key: map_leaves(function, part) for key, part in nested.items()}
+    return tuple(map_leaves(function, part) for part in nested) if isinstance(nested, tuple) else function(nested)
 
 
 def is_tensor(array: Any) -> bool:
@@ -33,14 +40,14 @@ def device_of(array: Any) -> Any:
 
 def narrow_dtype(dtype: Any) -> np.dtype:
     """What JAX holds such values in when x64 is off."""
-    dtype = np.dtype(str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype)
+    dtype = np.dtype(str(dtype).partition(".")[2] if type(dtype).__module__ == "torch" else dtype)
     return np.dtype(f"{dtype.kind}4") if dtype.itemsize > 4 else dtype
 
 
 def own_copy(array: Any, torch_device: str | None) -> Any:
     """A copy of nested arrays for a simulator to keep. XLA reuses the originals' memory."""
     if isinstance(array, _NESTED):
-        return jax.tree.map(lambda leaf: own_copy(leaf, torch_device), array)
+        return map_leaves(lambda leaf: own_copy(leaf, torch_device), array)
     if torch_device is None:
         return np.array(array)
     if is_tensor(array):
@@ -74,7 +81,9 @@ def write(target: Any, value: Any, name: str, rows: Any = None, merge: Any = Non
                 raise ValueError(f"The simulator's {name} {given}, but its space declares {key!r}.") from None
             write(part, value_part, f"{name}[{key!r}]", rows, merge and merge[key])
     elif isinstance(target, tuple):
-        for place, (part, value_part) in enumerate(zip(target, value, strict=True)):
+        if len(value) != len(target):
+            raise ValueError(f"The simulator's {name} has {len(value)} parts, but its space declares {len(target)}.")
+        for place, (part, value_part) in enumerate(zip(target, value)):
             write(part, value_part, f"{name}[{place}]", rows, merge and merge[place])
     else:
         value = _conform(target, value, name)

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checks import check_count, is_traced
-from ..env import Env, TimeStep
-from ..spaces import Space
+from ..env import Env, TimeStep, read_through
 from ..struct import Struct, static
 from ..wrappers.episodes import as_names
 from . import devices
@@ -41,6 +40,14 @@ class BridgedEnv(Env):
     spec: Spec = static()
     transport: str = static()
     is_staggered: bool = static(default=False)
+
+    observation_space = read_through("spec.observation_space")
+    action_space = read_through("spec.action_space")
+    render_fps = read_through("spec.render_fps")
+    num_envs = read_through("spec.num_envs")
+    device = read_through("spec.device")
+    has_curriculum = read_through("spec.has_curriculum")
+    max_episode_steps = read_through("spec.max_episode_steps")  # the bridge's. A simulator may have another of its own
 
     def staggered(self) -> Env:
         return self.replace(is_staggered=True) if self.spec.has_time_limit else self
@@ -121,41 +128,12 @@ class BridgedEnv(Env):
         return {} if space is None else space.cast(state.snapshot, "state's snapshot")
 
     @property
-    def observation_space(self) -> Space:
-        return self.spec.observation_space
-
-    @property
-    def action_space(self) -> Space:
-        return self.spec.action_space
-
-    @property
-    def max_episode_steps(self) -> int | None:
-        """The time limit that the bridge applies, in simulator steps. A simulator may have another of its own."""
-        return self.spec.max_episode_steps
-
-    @property
-    def render_fps(self) -> float:
-        return self.spec.render_fps
-
-    @property
     def auto_resets(self) -> bool:
         return True
 
     @property
     def is_pure(self) -> bool:
         return self.spec.snapshot_space is not None
-
-    @property
-    def num_envs(self) -> int:
-        return self.spec.num_envs
-
-    @property
-    def device(self) -> str:
-        return self.spec.device
-
-    @property
-    def has_curriculum(self) -> bool:
-        return self.spec.has_curriculum
 
 
 def _without_jax(value: Any) -> Any:

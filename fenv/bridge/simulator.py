@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..spaces import Dict, Space
-from .workers.guest import tasks
+from . import tasks
 
 
 class Simulator(abc.ABC):
@@ -101,15 +101,8 @@ class Simulator(abc.ABC):
         """What `env.describe` says of the task. `control_hz` counts simulator steps."""
         return {}
 
-    def _identify(self) -> dict[str, Any]:
-        return {"layers": [type(self.task_copies()[0]).__name__]}
-
-    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-        if operation == "describe":
-            return [self.describe()]
-        if operation == "identify":
-            return [self._identify()]
-        return tasks.reach(self.task_copies(), operation, name, args, kwargs)
+    def _reach(self, *request: Any) -> list[Any]:
+        return tasks.answer(self, *request)
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the simulator holds."""

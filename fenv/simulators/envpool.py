@@ -5,12 +5,12 @@ import warnings
 from typing import Any
 
 import envpool
-import gymnasium
 import jax
 import numpy as np
 from envpool.registration import registry
 
 from .. import spaces
+from ..bridge import plain_spaces
 from ..bridge.arrays import write
 from ..bridge.env import from_simulator, split_options
 from ..bridge.simulator import Simulator
@@ -57,9 +57,8 @@ class EnvPoolSimulator(Simulator):
         self._mask_names = masks.mask_names(options.action_mask)
         mask = masks.mask_in_info(example, self._mask_names)
         self._mask = masks.choose_mask(options.action_mask, observation_space, action_space, mask, mask, [])
-        if self._mask is not None:
-            observation_space = self._mask.added_to(observation_space, gymnasium.spaces)
-        self.observation_space = _mend_bounds(gym_spaces.observation_space(observation_space))
+        plain = plain_spaces.of_observation(observation_space, [])
+        self.observation_space = _mend_bounds(spaces.from_json(self._mask.added_to(plain) if self._mask else plain))
 
         self._has_lives = bool(getattr(config, "episodic_life", False))
         self._lost_life = np.zeros(num_envs, bool)

@@ -115,10 +115,7 @@ def test_bad_input(task, options, message):
 
 @pytest.mark.simulator("gym-0.23")
 def test_the_workers_side_loads_under_python_3_8():
-    program = (
-        "import sys, guest; sys.modules['fenv_guest'] = guest; guest.__path__.append(sys.argv[1]); "
-        "import fenv_guest.isaacgym_task; assert sys.version_info[:2] == (3, 8)"
+    program = "import boot, sys, fenv_guest.simulators.isaacgym.isaacgym_task; assert sys.version_info[:2] == (3, 8)"
+    subprocess.run(
+        [gym_python("0.23"), "-c", program], cwd=Path(fenv.__file__).parent / "bridge/workers/guest", check=True
     )
-    package = Path(fenv.__file__).parent
-    command = [gym_python("0.23"), "-c", program, package / "simulators" / "isaacgym"]
-    subprocess.run(command, cwd=package / "bridge" / "workers", check=True)

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import shutil
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,36 +12,27 @@ import numpy as np
 
 from ... import spaces
 from .. import devices
-from ..instances import Notice
+from ..instances import notify
 from ..simulator import Simulator
 from ..spec import scalar, shapes
-from . import guest
 from .group import WorkerGroup
 from .guest.job import COMMANDS, STEP_RESULTS, Json
 
-# Loading the folder by path keeps this interpreter's packages out of the other's sight.
+# A file in the current folder must not pass for a package, and running by path keeps this interpreter's out of sight.
 _BOOT = (
-    "import sys; sys.path[:] = filter(None, sys.path); "  # a file in the current folder must not pass for a package
-    "import importlib.util as util, json, sys; descriptors, path = json.loads(sys.argv.pop()), sys.argv.pop(); "
-    "sys.modules['fenv_guest'] = util.module_from_spec(util.spec_from_file_location('fenv_guest', path)); "
-    "from fenv_guest import job, link; link.serve(job.Job(), *descriptors)"
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_path(sys.argv.pop(1), None, '__main__')"
 )
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """How the other Python builds the simulator.
-
-    `entry` names a function as "module:name", which gets `num_envs` and the keywords. The modules in `folder`
-    load as part of `fenv_guest`, and must keep to its rules.
-    """
+    """How the other Python builds the simulator. `entry` is "module:function", which gets `num_envs` and keywords."""
 
     entry: str
     keywords: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    folder: Path | None = None
 
     def message(self, num_envs: int) -> bytes:
-        return Json.dumps([self.entry, dict(self.keywords), num_envs, self.folder])
+        return Json.dumps([self.entry, dict(self.keywords), num_envs])
 
 
 def as_recipe(factory: Any) -> Recipe:
@@ -79,7 +69,8 @@ class ForeignSimulator(Simulator):
         # As if its environment were active: Isaac Gym builds an extension with the ninja beside the interpreter.
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         environment["PATH"] = os.pathsep.join([str(Path(python).parent), os.environ.get("PATH", os.defpath)])
-        first, *others = self._workers.start([python, "-u", "-c", _BOOT, guest.__file__], environment, recipe.message)
+        command = [python, "-u", "-c", _BOOT, str(Path(__file__).parent / "guest" / "boot.py")]
+        first, *others = self._workers.start(command, environment, recipe.message)
         if any(other["spaces"] != first["spaces"] for other in others):
             raise ValueError("Every env must have the same spaces and info, but the workers differ.")
         parts: dict[str, Any] = {name: spaces.from_json(space) for name, space in first["spaces"].items()}
@@ -93,8 +84,7 @@ class ForeignSimulator(Simulator):
         outputs = [shapes(self.observation_space), *map(scalar, (np.float32, bool, bool)), shapes(self.info_space)]
         self._workers.share(inputs, dict(zip(STEP_RESULTS, outputs, strict=True)))
         devices.leave_memory_for(first["torch_device"])
-        for notice in first["notices"]:
-            warnings.warn(notice, Notice, stacklevel=2)
+        notify(first["notices"])
 
     def _request(self, command: str, **inputs: Any) -> Any:
         self._workers.request(COMMANDS.index(command), inputs)
@@ -123,8 +113,8 @@ class ForeignSimulator(Simulator):
         shares = self._workers.request(COMMANDS.index("render"), {})
         return np.concatenate([np.frombuffer(data, dtype).reshape(shape) for shape, dtype, data in shares])
 
-    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
-        return self._workers.reach(Json, operation, name, args, kwargs)
+    def _reach(self, *request: Any) -> list[Any]:
+        return self._workers.reach(Json, *request)
 
     def close(self) -> None:
         self._workers.close()

@@ -16,8 +16,8 @@ import numpy as np
 
 from ..arrays import write
 from ..spec import scalar
+from ..tasks import check_one_each
 from .guest.link import DONE, REACH, map_arrays
-from .guest.tasks import check_one_each
 from .shared_memory import anonymous_file, reserve
 
 _START_SECONDS = 300.0

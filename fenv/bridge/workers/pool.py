@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import numpy as np
 
 from ..arrays import write
 from ..episodes import EpisodeOptions
-from ..instances import Notice
+from ..instances import notify
 from ..simulator import Simulator
 from ..spec import Operation
 from ..streams import Readback
@@ -59,8 +58,7 @@ class Pool:
         self.spec = spec = whole.pop()
         self.devices = tuple(share.torch_device for share in specs)
         self._workers.share(spec.inputs("reset") | spec.inputs("step"), spec.outputs("step"))
-        for notice in dict.fromkeys(itertools.chain(*notices)):
-            warnings.warn(notice, Notice, stacklevel=2)
+        notify(dict.fromkeys(itertools.chain(*notices)))
 
     def run(self, operation: Operation, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         results = self._workers.request(COMMANDS.index((operation, bool(inputs.get("snapshot")))), inputs)

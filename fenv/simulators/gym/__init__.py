@@ -1,10 +1,9 @@
 """Envs with Gym's interface, old or new. `make` runs them in workers, under any Python.
 
-The other modules here also load under that Python, so they keep to 3.8, and import only NumPy and each other.
+The other modules here also load under that Python, so they keep to 3.8, and import no JAX.
 """
 
 import sys
-from pathlib import Path
 from typing import Any
 
 from ...bridge.env import from_simulator, split_options
@@ -24,4 +23,4 @@ def make(name: str, package: str = "gym", /, **options: Any) -> Env:
         "lifts_limit": ours.get("max_episode_steps") is not None,
     }
     ours["python"] = ours.get("python") or sys.executable
-    return from_simulator(Recipe("fenv_guest.gym_envs:GymEnvs", keywords, Path(__file__).parent), **ours)
+    return from_simulator(Recipe("fenv_guest.simulators.gym.batch:from_id", keywords), **ours)

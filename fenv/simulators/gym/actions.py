@@ -6,7 +6,7 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from .introspection import class_names, parts
+from ...bridge.introspection import class_names, parts
 
 
 def action_converter(space: Any) -> Callable[[Any], Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-from .introspection import class_names, layers
+from ...bridge.introspection import class_names, layers
 
 # Wrappers that leave observations, actions and the rate of steps alone.
 _TRANSPARENT = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "RecordEpisodeStatistics", "ClipAction"}

@@ -6,7 +6,8 @@ from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
-from .introspection import class_names, layers, parts, takes_no_arguments
+from ...bridge.introspection import class_names, layers, parts, takes_no_arguments
+from ...bridge.plain_spaces import PlainSpace, box, dict_of
 
 MASK = "action_mask"
 _USUAL_NAMES = ("action_masks", MASK, "legal_action_mask")
@@ -75,10 +76,9 @@ class ActionMask:
         is_dict = "Dict" in class_names(observation_space)
         self._joins_dict = is_dict and all(isinstance(key, str) for key in observation_space.spaces)
 
-    def added_to(self, space: Any, spaces: Any) -> Any:
-        """The observation space with the mask. `spaces` is the module of that name in the env's Gym or Gymnasium."""
-        flags = spaces.Box(0, 1, (self._size,), np.int8)
-        return spaces.Dict(self.join(space.spaces if self._joins_dict else space, flags))
+    def added_to(self, space: PlainSpace) -> PlainSpace:
+        flags = box((self._size,), np.int8, 0, 1)
+        return dict_of(self.join(space["spaces"] if self._joins_dict else space, flags))
 
     def join(self, obs: Any, flags: Any) -> dict[str, Any]:
         return {**obs, MASK: flags} if self._joins_dict else {"observation": obs, MASK: flags}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+from ...bridge import plain_spaces
 from .info import ChosenInfo
 from .masks import choose_mask
 from .trial import DEFAULT_TRIAL_STEPS, Trial
@@ -58,3 +59,7 @@ class Findings:
         self.info = ChosenInfo(options.info_keys, trial.step_info or {}, trial.reports_success)
         masks = trial.mask_after_reset, trial.mask_after_step
         self.mask = choose_mask(options.action_mask, observation_space, action_space, *masks, self.notices)
+        self.read = plain_spaces.reader(observation_space)
+        self.observation_space = plain_spaces.of_observation(observation_space, self.notices)
+        if self.mask:
+            self.observation_space = self.mask.added_to(self.observation_space)

@@ -1,20 +1,17 @@
-"""One env of any Gym or Gymnasium, as fenv drives it in this process, in workers, and under another Python."""
+"""One env of any Gym or Gymnasium, old or new, with one interface."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import warnings
 from typing import Any, Callable, Tuple
 
 import numpy as np
 
+from ...bridge.introspection import class_names
 from . import global_rngs, training_aids
-from .description import describe_env, identify_env
-from .introspection import class_names, layers
 from .masks import mask_reader
 from .options import EnvOptions, Findings
-from .success import writes_success
 from .trial import Seen, Trial
 
 StepResult = Tuple[Any, Any, Any, Any, Any]
@@ -123,32 +120,29 @@ class SingleEnv:
     """Gives the observation with its mask, and only the chosen `info`."""
 
     def __init__(self, api: GymnasiumApi, options: EnvOptions, findings: Findings):
-        self.env, self._has_reset = api.env, False
+        self._has_reset = False
         self._streams = global_rngs.PrivateStreams(findings.generators)
         self._reset, self._step = self._streams.around(api.reset), self._streams.around(api.step)
         self._render = api.render
-        self._pick, self._mask = findings.info.pick, findings.mask
+        self._pick, self._read, self._mask = findings.info.pick, findings.read, findings.mask
         self._mask_reader = self._streams.around(mask_reader(api.env, options.action_mask))
         inner = training_aids.beneath_training_aids(api.env)
         self._score = None if inner is None else training_aids.RawScore(api.env, inner)
         self.info_example = {**self._pick({}), **(training_aids.RAW_SCORE_INFO if self._score else {})}
 
-    def observation_space(self, spaces: Any) -> Any:
-        """`spaces` is the module of that name in the env's Gym or Gymnasium."""
-        return self._mask.added_to(self.env.observation_space, spaces) if self._mask else self.env.observation_space
-
-    def reset(self, seed: int | None) -> Any:
-        """With None, the env's own generator decides the start, as Gymnasium intends."""
-        if seed is not None:
+    def reset(self, seed: int, first: bool) -> Any:
+        """After the first, the env's own generator decides the start, as Gymnasium intends."""
+        if first:
             self._streams.seed(seed)
         if self._score:
-            self._score.before_reset(starts_over=seed is not None)
-        obs, info = self._reset(seed)
-        self._has_reset = True
+            self._score.before_reset(starts_over=first)
+        obs, info = self._reset(seed if first else None)
+        obs, self._has_reset = self._read(obs), True
         return self._mask.join(obs, self._mask.flags(self._mask_reader(info))) if self._mask else obs
 
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self._step(action)
+        obs = self._read(obs)
         chosen = self._pick(info) if info or self.info_example else {}
         if self._score:
             chosen.update(self._score.after_step(terminated, truncated))
@@ -158,58 +152,12 @@ class SingleEnv:
 
     def render(self) -> np.ndarray:
         if not self._has_reset:
-            self.reset(0)
+            self.reset(0, first=True)
         with global_rngs.restored():  # so that drawing changes neither the episode nor the user's numbers
             return np.asarray(self._render())
 
 
-class EnvBatch:
-    """Builds the envs, and after them a spare one for the trial, so that those in the batch all have the same past.
-
-    The spare stays open as long as the others: closing an env often shuts down a library that they share.
-    """
-
-    def __init__(self, factory: Callable[[], Any], num_envs: int, options: EnvOptions, api: type[GymnasiumApi]):
-        self._open = contextlib.ExitStack()
-        try:
-            with global_rngs.restored():  # envs seed these as they are built
-                apis = [self._build(factory, options, api) for _ in range(num_envs)]
-                first = apis[0].env
-                training_aids.check_wrappers(layers(first))
-                trial = Trial(first.action_space, writes_success(first))
-                if options.trial_steps:
-                    _play(trial, self._spare(factory, options, api) or apis[0], options)
-            findings = Findings(options, trial, first.observation_space, first.action_space)
-            self.notices = findings.notices
-            self.envs = [SingleEnv(each, options, findings) for each in apis]
-        except BaseException:
-            self.close()
-            raise
-        metadata = getattr(first, "metadata", {})
-        self.render_fps = float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30)
-
-    def _build(self, factory: Callable[[], Any], options: EnvOptions, api: type[GymnasiumApi]) -> GymnasiumApi:
-        built = api(factory(), options.reset_options)
-        self._open.callback(built.close)
-        return built
-
-    def _spare(self, factory: Callable[[], Any], options: EnvOptions, api: type[GymnasiumApi]) -> GymnasiumApi | None:
-        try:
-            return self._build(factory, options, api)
-        except Exception:  # the factory has no more to give, or the simulator allows only one
-            return None
-
-    def describe(self) -> dict[str, Any]:
-        return describe_env(self.envs[0].env)
-
-    def identify(self) -> dict[str, Any]:
-        return identify_env(self.envs[0].env)
-
-    def close(self) -> None:
-        self._open.close()
-
-
-def _play(trial: Trial, api: GymnasiumApi, options: EnvOptions) -> None:
+def play_trial(trial: Trial, api: GymnasiumApi, options: EnvOptions) -> None:
     reader = mask_reader(api.env, options.action_mask)
 
     def reset(seed: int | None) -> list[Seen]:

@@ -10,8 +10,8 @@ import dis
 from types import CodeType, FunctionType
 from typing import Any, Iterator, Sequence
 
+from ...bridge.introspection import layers
 from .info import SUCCESS_KEYS
-from .introspection import layers
 
 
 def writes_success(env: Any) -> bool:

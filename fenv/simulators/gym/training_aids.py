@@ -6,7 +6,7 @@ from typing import Any, Iterable
 
 import numpy as np
 
-from .introspection import class_names, layers
+from ...bridge.introspection import class_names, layers
 
 RAW_SCORE_INFO = {"raw_reward": np.zeros((), np.float32), "game_over": np.zeros((), bool)}
 # The names in Gymnasium, Stable-Baselines3 and OpenAI's Baselines.

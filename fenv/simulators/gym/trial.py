@@ -8,9 +8,9 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from ...bridge.introspection import class_names, nested_like, parts
 from . import global_rngs
 from .info import success_in
-from .introspection import class_names, nested_like, parts
 from .masks import as_flags, choice_sizes, mask_in_observation
 
 DEFAULT_TRIAL_STEPS = 1000

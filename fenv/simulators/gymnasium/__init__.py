@@ -20,7 +20,7 @@ from ...checks import suggest
 from ...env import Env
 from ..gym.options import ENV_OPTIONS, EnvOptions
 from ..gym.single_env import make_env
-from .batch import GymnasiumBatch
+from .factories import GymnasiumBatch
 from .vector import VectorSimulator
 
 # Packages that register their ids when imported, by how those ids begin.

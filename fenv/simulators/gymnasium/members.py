@@ -12,9 +12,9 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ...bridge.arrays import is_tensor
+from ...bridge.introspection import class_names, layers
 from ..gym import training_aids
 from ..gym.description import identify_env
-from ..gym.introspection import class_names, layers
 from ..gym.masks import mask_reader
 from ..gym.trial import Seen, Trial
 

@@ -4,21 +4,21 @@ import copy
 import functools
 from typing import Any
 
-import gymnasium
 import jax
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
+from ...bridge import plain_spaces
 from ...bridge.arrays import to_numpy, write
-from ...bridge.instances import split_rows
+from ...bridge.instances import notify, split_rows
+from ...bridge.introspection import layers, takes_no_arguments
 from ...bridge.simulator import Simulator
-from ...bridge.workers.guest import values
+from ...spaces import from_json
 from .. import gym_spaces
 from ..gym import global_rngs, masks
 from ..gym.actions import action_converter
 from ..gym.info import SUCCESS_KEYS
-from ..gym.introspection import layers, takes_no_arguments
 from ..gym.options import EnvOptions, Findings
 from ..gym.success import writes_success
 from ..gym.trial import Seen, Trial
@@ -42,8 +42,8 @@ class VectorSimulator(Simulator):
         self.num_envs = env.num_envs
         self.action_space = gym_spaces.action_space(env.single_action_space)
         self.render_fps = float(env.metadata.get("render_fps") or 30)
-        gym_spaces.observation_space(env.single_observation_space, notify=False)  # refuses one without arrays
-        self._read = values.reader(env.single_observation_space)
+        plain_spaces.of_observation(env.single_observation_space, [])  # refuses one without arrays
+        self._read = plain_spaces.reader(env.single_observation_space)
         self._convert_actions = action_converter(env.action_space)
         self._has_single_envs = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
         # Its own resets take no options, so with options they are done again.
@@ -68,13 +68,11 @@ class VectorSimulator(Simulator):
             raise ValueError(_OVERWRITES)
         findings = Findings(options, trial, env.single_observation_space, env.single_action_space)
         self._info, self._mask = findings.info, findings.mask
-        space = env.single_observation_space
-        space = self._mask.added_to(space, gymnasium.spaces) if self._mask else space
-        self.observation_space = gym_spaces.observation_space(space)
+        self.observation_space = from_json(findings.observation_space)
         self.info_space = gym_spaces.info_space(self._info.pick({}))
         self._streams = global_rngs.PrivateStreams(findings.generators)
         self._reset_env, self._step_env = self._streams.around(self._reset_env_with), self._streams.around(env.step)
-        gym_spaces.warn(findings.notices)
+        notify(findings.notices)
         if options.trial_steps and trial.error is None:
             self._check_seeding()
 
@@ -125,10 +123,11 @@ class VectorSimulator(Simulator):
     def _identify(self) -> dict[str, Any]:
         return self._identity
 
-    def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
+    def _reach(self, *request: Any) -> list[Any]:
+        operation, name, args, kwargs = request
         base = self._env.unwrapped
         if operation in ("describe", "identify") or not isinstance(base, AsyncVectorEnv):
-            return super()._reach(operation, name, args, kwargs)
+            return super()._reach(*request)
         if not all(base.call("has_wrapper_attr", name)):  # an error in its workers would end them
             raise AttributeError(f"The envs of {base} have no attribute {name!r}.")
         if operation.startswith("set"):
@@ -232,7 +231,7 @@ class VectorSimulator(Simulator):
         if isinstance(self._env.unwrapped, AsyncVectorEnv):
             first, second = (_copy(self.reset(np.arange(self.num_envs))) for _ in range(2))
             if not jax.tree.all(jax.tree.map(np.array_equal, first, second)):
-                gym_spaces.warn([f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}"])
+                notify([f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}"])
 
     def _try_masked_reset(self) -> str | None:
         """Why single rows cannot be reset, if so. Some vector envs and wrappers restart them all, mid-episode."""

@@ -36,7 +36,7 @@ def make(
         "cfg": dict(cfg or {}),
     }
     devices.leave_memory_for(sim_device)
-    return from_simulator(Recipe("fenv_guest.isaacgym_task:make", keywords, Path(__file__).parent), **ours)
+    return from_simulator(Recipe("fenv_guest.simulators.isaacgym.isaacgym_task:make", keywords), **ours)
 
 
 def trainer_config(

@@ -16,8 +16,10 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from fenv_guest import values
-from fenv_guest.isaacgym_config import composed
+
+from ...bridge.arrays import to_numpy
+from ...bridge.plain_spaces import box, dict_of
+from .isaacgym_config import composed
 
 
 def make(num_envs: int, task: str, sim_device: str, render_device: str | None, limit: int | None, cfg: dict) -> Any:
@@ -97,7 +99,7 @@ class IsaacGymTask:
         self.torch_device = env.device
         self.render_fps = 1 / (env.dt * env.control_freq_inv)
         bound = 1 if has_bounded_actions else np.inf
-        self.action_space = values.box([env.num_acts], low=-bound, high=bound)
+        self.action_space = box([env.num_acts], low=-bound, high=bound)
         is_on_gpu = self.torch_device != "cpu"
         self._generator = (
             self._torch.cuda.default_generators[self._torch.device(env.device).index]
@@ -112,15 +114,14 @@ class IsaacGymTask:
         with mock.patch.object(env, "reset_idx", wraps=self._reset_idx) as spy:
             self._obs = self._groups(env.step(env.zero_actions())[0])
         self._resets_before_physics = spy.called and bool((env.progress_buf == 1).all())
-        groups = {name: values.box(group.shape[1:]) for name, group in self._obs.items()}
-        self.observation_space = {"type": "Dict", "spaces": groups}
+        groups = {name: box(group.shape[1:]) for name, group in self._obs.items()}
+        self.observation_space = dict_of(groups)
         # Some numbers are reported only on an episode's last step.
         env.reset_buf[:], env.progress_buf[:] = 0, env.max_episode_length - 2
         env.step(env.zero_actions())
         self._log_keys = sorted(self._scalars())
         self._seen_keys = set(self._log_keys)
-        log = {"type": "Dict", "spaces": {key: values.box(()) for key in self._log_keys}}
-        self.info_space = {"type": "Dict", "spaces": {"log": log}}
+        self.info_space = dict_of({"log": dict_of({key: box(()) for key in self._log_keys})})
 
     def _scalars(self) -> dict[str, Any]:
         """What `extras` holds as one number, or as one for each env."""
@@ -136,12 +137,12 @@ class IsaacGymTask:
         for key in scalars.keys() - self._seen_keys:
             self._seen_keys.add(key)
             warnings.warn(f"The task logged {key!r} only after its trial steps, so it is dropped.", stacklevel=1)
-        means = {key: values.to_numpy(scalars.get(key, np.nan)).mean() for key in self._log_keys}
+        means = {key: to_numpy(scalars.get(key, np.nan)).mean() for key in self._log_keys}
         return {key: np.full(self._env.num_envs, mean) for key, mean in means.items()}
 
     def _groups(self, obs: dict[str, Any]) -> dict[str, np.ndarray]:
         names = {"obs": "policy", "states": "critic"}
-        return {names.get(name, name): values.to_numpy(group).copy() for name, group in obs.items()}
+        return {names.get(name, name): to_numpy(group).copy() for name, group in obs.items()}
 
     def _observe(self) -> dict[str, np.ndarray]:
         env = self._env
@@ -188,8 +189,8 @@ class IsaacGymTask:
             obs, reward, done, _ = env.step(action)
         finally:
             env.reset_idx = self._reset_idx
-        self._obs, done = self._groups(obs), values.to_numpy(done) != 0
-        last_obs, progress = self._obs, values.to_numpy(env.progress_buf)
+        self._obs, done = self._groups(obs), to_numpy(done) != 0
+        last_obs, progress = self._obs, to_numpy(env.progress_buf)
         # Left standing, a flag would spend the next step on a reset.
         env.reset_buf[:] = 0
         self._restarted = done & (progress == 0) & (self._before_reset is not None)
@@ -204,7 +205,7 @@ class IsaacGymTask:
 
     def _observe_and_reset(self, *args: Any, **kwargs: Any) -> Any:
         if self._before_reset is None:
-            self._before_reset = self._observe(), values.to_numpy(self._env.progress_buf).copy()
+            self._before_reset = self._observe(), to_numpy(self._env.progress_buf).copy()
         return self._reset_idx(*args, **kwargs)
 
     def _repeat_reset(self, *args: Any, **kwargs: Any) -> Any:

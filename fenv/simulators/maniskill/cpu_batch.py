@@ -1,5 +1,6 @@
 """A batch on the CPU, where ManiSkill has one env per scene."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,53 +8,54 @@ import jax
 import numpy as np
 import torch
 
-from ...bridge.instances import Instances, split_rows
+from ...bridge.instances import Instances, common, split_rows
 from ...bridge.simulator import Simulator
+from ...bridge.spec import allocate, narrow, shapes
 from .scene import Scene
 
 
 def cpu_batch(make_scene: Callable[[int], Scene], num_envs: int) -> Simulator:
-    return make_scene(1) if num_envs == 1 else _Scenes(lambda: _SceneInstance(make_scene(1)), num_envs)
+    return make_scene(1) if num_envs == 1 else _Scenes(make_scene, num_envs)
 
 
-class _Scenes(Instances):
+class _Scenes(Instances, Simulator):
+    def __init__(self, make_scene: Callable[[int], Scene], num_envs: int):
+        with contextlib.ExitStack() as opened:
+            self._scenes = [opened.enter_context(contextlib.closing(make_scene(1))) for _ in range(num_envs)]
+            for name in ("observation_space", "action_space", "info_space", "max_episode_steps", "render_fps"):
+                setattr(self, name, common(name, (getattr(scene, name) for scene in self._scenes)))
+            self._open = opened.pop_all()
+        obs, info = (allocate(shapes(narrow(space)), num_envs) for space in (self.observation_space, self.info_space))
+        super().__init__([_SceneInstance(scene) for scene in self._scenes], obs, info)
+
+    def split_actions(self, batch: Any) -> Sequence[Any]:
+        """Each scene takes a batch of one, in torch."""
+        return jax.tree.map(lambda leaf: torch.from_numpy(leaf[None]), split_rows(batch, self.num_envs))
+
+    def snapshot(self) -> Any:
+        snapshots = self._for_each(range(self.num_envs), lambda row: self._scenes[row].snapshot())
+        return jax.tree.map(lambda *rows: np.concatenate(rows), *snapshots)
+
+    def restore(self, snapshot: Any) -> None:
+        snapshots = self.split_actions(snapshot)
+        self._for_each(range(self.num_envs), lambda row: self._scenes[row].restore(snapshots[row]))
+
     def task_copies(self) -> list[Any]:
-        return [instance.scene.env for instance in self.instances]
+        return [scene.env for scene in self._scenes]
 
     def describe(self) -> dict[str, Any]:
-        return self.instances[0].scene.describe()
+        return self._scenes[0].describe()
+
+    def close(self) -> None:
+        self._open.close()
 
 
 class _SceneInstance:
-    """A scene of one env, as a member of a batch on the CPU."""
-
     def __init__(self, scene: Scene):
-        self.scene = scene
-        self.observation_space, self.action_space = scene.observation_space, scene.action_space
-        self.info_space = scene.info_space
-        self.max_episode_steps, self.render_fps = scene.max_episode_steps, scene.render_fps
+        self._scene, self.step = scene, scene.step
 
     def reset(self, seed: int, first: bool) -> Any:
-        return self.scene.reset(np.array([seed]))
-
-    def split_actions(self, batch: Any) -> Sequence[Any]:
-        return [_as_batch(row) for row in split_rows(batch, len(jax.tree.leaves(batch)[0]))]
-
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        return self.scene.step(action)
+        return self._scene.reset(np.array([seed]))
 
     def render(self) -> np.ndarray:
-        return self.scene.render()[0].cpu().numpy()
-
-    def snapshot(self) -> Any:
-        return jax.tree.map(lambda leaf: leaf[0].numpy(), self.scene.snapshot())
-
-    def restore(self, snapshot: Any) -> None:
-        self.scene.restore(_as_batch(snapshot))
-
-    def close(self) -> None:
-        self.scene.close()
-
-
-def _as_batch(values: Any) -> Any:
-    return jax.tree.map(lambda leaf: torch.from_numpy(leaf[None]), values)
+        return self._scene.render()[0].cpu().numpy()

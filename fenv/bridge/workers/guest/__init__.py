@@ -1,4 +1,4 @@
-"""What runs in a worker under another interpreter, where it is loaded by path as `fenv_guest`.
+"""A worker's side of the link. Under another interpreter, `boot.py` starts it.
 
-It must keep to Python 3.8, and import only NumPy and the simulator: nothing from the rest of fenv.
+All that such a worker loads must keep to Python 3.8, and import only NumPy. pyproject.toml lists those files for ruff.
 """

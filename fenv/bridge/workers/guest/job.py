@@ -35,25 +35,31 @@ class Json:
 
 
 class Job:
+    """Its methods import NumPy late, so that its absence is reported like any other error."""
+
     def start(self, message: bytes) -> dict[str, Any]:
-        entry, keywords, num_envs, folder = Json.loads(message)
-        if folder:
-            sys.modules[__package__].__path__.append(folder)
+        entry, keywords, num_envs = Json.loads(message)
         module, _, name = entry.partition(":")
-        if not module.startswith(__package__) or ":" in keywords.get("env_id", ""):
+        if not module.startswith("fenv_guest.") or ":" in keywords.get("env_id", ""):
             sys.path.append("")  # the user has named a module, which may lie in the current folder
         try:
-            self._values = importlib.import_module(".values", __package__)
+            from ... import plain_spaces
+
             self._simulator = simulator = getattr(importlib.import_module(module), name)(num_envs, **keywords)
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(f"{error}. Install it for {sys.executable}, or change python=.") from None
         self._device = getattr(simulator, "torch_device", None)
-        spaces, dropped = self._values.describe_simulator(simulator)
-        self._read = self._values.reader(simulator.observation_space)
+        self._read = plain_spaces.reader(simulator.observation_space)
+        notices = list(getattr(simulator, "notices", ()))
+        spaces = {
+            "obs": plain_spaces.of_observation(simulator.observation_space, notices),
+            "action": plain_spaces.of_action(simulator.action_space),
+            "info": plain_spaces.convert(getattr(simulator, "info_space", {}), "info", []) or plain_spaces.dict_of({}),
+        }
         limit = getattr(simulator, "max_episode_steps", None)
         return {
             "spaces": spaces,
-            "notices": [*self._values.dropped_notice(dropped), *getattr(simulator, "notices", ())],
+            "notices": notices,
             "last_info": tuple(getattr(simulator, "last_info", ())),
             "sparse_info": tuple(getattr(simulator, "sparse_info", ())),
             "max_episode_steps": limit and int(limit),
@@ -63,17 +69,19 @@ class Job:
             "staggers": hasattr(simulator, "stagger"),
         }
 
-    def attach(self, shared: dict[str, Any], _first_row: int) -> None:
+    def attach(self, shared: dict[str, Any], first_row: int) -> None:
         self._inputs, self._outputs = shared["inputs"], shared["outputs"]
-        if hasattr(self._simulator, "busy"):
-            self._simulator.busy = shared["busy"]
+        if hasattr(self._simulator, "share_progress"):
+            self._simulator.share_progress(first_row, shared["busy"])
 
     def run(self, command: int) -> Any:
-        name, inputs, simulator, values = COMMANDS[command], self._inputs, self._simulator, self._values
+        from ...arrays import own_copy, to_numpy, write
+
+        name, inputs, simulator = COMMANDS[command], self._inputs, self._simulator
         if name == "render":
             if not hasattr(simulator, "render"):
                 raise NotImplementedError(f"{type(simulator).__name__} cannot be drawn: it has no render method.")
-            frames = values.to_numpy(simulator.render())
+            frames = to_numpy(simulator.render())
             return frames.shape, frames.dtype.name, frames.tobytes()
         if name == "stagger":
             simulator.stagger(inputs["fractions"].copy())
@@ -86,24 +94,23 @@ class Job:
             starts_over = name == "reset" and hasattr(simulator, "reset")
             results = [simulator.reset(seeds) if starts_over else simulator.reset_rows(mask, seeds)]
         else:
-            action = values.own_copy(inputs["action"], self._device)
-            values.synchronize(self._device)
+            action = own_copy(inputs["action"], self._device)
+            self._synchronize()
             skips = name == "step_rows" and hasattr(simulator, "step_rows")
             results = simulator.step_rows(mask, action) if skips else simulator.step(action)
-        values.synchronize(self._device)
+        self._synchronize()
         for key, result in zip(STEP_RESULTS, (self._read(results[0]), *results[1:])):
-            values.write(self._outputs[key], result, key)
+            write(self._outputs[key], result, key)
         return None
 
+    def _synchronize(self) -> None:
+        if str(self._device).startswith("cuda"):
+            sys.modules["torch"].cuda.synchronize(self._device)
+
     def reach(self, message: bytes) -> bytes:
-        tasks, simulator = importlib.import_module(".tasks", __package__), self._simulator
-        request = Json.loads(message)
-        if request[0] == "describe":
-            return Json.dumps([simulator.describe() if hasattr(simulator, "describe") else {}])
-        copies = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
-        if request[0] == "identify":
-            return Json.dumps([getattr(simulator, "_identify", lambda: {"layers": [type(copies[0]).__name__]})()])
-        return Json.dumps(tasks.reach(copies, *request))
+        from ...tasks import answer
+
+        return Json.dumps(answer(self._simulator, *Json.loads(message)))
 
     def close(self) -> None:
         if hasattr(self._simulator, "close"):

@@ -9,9 +9,21 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from .introspection import layers
 
-def reach(tasks: Sequence[Any], operation: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Each task's result. "set_each" takes a value for each task as `args`, and "count" only looks `name` up."""
+
+def answer(simulator: Any, operation: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Each task's result. "set_each" takes a value for each task as `args`, and "count" only looks `name` up.
+
+    Requests are plain data, since no function can travel to another Python. A simulator there has no base class.
+    """
+    if operation == "describe":
+        return [getattr(simulator, "describe", dict)()]
+    if operation == "identify" and hasattr(simulator, "_identify"):
+        return [simulator._identify()]
+    tasks = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
+    if operation == "identify":
+        return [{"layers": [type(tasks[0]).__name__]}]
     places = [_find(task, name) for task in tasks]
     if operation == "count":
         return [None] * len(tasks)
@@ -54,12 +66,10 @@ def _find(task: Any, path: str) -> tuple[Any, str]:
     *parents, name = path.split(".")
     if parents:
         task = getattr(*_find(task, ".".join(parents)))
-    layers = [task]
-    while layers[-1] is not getattr(task, "unwrapped", task) and "env" in getattr(layers[-1], "__dict__", ()):
-        layers.append(layers[-1].env)
-    for layer in layers:
-        if inspect.getattr_static(layer, name, layers) is not layers or (layer is layers[-1] and hasattr(layer, name)):
+    chain = layers(task)
+    for layer in chain:
+        if inspect.getattr_static(layer, name, chain) is not chain or (layer is chain[-1] and hasattr(layer, name)):
             return layer, name
-    close = difflib.get_close_matches(name, dir(layers[-1]))
+    close = difflib.get_close_matches(name, dir(chain[-1]))
     advice = f" Did you mean {' or '.join(map(repr, close))}?" if close else ""
-    raise AttributeError(f"{type(layers[-1]).__name__} has no attribute {name!r}.{advice}")
+    raise AttributeError(f"{type(chain[-1]).__name__} has no attribute {name!r}.{advice}")

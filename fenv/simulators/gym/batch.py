@@ -1,0 +1,99 @@
+"""A batch of envs of any Gym or Gymnasium: the one driver in this process, in workers, and under another Python."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import math
+from typing import Any, Callable, Sequence
+
+from ...bridge import plain_spaces
+from ...bridge.instances import Instances, common
+from ...bridge.introspection import class_names, layers
+from . import global_rngs, training_aids
+from .actions import action_converter, split_actions
+from .description import describe_env, identify_env
+from .options import EnvOptions, Findings
+from .single_env import GymnasiumApi, OldGymApi, SingleEnv, make_env, play_trial
+from .success import writes_success
+from .trial import Trial
+
+
+class GymBatch(Instances):
+    """Builds the envs, and after them a spare one for the trial, so that those in the batch all have the same past.
+
+    The spare stays open as long as the others: closing an env often shuts down a library that they share.
+    Its spaces are plain data.
+    """
+
+    def __init__(self, factory: Callable[[], Any], options: EnvOptions, num_envs: int, api: Any = GymnasiumApi):
+        with contextlib.ExitStack() as opened, global_rngs.restored():  # envs seed those generators as they are built
+
+            def build() -> GymnasiumApi:
+                return opened.enter_context(contextlib.closing(api(factory(), options.reset_options)))
+
+            apis = [build() for _ in range(num_envs)]
+            self._envs = [each.env for each in apis]
+            first = self._envs[0]
+            _check_alike(self._envs)
+            training_aids.check_wrappers(layers(first))
+            trial = Trial(first.action_space, writes_success(first))
+            if options.trial_steps:
+                play_trial(trial, _spare(build) or apis[0], options)
+            findings = Findings(options, trial, first.observation_space, first.action_space)
+            instances = [SingleEnv(each, options, findings) for each in apis]
+            self.info_space: Any = common("info", (plain_spaces.like(each.info_example) for each in instances))
+            self._open = opened.pop_all()
+        self.observation_space: Any = findings.observation_space
+        self.action_space: Any = plain_spaces.of_action(first.action_space)
+        self.notices = findings.notices
+        metadata = getattr(first, "metadata", {})
+        self.render_fps = float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30)
+        self._convert_actions = action_converter(first.action_space)
+        obs, info = (plain_spaces.allocate(space, num_envs) for space in (self.observation_space, self.info_space))
+        super().__init__(instances, obs, info)
+
+    def split_actions(self, batch: Any) -> Sequence[Any]:
+        return split_actions(self._convert_actions(batch))
+
+    def task_copies(self) -> list[Any]:
+        return self._envs
+
+    def describe(self) -> dict[str, Any]:
+        return describe_env(self._envs[0])
+
+    def _identify(self) -> dict[str, Any]:
+        return identify_env(self._envs[0])
+
+    def close(self) -> None:
+        self._open.close()
+
+
+def _check_alike(envs: list[Any]) -> None:
+    common("observation_space", (plain_spaces.of_observation(env.observation_space, []) for env in envs))
+    common("action_space", (plain_spaces.of_action(env.action_space) for env in envs))
+
+
+def _spare(build: Callable[[], GymnasiumApi]) -> GymnasiumApi | None:
+    try:
+        return build()
+    except Exception:  # the factory has no more to give, or the simulator allows only one
+        return None
+
+
+def from_id(num_envs: int, package: str, env_id: str, keywords: dict[str, Any], options: Any, lifts_limit: bool) -> Any:
+    """The batch of a worker under another Python."""
+    gym = importlib.import_module(package)
+    registrar, _, env_id = env_id.rpartition(":")
+    if registrar:  # Gym 0.23 lost this form of id
+        importlib.import_module(registrar)
+    is_old = package == "gym" and tuple(int(part) for part in gym.__version__.split(".")[:2]) < (0, 26)
+
+    def build() -> Any:
+        env = make_env(gym.make, env_id, keywords)
+        for layer in layers(env) if lifts_limit else ():
+            if "TimeLimit" in class_names(layer):
+                layer._max_episode_steps = math.inf
+        return env
+
+    return GymBatch(build, EnvOptions(**options), num_envs, OldGymApi if is_old else GymnasiumApi)
