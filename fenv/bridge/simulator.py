@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..spaces import Dict, Space
-from .workers.guest import tasks
+from .workers.guest import own_code, tasks
 
 
 class Simulator(abc.ABC):
@@ -102,7 +102,8 @@ class Simulator(abc.ABC):
         return {}
 
     def _identify(self) -> dict[str, Any]:
-        return {"layers": [type(self.task_copies()[0]).__name__]}
+        task = self.task_copies()[0]
+        return {"layers": [type(task).__name__]} | own_code.identify(task)
 
     def _reach(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> list[Any]:
         if operation == "describe":

@@ -132,10 +132,14 @@ def test_a_twin_is_refused_where_it_would_be_the_same_simulator():
     assert simulator.calls == []
 
 
+def without_code(facts):
+    return {name: fact for name, fact in facts.items() if not name.startswith("code")}
+
+
 def test_a_task_is_identified_however_it_is_hosted():
     def identity(source, **options):
         with fenv.from_gymnasium(source, **options) as env:
-            return env.identify()
+            return without_code(env.identify())
 
     def make(**keywords):
         return gymnasium.make("Pendulum-v1", g=3.7, **keywords)
@@ -145,4 +149,61 @@ def test_a_task_is_identified_however_it_is_hosted():
     assert identity(lambda: make(render_mode="rgb_array"), num_envs=2) == identity(SyncVectorEnv([make])) == expected
     assert identity(lambda: make(max_episode_steps=9), frame_skip=2) == expected | {"time_limits": [9], "frame_skip": 2}
     with from_simulator(CounterSimulator) as env:
-        assert env.identify() == {"layers": ["CounterSimulator"], "frame_skip": 1}
+        assert without_code(env.identify()) == {"layers": ["CounterSimulator"], "frame_skip": 1}
+
+
+CELL = """
+from gymnasium.wrappers import TransformReward
+from gym_toys import GymCounter
+
+PRIZE, steps = 10, 0
+
+def bonus(count):
+    return PRIZE * (count > 1000)
+
+class Task(GymCounter):
+    cost = 0.5
+
+    def step(self, action):
+        global steps
+        steps += 1
+        obs, reward, *rest = super().step(action)
+        return obs, reward + bonus(0) - self.cost * (reward < -99), *rest
+
+    def render(self):
+        return 1
+
+def make(scale=2.0):
+    return TransformReward(Task(), lambda reward: scale * reward if reward > 99 else reward)
+"""
+
+
+def identity_of(cell, wrap=lambda make: make, **options):
+    names = {"__name__": "cell"}
+    exec(cell, names)
+    with fenv.from_gymnasium(wrap(names["make"]), **options) as env:
+        return env.identify()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edit"),
+    [
+        ("PRIZE, steps = 10", "PRIZE, steps = 20", True),
+        ("count > 1000", "count < -1000", True),
+        ("cost = 0.5", "cost = 0.6", True),
+        ("+ bonus", "- bonus", True),
+        ("scale=2.0", "scale=3.0", True),
+        ("scale * reward", "scale + reward", True),
+        ("        global", '        """Words."""\n        # More.\n\n        global', False),
+        ("rest", "others", False),
+        ("return 1", "return 2", False),
+        ("10, 0", "10, 7", False),
+    ],
+)
+def test_an_edit_shows_even_in_a_reward_that_no_trial_earns(old, new, is_edit):
+    assert (identity_of(CELL.replace(old, new)) != identity_of(CELL)) == is_edit
+
+
+def test_code_is_identified_alike_in_a_worker_and_in_a_vector_env():
+    in_vector = identity_of(CELL, lambda make: SyncVectorEnv([make]))
+    assert identity_of(CELL) == identity_of(CELL, num_workers=1) == in_vector

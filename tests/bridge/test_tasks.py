@@ -90,6 +90,7 @@ def test_under_another_python_beneath_a_wrapper_that_forwards_only_reading():
         np.testing.assert_allclose(speeds, [0, 0.15, 0.3], atol=1e-4)
         np.testing.assert_allclose(np.stack(env.get_attr("state"))[:, 1], speeds, atol=1e-6)
         assert env.describe() == {"control_hz": 10}
+        assert {"layers", "code in Python 3.8"} <= env.identify().keys()
 
 
 @pytest.mark.simulator("envpool")

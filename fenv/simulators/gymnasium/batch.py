@@ -6,7 +6,7 @@ from typing import Any
 import gymnasium
 
 from ...bridge.instances import Instances
-from ...bridge.workers.guest import values
+from ...bridge.workers.guest import own_code, values
 from .. import gym_spaces
 from ..gym.actions import action_converter, split_actions
 from ..gym.options import EnvOptions
@@ -27,7 +27,7 @@ class GymnasiumBatch(Instances):
         return self._batch.describe()
 
     def _identify(self) -> dict[str, Any]:
-        return self._batch.identify()
+        return self._batch.identify() | own_code.identify(self.task_copies()[0])
 
     def close(self) -> None:
         self._batch.close()

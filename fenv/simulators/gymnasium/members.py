@@ -12,6 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from ...bridge.arrays import is_tensor
+from ...bridge.workers.guest import own_code
 from ..gym import training_aids
 from ..gym.description import identify_env
 from ..gym.introspection import class_names, layers
@@ -44,8 +45,8 @@ def check_wrappers(vector: Any, one: Any) -> None:
 
 def identify_vector(vector: Any, one: Any) -> dict[str, Any]:
     if one is None:
-        return identify_env(vector)
-    identity = identify_env(one.env if isinstance(one, _CopyLast) else one)
+        return identify_env(vector) | own_code.identify(vector)
+    identity = identify_env(one.env if isinstance(one, _CopyLast) else one) | own_code.identify(one)
     return identity | {"layers": [*(type(layer).__name__ for layer in layers(vector)[:-1]), *identity["layers"]]}
 
 

@@ -157,8 +157,8 @@ class VectorSimulator(Simulator):
             for layer in layers(self._env):
                 if callable(method := getattr(layer, name, None)) and takes_no_arguments(method):
                     return method
-        name = masks.mask_method_name(one, self._mask_names)
-        return name and functools.partial(self._env.unwrapped.call, name)
+        method_name = masks.mask_method_name(one, self._mask_names)
+        return method_name and functools.partial(self._env.unwrapped.call, method_name)
 
     def _masks(self, info: dict[str, Any]) -> list[Any]:
         if self._mask_method is not None:

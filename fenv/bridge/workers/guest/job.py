@@ -102,7 +102,8 @@ class Job:
             return Json.dumps([simulator.describe() if hasattr(simulator, "describe") else {}])
         copies = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
         if request[0] == "identify":
-            return Json.dumps([getattr(simulator, "_identify", lambda: {"layers": [type(copies[0]).__name__]})()])
+            facts = getattr(simulator, "_identify", lambda: {"layers": [type(copies[0]).__name__]})()
+            return Json.dumps([{**facts, **importlib.import_module(".own_code", __package__).identify(copies[0])}])
         return Json.dumps(tasks.reach(copies, *request))
 
     def close(self) -> None:

@@ -34,6 +34,13 @@ def check_one_each(name: str, values: Sequence[Any], count: int) -> None:
         )
 
 
+def layers_of(task: Any) -> list[Any]:
+    layers = [task]
+    while layers[-1] is not getattr(task, "unwrapped", task) and "env" in getattr(layers[-1], "__dict__", ()):
+        layers.append(layers[-1].env)
+    return layers
+
+
 def _own(value: Any) -> Any:
     """Tasks in one process must not share an array that tasks in workers would not."""
     if type(value) is list:
@@ -54,9 +61,7 @@ def _find(task: Any, path: str) -> tuple[Any, str]:
     *parents, name = path.split(".")
     if parents:
         task = getattr(*_find(task, ".".join(parents)))
-    layers = [task]
-    while layers[-1] is not getattr(task, "unwrapped", task) and "env" in getattr(layers[-1], "__dict__", ()):
-        layers.append(layers[-1].env)
+    layers = layers_of(task)
     for layer in layers:
         if inspect.getattr_static(layer, name, layers) is not layers or (layer is layers[-1] and hasattr(layer, name)):
             return layer, name
