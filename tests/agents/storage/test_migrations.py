@@ -14,9 +14,10 @@ from stored import STORED
 from toys import KEY
 
 import fenv
-from fenv_agents import PPO, fit, load_policy, sweep
+from fenv_agents import PPO, fit, load_env, load_policy, sweep
 from fenv_agents.settings import from_json
 from fenv_agents.storage import checkpoints, resuming, runs
+from fenv_agents.training.scoring import score
 
 
 class Rows(nn.Module):
@@ -55,7 +56,7 @@ def test_a_run_of_format_1_can_be_trained_further_even_by_a_subclass(tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["format-2", "format-3"])
+@pytest.mark.parametrize("name", ["format-2", "format-3", "format-4"])
 def test_every_stored_array_is_restored(name):
     run = runs.read(folder := STORED / name)
     fresh = jax.eval_shape(PPO.init, PPO(**from_json(run.settings, {})), fenv.make(run.env_id), KEY)
@@ -78,3 +79,42 @@ def test_an_unfinished_sweep_of_format_1_goes_on_as_it_would_have(tmp_path):
     )
     expected = json.loads((folder / "value_losses.json").read_text())
     np.testing.assert_allclose([curve["value_loss"] for curve in result.curves], expected, rtol=1e-3)
+
+
+def delayed():
+    return fenv.wrappers.ActionRatePenalty(fenv.wrappers.ActionDelay(fenv.envs.Pendulum(), 2, 2), 5.0)
+
+
+def test_format_3_keeps_zero_as_the_action_before_the_first(tmp_path):
+    fenv.register("Late-v0", delayed, max_episode_steps=10, replace=True)
+    folder = shutil.copytree(TESTS / "stored_policies" / "format-3-delayed", tmp_path / "run")
+    stored, policy = json.loads((folder / "summary.json").read_text())["eval_return_mean"], load_policy(folder)
+    for _ in range(2):  # the second time, its config is of today's format
+        assert score(load_env(folder), policy, 0, 8)["eval_return_mean"] == pytest.approx(stored, rel=1e-6)
+        assert fit(out=folder, resume=True, progress=False).summary["eval_return_mean"] == pytest.approx(stored, 1e-6)
+    assert score(fenv.make("Late-v0"), policy, 0, 8)["eval_return_mean"] != pytest.approx(stored, rel=1e-6)
+
+
+@pytest.mark.simulator("gymnasium")
+def test_format_3_leaves_a_mask_unused_where_it_did():
+    folder = TESTS / "stored_policies" / "format-3-unmasked"
+    with load_env(folder) as env:
+        scores = score(env, load_policy(folder), 0, 8)
+    assert scores.items() <= json.loads((folder / "summary.json").read_text()).items()
+
+
+def test_format_3_keeps_summing_a_python_envs_info_and_leaving_its_nan():
+    config = json.loads((STORED / "format-3" / "config.json").read_text())
+    options = {"frame_skip": 4, "info_keys": ["cost", "x_position"], "last_info": ["x_position"]}
+    run = runs.RunConfig.from_config(config | {"env_id": "gymnasium/Ant-v5", "env_options": options})
+    assert run.env_options == options | {"sum_info": ["cost"], "reset_nonfinite": False, "action_mask": False}
+    assert runs.RunConfig.from_config(run.config()).env_options == run.env_options
+
+
+@pytest.mark.parametrize("name", ["format-3", "format-4"])
+def test_a_stored_run_is_no_edit_of_todays_code(name, tmp_path):
+    folder = shutil.copytree(STORED / name, tmp_path / "run")
+    before = json.loads((folder / "summary.json").read_text())
+    summary = fit(out=folder, resume=True, progress=False).summary
+    assert summary["eval_return_mean"] == pytest.approx(before["eval_return_mean"], rel=0.05)
+    assert runs.read(folder).changes == []

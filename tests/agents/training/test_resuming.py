@@ -188,9 +188,13 @@ def test_the_second_simulator_follows_a_curriculum():
     def longer(env, row):
         env.set_attr("ends_at", env.get_attr("ends_at")[0] + 1)
 
-    with simulator(ends_at=1) as env:
-        run = train(env, eval_every=16, curriculum=longer, curriculum_every=16)
+    fenv.register("Short-v0", lambda num_envs: simulator(ends_at=1), replace=True)
+    run = train("Short-v0", eval_every=16, curriculum=longer, curriculum_every=16)
     assert [row["eval_length_mean"] for row in read_rows(run.folder)] == [1, 2, 3, 4]
+    with pytest.raises(ValueError, match=r"last level.*--env Short-v0"):
+        load_env("run")
+    with load_env("run", "Short-v0") as env:
+        assert env.get_attr("ends_at")[0] == 1
 
 
 @pytest.mark.simulator("gymnasium")
