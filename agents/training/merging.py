@@ -14,7 +14,7 @@ from ..settings import from_json, settings_of
 from ..storage import envs, migrations, policies, resuming
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
-from ..storage.transfer import CRITIC_SHAPE, POLICY_SHAPE
+from ..storage.transfer import inherited_settings
 
 
 class Start(NamedTuple):
@@ -119,8 +119,7 @@ def _teachers(
 
 def _shapes_of(source: RunConfig, kind: type[Agent]) -> dict[str, Any]:
     """The settings that the networks of a run to start from were built with."""
-    names = {*POLICY_SHAPE, "image_keys", "image_layout", "raw_keys", "normalize_observations", *CRITIC_SHAPE}
-    return {name: source.settings[name] for name in names & source.settings.keys() & settings_of(kind).keys()}
+    return {name: value for name, value in inherited_settings(source).items() if name in settings_of(kind)}
 
 
 def _takes_options_of(env: str, other: str) -> bool:
