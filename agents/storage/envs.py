@@ -59,7 +59,7 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
         # Runs of older formats were always played at the first level.
         if run.curriculum and env.device is not None and run.env_identity.setup and not is_named:
             raise ValueError(
-                f"{folder} was scored at its curriculum's last level, which a folder cannot hold for a simulator. "
+                f"{folder} ended at its curriculum's last level, which a folder cannot hold for a simulator. "
                 f"Name the env to play in, with the options of the level that you want: --env {env_id}, or env=."
             )
         path = folder / runs.CHECKPOINTS

@@ -89,7 +89,7 @@ def of_env(env: fenv.Env, policy: dict[str, Any] | None = None) -> Identity:
     outputs |= {"the env's MuJoCo model": dataflow.digest(*map(_model_digest, robots))} if robots else {}
     runs_on = [robot.engine for robot in robots]
     if env.device is not None:
-        runs_on += [env.device, env.unwrapped.num_envs, *mask_keys]
+        runs_on += [env.device, env.unwrapped.num_envs, *mask_keys, *_processors()]
         outputs |= {} if env.has_curriculum else _played(env, mask_keys)
     code = [*map(type, layers), *fields.values()]
     return Identity(values_of(env), outputs, _setup(*runs_on), source_of(code))
@@ -239,6 +239,12 @@ def _setup(*runs_on: Any) -> str:
     numerics = [jax.config.values.get(f"jax_{name}") for name in ("enable_x64", "default_prng_impl")]
     numerics += [jax.config.values.get("jax_threefry_partitionable"), jax.default_backend(), platform.machine()]
     return dataflow.digest(_own_source(), *versions().items(), *numerics, *runs_on)
+
+
+def _processors() -> list[str]:
+    """Others round differently, and a simulator's contacts can amplify that within its first steps."""
+    build: Any = np.show_config("dicts")
+    return [jax.local_devices()[0].device_kind, *build.get("SIMD Extensions", {}).get("found", ())]
 
 
 @functools.cache

@@ -13,7 +13,6 @@ from .config import RunConfig
 from .files import read_json, without_nan, write_json
 
 CHECKPOINTS, BEST, SUMMARY = "checkpoints", "best", "summary.json"
-Run = RunConfig
 
 
 def exists(folder: Path) -> bool:

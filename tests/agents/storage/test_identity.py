@@ -149,7 +149,7 @@ class Paid(CounterSimulator):
         return obs, reward * self.pay(), *rest
 
 
-def test_a_simulator_is_known_by_its_first_steps_if_it_repeats_them():
+def test_a_simulator_is_known_by_its_first_steps_if_it_repeats_them(monkeypatch):
     def played(pay):
         with fenv.bridge.from_simulator(type("Paid", (Paid,), {"pay": staticmethod(pay)}), 2) as env:
             return of_env(env)
@@ -159,6 +159,8 @@ def test_a_simulator_is_known_by_its_first_steps_if_it_repeats_them():
     assert list(steady.differences(played(lambda: -1))) == ["the simulator's reward"]
     noisy = [played(np.random.default_rng(seed).random) for seed in range(2)]
     assert not noisy[0].differences(noisy[1])
+    monkeypatch.setattr(identity, "_processors", lambda: ["another card"])
+    assert not steady.differences(played(lambda: 1.01))
 
 
 @pytest.mark.simulator("mujoco")

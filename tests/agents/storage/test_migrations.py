@@ -17,6 +17,7 @@ import fenv
 from fenv_agents import PPO, fit, load_env, load_policy, sweep
 from fenv_agents.settings import from_json
 from fenv_agents.storage import checkpoints, resuming, runs
+from fenv_agents.storage.config import RunConfig
 from fenv_agents.training.scoring import score
 
 
@@ -106,9 +107,9 @@ def test_format_3_leaves_a_mask_unused_where_it_did():
 def test_format_3_keeps_summing_a_python_envs_info_and_leaving_its_nan():
     config = json.loads((STORED / "format-3" / "config.json").read_text())
     options = {"frame_skip": 4, "info_keys": ["cost", "x_position"], "last_info": ["x_position"]}
-    run = runs.RunConfig.from_config(config | {"env_id": "gymnasium/Ant-v5", "env_options": options})
+    run = RunConfig.from_config(config | {"env_id": "gymnasium/Ant-v5", "env_options": options})
     assert run.env_options == options | {"sum_info": ["cost"], "reset_nonfinite": False, "action_mask": False}
-    assert runs.RunConfig.from_config(run.config()).env_options == run.env_options
+    assert RunConfig.from_config(run.config()).env_options == run.env_options
 
 
 @pytest.mark.parametrize("name", ["format-3", "format-4"])
