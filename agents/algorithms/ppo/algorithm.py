@@ -115,7 +115,8 @@ class PPO(PPOSettings):
             return (self.reward_scale * returns.normalizer.scale(rewards)).astype(jnp.float32)
 
         def advantages_of(rewards: jax.Array, values: Any = None) -> jax.Array:
-            outcomes = *(values or [jnp.zeros_like(rewards)] * 2), steps.terminated, steps.truncated
+            value, final_value = values or (jnp.zeros_like(rewards),) * 2
+            outcomes = value, final_value, steps.terminated, steps.truncated
             discounting = self.gamma, self.gae_lambda, self.bootstrap_terminations
             each_env = jax.vmap(generalized_advantages, (1, 1, 1, 1, 1, None, None, None, 1), 1)
             return each_env(rewards, *outcomes, *discounting, steps.valid)

@@ -88,17 +88,16 @@ class SAC(SACSettings):
         buffer, start, (_, num_envs) = state.buffer, without_envs(state), self.batch_shape(env)
 
         count = self.steps_per_update(env)
-        draws = buffer.draw(draw_key, (count, -(-self.batch_size // num_devices(self.axis_name))))
-        learner, critic_log, actor_log = self._gradient_steps(
-            start, buffer, (*draws, jax.random.split(noise_key, count))
-        )
+        envs, rows = buffer.draw(draw_key, (count, -(-self.batch_size // num_devices(self.axis_name))))
+        draws = envs, rows, jax.random.split(noise_key, count)
+        learner, critic_log, actor_log = self._gradient_steps(start, buffer, draws)
         # Masked rather than branched: under vmap, a branch would copy the buffer.
         is_ready = largest(buffer.size.max(), self.axis_name) >= min(self.learning_starts // num_envs, buffer.capacity)
         learner = jax.tree.map(lambda new, old: jnp.where(is_ready, new, old), learner, start)
 
         metrics |= {name: critic_log[name].mean() for name in ("critic_loss", "q_value")}
         metrics |= {name: mean_where(actor_log[name], actor_log["taken"], None) for name in ("actor_loss", "entropy")}
-        dropped = sum(jnp.sum(is_ready & log["dropped"], dtype=jnp.int32) for log in (critic_log, actor_log))
+        dropped = jnp.sum(is_ready & jnp.append(critic_log["dropped"], actor_log["dropped"]), dtype=jnp.int32)
         metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped}
         return with_envs_of(state, learner), metrics
 
@@ -137,7 +136,8 @@ class SAC(SACSettings):
 
             state, log = one_round(state, _sliced(draws, slice(-left_over, None)), step_if_due)
             logs.append(log)
-        return state, *_joined(*logs)
+        critic_log, actor_log = _joined(*logs)
+        return state, critic_log, actor_log
 
     def _collect_and_store(self, env: fenv.Env, state: SACState) -> tuple[SACState, Metrics]:
         """The buffer holds raw values. Each sample is normalised by the statistics of the time when it is drawn."""

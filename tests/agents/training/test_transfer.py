@@ -202,7 +202,7 @@ def test_a_new_mask_is_obeyed_unasked():
 @pytest.mark.slow
 def test_a_run_of_an_earlier_format_starts_one_whose_critic_sees_more(tmp_path):
     env = fenv.wrappers.TransformObservation(fenv.make("CartPole-v1"), lambda obs: {"policy": obs, "critic": obs[:3]})
-    settings = {"learning_rate": 0.0, "total_steps": 64, "num_envs": 4, "num_steps": 16}
+    settings = {"learning_rate": 0.0, "total_steps": 64, "num_envs": 4, "num_steps": 16, "num_minibatches": 1}
     result = fit("ppo", env, tmp_path, init_from=STORED / "format-3", settings=settings, **QUIET)
     chex.assert_trees_all_equal(result.policy.params, load_policy(STORED / "format-3").params)
     assert (result.policy.roles.critic, result.policy.normalizers["policy"].assumed_unit) == (("critic",), 0)
