@@ -9,6 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
+from . import own_code
 from .introspection import layers
 
 
@@ -23,7 +24,7 @@ def answer(simulator: Any, operation: str, name: str, args: Sequence[Any], kwarg
         return [simulator._identify()]
     tasks = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
     if operation == "identify":
-        return [{"layers": [type(tasks[0]).__name__]}]
+        return [{"layers": [type(tasks[0]).__name__], **own_code.identify(tasks[0])}]
     places = [_find(task, name) for task in tasks]
     if operation == "count":
         return [None] * len(tasks)

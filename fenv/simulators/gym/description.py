@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+from ...bridge import own_code
 from ...bridge.introspection import class_names, layers
 
 # Wrappers that leave observations, actions and the rate of steps alone.
@@ -24,6 +25,7 @@ def identify_env(env: Any) -> dict[str, Any]:
         "layers": [type(layer).__name__ for layer in chain],
         "time_limits": [int(limit) for limit in limits if isinstance(limit, numbers.Integral)],
         "kwargs": {name: value for name, value in plain.items() if name != "render_mode"},
+        **own_code.identify(env),
     }
 
 
