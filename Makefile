@@ -81,10 +81,10 @@ test-colab: $(UV)
 notebooks: $(UV) vulkan
 	$(COLAB) run
 
-# `make bench BENCHMARKS="small wide"` runs some. CONTESTS is another name for that variable.
+# `make bench BENCHMARKS="small wide"` runs some.
 bench: install vulkan isaac .venv-rejax/stamp .venv-brax/stamp .venv-sbx/stamp
 	for venv in .venv .venv-isaac; do $(INSTALL) $$venv "$(JAX)"; done
-	$(BIN)/python -m benchmarks.speed --out build/bench $(BENCHMARKS) $(CONTESTS)
+	$(BIN)/python -m benchmarks.speed --out build/bench $(BENCHMARKS)
 
 .venv/bin/python .venv-uv/bin/python .venv-isaac/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fenv needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -234,10 +234,11 @@ def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
 
 
+def envs_in(state: Any) -> dict[str, Any]:
+    """The fields that have a row for each env."""
+    return {name: getattr(state, name) for name in ("rollout", "episodes", "buffer")}
+
+
 def without_envs(state: Any) -> Any:
-    """What was learnt: `state` without the fields that have a row for each env."""
-    return state.replace(rollout=None, episodes=None, buffer=None)
-
-
-def with_envs_of(source: Any, state: Any) -> Any:
-    return state.replace(rollout=source.rollout, episodes=source.episodes, buffer=source.buffer)
+    """What was learnt."""
+    return state.replace(**dict.fromkeys(envs_in(state)))

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from ..checks import suggest
-from ..registry import BUILT_IN
 from .flags import parse_value
 
 # The file's name for a command's field, where the two differ.
@@ -20,7 +19,7 @@ _MAX_BYTES, _MAX_DEPTH = 2**18, 32
 
 
 def read(path: Path) -> dict[str, Any]:
-    """Keys may be spelt with - or _, and the agent's may stand under [settings], or a table such as [ppo]."""
+    """Keys may be spelt with - or _."""
     with path.open("rb") as file:
         data = file.read(_MAX_BYTES + 1)
     # The parser's time grows with the square of a dotted key's length.
@@ -35,9 +34,8 @@ def read(path: Path) -> dict[str, Any]:
     except tomllib.TOMLDecodeError as error:
         hint = "In TOML, a line is key = value, text needs quotes, and one writes true and 0.5, not True and .5."
         raise ValueError(f"Cannot read {path}: {error}. {hint}") from None
-    nested = [table.pop(name) for name in ("settings", *BUILT_IN) if isinstance(table.get(name), dict)]
     entries: dict[str, Any] = {}
-    for key, value in ((key.replace("-", "_"), value) for one in (table, *nested) for key, value in one.items()):
+    for key, value in ((key.replace("-", "_"), value) for key, value in table.items()):
         if key in entries:
             raise ValueError(f"{path} gives {key} twice. Keep one.")
         entries[key] = value

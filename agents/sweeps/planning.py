@@ -14,8 +14,8 @@ from ..storage import resuming
 from ..storage.config import RunConfig, description_of, stored_options
 from . import waves
 from .migrations import inheritable
+from .pbt import PopulationBasedTraining
 from .plan import Plan
-from .population import PopulationBasedTraining
 from .ranking import grouped_by
 from .space import Point, Range, Space, condition_of, identity_of
 from .waves import Member, Wave

@@ -8,40 +8,54 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from tqdm import tqdm
 
 import fenv
 
-from ..agent import Metrics, without_envs
+from ..agent import without_envs
 from ..storage import checkpoints, resuming, runs
 from ..storage.checkpoints import Arrays, Checkpoint
 from ..storage.metrics import rows_of
+from ..training import scoring
 from ..training.loop import Log, Loop
-from ..training.scoring import play_all
-from . import programs
+from ..training.programs import AXIS, Members, Population
+from ..training.trainer import Trainer
+from .pbt import PopulationBasedTraining
 from .plan import Plan
-from .population import Population, PopulationBasedTraining
-from .programs import Members
 from .waves import Wave
+
+
+def trainer_of(wave: Wave, pbt: PopulationBasedTraining | None) -> Trainer:
+    agents = jax.tree.map(lambda *values: _stacked(values), *(slot.agent for slot in wave.slots))
+    columns = zip(*(jax.tree.leaves(slot.env) for slot in wave.slots), strict=True)
+    swept = {index: _stacked(column) for index, column in enumerate(columns) if index in wave.swept_env_leaves}
+    mesh = Mesh(np.array(jax.local_devices()[: wave.num_devices]), (AXIS,)) if wave.num_devices > 1 else None
+    seeds = np.array([slot.seed for slot in wave.slots], np.int32)
+    return Trainer(agents, wave.members[0].env, mesh, seeds, swept, pbt)
+
+
+def _stacked(values: Any) -> np.ndarray:
+    # A Python float takes on the precision of what it meets, which is float32.
+    return np.array(values, np.float32 if any(isinstance(value, float) for value in values) else None)
+
+
+def play(members: Members, population: Population, deterministic: bool, *batch: int) -> fenv.Evaluation:
+    def one(env: fenv.Env, seed: jax.Array, own: Population, _: None) -> tuple[fenv.Evaluation, None]:
+        return scoring.play(env, own.agent.policy(own.state, deterministic), seed, *batch), None
+
+    return members.each(one, population)[0]
 
 
 class WaveLoop(Loop):
     def __init__(self, wave: Wave, pbt: PopulationBasedTraining | None, checkpoint_seconds: float = math.inf):
-        super().__init__(wave.members[0].agent, wave.members[0].env, checkpoint_seconds)
-        self.wave, self._pbt, self._chunks = wave, pbt, list[Log]()
-        self._members, self._agents = Members.of(wave), programs.stacked_agents(wave)
-
-    @functools.cached_property
-    def shapes(self) -> Population:
-        """This raises what training would on being traced, without compiling or running anything."""
-        shapes = programs.init.eval_shape(self._members, self._agents)
-        programs.advance.trace(self._members, self._pbt, _with(shapes, buffer=None), shapes.state.buffer, 1)
-        return shapes
+        super().__init__(trainer_of(wave, pbt), checkpoint_seconds)
+        self.wave, self._chunks = wave, list[Log]()
 
     def finish(self, plan: Plan, folder: Path | None, bar: tqdm, callback: Callable | None) -> Arrays:
         """Train and evaluate, or read what of that `folder` holds. Returns what the wave's last checkpoint has."""
         self._plan, self._folder, self._bar, self._callback = plan, folder, bar, callback
-        stored = runs.newest_checkpoint(folder, self._members.env.observation_space) if folder else None
+        stored = runs.newest_checkpoint(folder, self.trainer.env.observation_space) if folder else None
         if folder:
             checkpoints.set_aside_after(folder, stored.env_steps if stored else 0)
         self.start_at(0, 0)
@@ -49,12 +63,12 @@ class WaveLoop(Loop):
             self._restore_log(stored)
         if stored and "evaluation.returns" in stored.arrays:
             return stored.arrays | {"log.env_steps": self._log["env_steps"]}
-        self._population = self._restore(stored) if stored else fenv.run(programs.init, self._members, self._agents)
+        self.population = self._restore(stored) if stored else self.trainer.init()
         self.train()
 
-        learnt = jax.device_get(self._population.replace(state=without_envs(self._population.state)))
-        del self._population  # the next wave needs the device
-        evaluation = self._evaluate(plan, self._members, learnt)
+        learnt = jax.device_get(self.population.replace(state=without_envs(self.population.state)))
+        del self.population  # the next wave needs the device
+        evaluation = self._evaluate(plan, self.trainer.seeds, learnt)
         policy = jax.vmap(lambda agent, state: agent.policy(state))(learnt.agent, learnt.state)
         arrays = checkpoints.to_arrays(
             {"population": learnt, "log": self._log, "evaluation": evaluation, "policy": policy}
@@ -65,20 +79,17 @@ class WaveLoop(Loop):
 
     def evaluate_again(self, plan: Plan, arrays: Arrays, seed: int | None) -> fenv.Evaluation:
         """The policies in `arrays`, which `finish` returned, on their own episodes or those of another seed."""
-        learnt = self._population_in(Checkpoint(Path("waves"), arrays), without_envs(self.shapes.state))
-        seeds = self._members.seeds if seed is None else np.full_like(self._members.seeds, seed)
-        return self._evaluate(plan, self._members.replace(seeds=seeds), jax.device_get(learnt))
+        learnt = self._population_in(Checkpoint(Path("waves"), arrays), without_envs(self.trainer.shapes.state))
+        seeds = self.trainer.seeds if seed is None else np.full_like(self.trainer.seeds, seed)
+        return self._evaluate(plan, seeds, jax.device_get(learnt))
 
-    def _evaluate(self, plan: Plan, members: Members, learnt: Population) -> fenv.Evaluation:
-        _, agent, env, *_ = self.wave.members[0]
-        play = functools.partial(programs.play, members, learnt, not plan.stochastic)
+    def _evaluate(self, plan: Plan, seeds: np.ndarray, learnt: Population) -> fenv.Evaluation:
+        agent, env = self.trainer.agent, self.trainer.env
+        # An evaluation drives its own compiled steps, which `shard_map` cannot hold, so it uses one device.
+        members = Members(env, self.trainer.env_leaves, seeds, mesh=None)
+        play_batch = functools.partial(play, members, learnt, not plan.stochastic)
         size = agent.batch_shape(env)[1] if env.unwrapped.num_envs else None
-        return play_all(play, [member.env for member in self.wave.members], plan.eval_episodes, size)
-
-    def advance(self, count: int) -> Metrics:
-        inputs = _with(self._population, buffer=None), self._population.state.buffer, count
-        self._population, metrics = fenv.run(programs.advance, self._members, self._pbt, *inputs)
-        return metrics
+        return scoring.play_all(play_batch, [member.env for member in self.wave.members], plan.eval_episodes, size)
 
     def report(self, log: Log) -> None:
         self._chunks.append(log)
@@ -94,8 +105,8 @@ class WaveLoop(Loop):
 
     def save(self) -> None:
         if self._folder:
-            state = resuming.storable(self._population.state, self._members.env.is_pure)
-            arrays = checkpoints.to_arrays({"population": self._population.replace(state=state), "log": self._log})
+            state = resuming.storable(self.population.state, self.trainer.env.is_pure)
+            arrays = checkpoints.to_arrays({"population": self.population.replace(state=state), "log": self._log})
             checkpoints.save(self._folder, self.done * self.batch, arrays)
 
     @property
@@ -114,18 +125,12 @@ class WaveLoop(Loop):
 
     def _population_in(self, stored: Checkpoint, state: Any) -> Population:
         # A setting that is newer than the checkpoint has the sweep's value.
-        stored = stored._replace(arrays=checkpoints.to_arrays({"population.agent": self._agents}) | stored.arrays)
-        return checkpoints.from_arrays(stored, {"population": self.shapes.replace(state=state)})["population"]
+        stored = stored._replace(arrays=checkpoints.to_arrays({"population.agent": self.trainer.agent}) | stored.arrays)
+        return checkpoints.from_arrays(stored, {"population": self.trainer.shapes.replace(state=state)})["population"]
 
     def _restore(self, stored: Checkpoint) -> Population:
         population = self._population_in(stored, None)
-        state, missing = resuming.restored(stored, "population.state", self.shapes.state, self._members.env.is_pure)
-        fresh = fenv.run(programs.restart, self._members, population.agent, state.key, missing) if missing else {}
-        population = population.replace(state=state.replace(**fresh))
-        return (
-            jax.jit(Members.spread, donate_argnums=1)(self._members, population) if self._members.mesh else population
+        state, missing = resuming.restored(
+            stored, "population.state", self.trainer.shapes.state, self.trainer.env.is_pure
         )
-
-
-def _with(population: Population, **fields: Any) -> Population:
-    return population.replace(state=population.state.replace(**fields))
+        return self.trainer.restart(self.trainer.spread(population.replace(state=state)), missing)

@@ -13,11 +13,11 @@ from ..storage.checkpoints import Arrays
 from ..training.loop import progress_bar
 from . import waves
 from .members import agent_at
+from .pbt import PopulationBasedTraining
 from .plan import Plan, wave_folder
 from .planning import state_shapes
-from .population import PopulationBasedTraining
 from .results import SweepResult
-from .running import WaveLoop
+from .running import WaveLoop, trainer_of
 from .space import Point
 from .waves import Member, Wave
 
@@ -45,7 +45,7 @@ class Stage:
 
     def shapes(self) -> Any:
         """Of the first wave's population. This raises what training would, before anything is written."""
-        return WaveLoop(self.waves[0], self.pbt).shapes
+        return trainer_of(self.waves[0], self.pbt).shapes
 
     def train(self, folder: Path | None, seconds: float, progress: bool, callback: Callable | None) -> SweepResult:
         """Train and evaluate whatever `folder` does not hold yet, with a checkpoint after so many `seconds`."""

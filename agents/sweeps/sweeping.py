@@ -24,7 +24,7 @@ from ..storage.config import as_json
 from ..storage.envs import hinting_imports
 from ..storage.folders import check_free, claim_default, latest_default, writing
 from ..storage.resuming import refuse
-from ..training.arguments import also_taking_ppo, announce, check_seconds
+from ..training.arguments import announce, check_seconds
 from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import confirming, resuming, waves
 from .bases import Bases
@@ -40,7 +40,6 @@ from .waves import Member
 _SEEDS = 3
 
 
-@also_taking_ppo
 def sweep(
     agent: Agent | type[Agent] | str | Callable | None,
     env: fenv.Env | str | None,

@@ -1,28 +1,13 @@
 """What `fit` and `sweep` share as they start: checking their arguments, and saying what they will do."""
 
-import functools
 import sys
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import fenv
 
 from ..networks.actor import actor_in
 from ..networks.observations import parts_of
 from ..storage.config import RunConfig
-
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-
-def also_taking_ppo(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`ppo=` is another name for `agent=`."""
-
-    @functools.wraps(function)
-    def call(*args: Any, **keywords: Any) -> Result:
-        return function(*args, **{"agent" if name == "ppo" else name: value for name, value in keywords.items()})
-
-    return call
 
 
 def check_seconds(value: Any) -> float:

@@ -16,7 +16,7 @@ import jax
 
 import fenv
 
-from ..agent import Agent, with_envs_of, without_envs
+from ..agent import Agent, envs_in, without_envs
 from ..checks import check_count
 from ..storage import checkpoints, envs, folders, identity, resuming, runs
 from ..storage.checkpoints import Checkpoint
@@ -24,10 +24,11 @@ from ..storage.config import RunConfig, description_of
 from ..storage.files import read_json, without_nan
 from ..storage.metrics import read_rows
 from ..storage.transfer import Source
-from .arguments import also_taking_ppo, announce
+from .arguments import announce
 from .curriculum import Curriculum, describe_curriculum, has_changed
 from .evaluating import evaluator, reporting_of
 from .merging import Start, merged
+from .programs import Population
 from .running import RunLoop
 from .scoring import MAX_SEED
 from .trainer import Trainer, training_mesh
@@ -43,7 +44,6 @@ class Fit:
     summary: dict[str, Any]
 
 
-@also_taking_ppo
 def fit(
     agent: Agent | type[Agent] | str | None = None,
     env: fenv.Env | str | None = None,
@@ -118,8 +118,8 @@ def fit(
 
     with contextlib.ExitStack() as stack, envs.hinting_imports(stored, imports):
         # Whatever can be wrong with the request shows here, before anything is written.
-        trainer, remade = _trainer(stack, start, stored, data_parallel)
-        start, shapes = start._replace(agent=trainer.agent), trainer.shapes
+        trainer, remade = _trainer(stack, start, stored, seed, data_parallel)
+        start, shapes = start._replace(agent=trainer.agent), trainer.shapes.state
         scorer = evaluator(stack, start, trainer.env, eval_env, reporting, curriculum is not None)
         run = RunConfig.of(trainer.agent, trainer.env, shapes, start.env_id, start.env_options, seed, metadata, origin)
         eval_identity = scorer.env and identity.of_env(scorer.env, run.policy)
@@ -132,15 +132,16 @@ def fit(
                 stack.close()
                 return fit(**arguments | {"out": folder})
         run, checkpoint = _resumed(stack, trainer, folder, stored, run, remade) if folder and stored else (run, None)
-        state = _first_state(trainer, run, checkpoint)
+        population = _first_population(trainer, run, checkpoint)
         folder = folder if folder and stored else _claimed(stack, trainer, folder, run)
         levels = Curriculum.of(curriculum, run, trainer.agent, trainer.env, folder) if curriculum else None
         if levels and checkpoint:
             trainer = dataclasses.replace(trainer, env=levels.resume(checkpoint, read_rows(folder)))
-            state = state if trainer.env.is_pure else trainer.restart(state)  # so that no episode starts at level 0
+            if not trainer.env.is_pure:  # so that no episode starts at level 0
+                population = trainer.restart(population)
             run = run._replace(env_description=description_of(trainer.env))
-        loop = RunLoop(trainer, run, folder, state, scorer, levels)
-        del checkpoint, state
+        loop = RunLoop(trainer, run, folder, population, scorer, levels)
+        del checkpoint, population
         if stored:
             _check_score(loop, stored)
 
@@ -178,7 +179,7 @@ def _origin(source: Source | None, stored: RunConfig | None) -> dict[str, Any] |
 
 
 def _trainer(
-    stack: contextlib.ExitStack, start: Start, stored: RunConfig | None, data_parallel: bool
+    stack: contextlib.ExitStack, start: Start, stored: RunConfig | None, seed: int, data_parallel: bool
 ) -> tuple[Trainer, envs.Remade | None]:
     agent, env, mesh, remade = start.agent, start.env, training_mesh(data_parallel), None
     devices = mesh.size if mesh else 1
@@ -197,7 +198,7 @@ def _trainer(
             "Start one process for each device: see docs/devices.md."
         )
     num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or agent.default_num_envs)
-    return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh), remade
+    return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh, seed), remade
 
 
 def _stem(run: RunConfig, trainer: Trainer) -> str:
@@ -297,18 +298,20 @@ def _summary(loop: RunLoop, scores: dict[str, Any], setting_up: float, is_scored
     return {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores, **where, **ending}
 
 
-def _first_state(trainer: Trainer, run: RunConfig, checkpoint: Checkpoint | None) -> Any:
+def _first_population(trainer: Trainer, run: RunConfig, checkpoint: Checkpoint | None) -> Population:
     digest = zlib.crc32(json.dumps([run.settings, run.seed, checkpoint and checkpoint.env_steps]).encode()) >> 1
-    if trainer.largest(digest, -digest) != [digest, -digest]:
+    if trainer.max_over_processes(digest, -digest) != [digest, -digest]:
         raise ValueError(
             "The processes differ in their settings, their seed or the checkpoint that they see. "
             "Give all the same arguments, and resume from a folder that they share."
         )
     if checkpoint is not None:
-        state, missing = resuming.restored(checkpoint, "state", trainer.shapes, trainer.env.is_pure)
-        return trainer.restart(trainer.spread(state), missing) if missing else trainer.spread(state)
+        state, missing = resuming.restored(checkpoint, "state", trainer.shapes.state, trainer.env.is_pure)
+        return trainer.restart(trainer.starting_at(state), missing)
     if run.init_from is None:
-        return trainer.init(run.seed)
-    (source := Source.read(Path(run.init_from["run"]))).check_fits(run)
-    state = trainer.init(run.seed)
-    return with_envs_of(state, trainer.spread(source.transferred(trainer.agent, trainer.gathered(without_envs(state)))))
+        return trainer.init()
+    source = Source.read(Path(run.init_from["run"]))
+    source.check_fits(run)
+    fresh = trainer.init().state
+    learnt = source.transferred(trainer.agent, trainer.gathered(without_envs(fresh)))
+    return trainer.starting_at(learnt).with_state(**envs_in(fresh))

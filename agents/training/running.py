@@ -13,13 +13,14 @@ import numpy as np
 
 import fenv
 
-from ..agent import Metrics, without_envs
+from ..agent import without_envs
 from ..storage import checkpoints, resuming, runs
 from ..storage.config import RunConfig, description_of
 from ..storage.metrics import MetricsLogger, Row, rows_of
 from .curriculum import Curriculum
 from .evaluating import Evaluator
-from .loop import MAX_STALLED_UPDATES, Log, Loop, is_stalled, progress_bar
+from .loop import Log, Loop, progress_bar
+from .programs import Population
 from .scoring import score
 from .trainer import Trainer
 
@@ -40,17 +41,22 @@ class RunLoop(Loop):
         trainer: Trainer,
         run: RunConfig,
         folder: Path,
-        state: Any,
+        population: Population,
         evaluator: Evaluator,
         curriculum: Curriculum | None,
     ):
-        super().__init__(trainer.agent, trainer.env, run.reporting["checkpoint_seconds"])
-        self.trainer, self.run, self.folder, self.state, self._evaluator = trainer, run, folder, state, evaluator
-        self._every, self._stalled, self._warned = run.reporting["eval_every"], 0, set[str]()
-        self._curriculum = curriculum
+        super().__init__(trainer, run.reporting["checkpoint_seconds"])
+        self.run, self.folder, self.population = run, folder, population
+        self._evaluator, self._curriculum = evaluator, curriculum
+        self._every = run.reporting["eval_every"]
+        self._warned: set[str] = set()
         self._best: float | None = None
         self._scores: dict[int, Row] = {}  # of the policy after so many updates, at the current level
-        self.start_at(int(state.update_count), 0)
+        self.start_at(int(self.state.update_count), 0)
+
+    @property
+    def state(self) -> Any:
+        return self.population.state
 
     @property
     def policy(self) -> fenv.Policy:
@@ -74,7 +80,7 @@ class RunLoop(Loop):
     def score_before_training(self) -> Row:
         self._scores = {self.done: self._score(self.policy)}
         if not self.trainer.env.is_pure:  # it may have been played in
-            self.state = self.trainer.restart(self.state)
+            self.population = self.trainer.restart(self.population)
         return self._scores[self.done]
 
     def next_pause(self) -> int:
@@ -85,26 +91,16 @@ class RunLoop(Loop):
         due = (self.done * self.batch // self._every + 1) * self._every if self._every else self.total * self.batch
         return min(self.total, -(-due // self.batch))
 
-    def agree(self, *values: int) -> list[int]:
-        return self.trainer.largest(*values)
-
-    def advance(self, count: int) -> Metrics:
-        state, metrics, has_nan = self.trainer.advance(self.state, count)
-        for index, stalled in enumerate(is_stalled(metrics, self.batch)[:count]):
-            self._stalled = self._stalled + 1 if stalled else 0
-            if has_nan or self._stalled >= min(MAX_STALLED_UPDATES, self.total):
-                cause = "gradients. Try a lower --learning-rate"
-                cause = (
-                    "steps of the env. Try fenv.check_env on it"
-                    if metrics["nonfinite_steps"][index] == self.batch
-                    else cause
-                )
-                steps = (self.done + (count if has_nan else index + 1)) * self.batch
-                if self.trainer.is_primary:  # so that a comparison counts it
-                    runs.write_config(self.folder, self.run._replace(diverged=True))
-                raise FloatingPointError(f"By step {steps:,}, training met only NaN or infinite {cause}.")
-        self.state, self._is_evaluation_due = state, self._every and self.done + count == self._next_evaluation()
-        return metrics
+    def check(self, population: Population, log: Log) -> None:
+        done = self.done + len(log["episodes"])
+        if population.diverged:
+            if self.trainer.is_primary:  # so that a comparison counts it
+                runs.write_config(self.folder, self.run._replace(diverged=True))
+            cause = "gradients. Try a lower --learning-rate"
+            if (log["nonfinite_steps"] == self.batch).any():
+                cause = "steps of the env. Try fenv.check_env on it"
+            raise FloatingPointError(f"By step {done * self.batch:,}, training met only NaN or infinite {cause}.")
+        self._is_evaluation_due = self._every and done == self._next_evaluation()
 
     def report(self, log: Log) -> None:
         rows, env = rows_of(log), self.trainer.env
@@ -149,10 +145,10 @@ class RunLoop(Loop):
                 runs.write_config(self.folder, self.run)
             checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
 
-    def rescue(self) -> None:
+    def save_on_error(self) -> None:
         # Saving takes every process, and after an error in one the others cannot be counted on.
         if not self.trainer.is_distributed:
-            super().rescue()
+            super().save_on_error()
         if self.saved and self.trainer.is_primary and not isinstance(sys.exception(), OSError):
             kept = f"{self.folder} holds {self.saved * self.batch:,} steps"
             print(f"Stopped. {kept}; go on with --resume, or resume=True.", file=sys.stderr)

@@ -1,25 +1,21 @@
-"""One run on one device, or data-parallel over a mesh that may span several processes."""
+"""The one trainer of runs and sweeps. It calls the compiled programs, and moves their arrays on and off the devices."""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.flatten_util import ravel_pytree
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 
 import fenv
 
-from ..agent import Agent, Metrics, with_envs_of, without_envs
+from ..agent import Agent, Metrics
 from ..keys import map_arrays
-from .loop import has_nan, repeat
-
-AXIS = "devices"
-SHARED, SPLIT = PartitionSpec(), PartitionSpec(AXIS)
+from . import programs
+from .programs import AXIS, SHARED, Members, Population
 
 
 def training_mesh(data_parallel: bool) -> Mesh | None:
@@ -27,94 +23,56 @@ def training_mesh(data_parallel: bool) -> Mesh | None:
     return Mesh(np.array(jax.devices()), (AXIS,)) if data_parallel and jax.device_count() > 1 else None
 
 
-def _layout(state: Any) -> Any:
-    """Each device has its own envs, and a copy of all that is learnt."""
-    return with_envs_of(jax.tree.map(lambda _: SPLIT, state), jax.tree.map(lambda _: SHARED, state))
-
-
-def _on_each_device(mesh: Mesh | None, function: Callable, inputs: Any, outputs: Any) -> Callable:
-    return jax.shard_map(function, mesh=mesh, in_specs=inputs, out_specs=outputs, check_vma=False) if mesh else function
-
-
-def _averaged(tree: Any) -> Any:
-    """Whatever an agent did not share between the devices, so that their copies cannot drift apart."""
-    leaves, structure = jax.tree.flatten(tree)
-    floats = {index: leaf for index, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.floating)}
-    vector, unravel = ravel_pytree(floats)
-    differs = jax.lax.pmax(vector, AXIS) != jax.lax.pmin(vector, AXIS)  # rounding must not move what is equal
-    floats = unravel(jnp.where(differs, jax.lax.pmean(vector, AXIS), vector))
-    return jax.tree.unflatten(structure, [floats.get(index, leaf) for index, leaf in enumerate(leaves)])
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _init(mesh: Mesh | None, only: tuple[str, ...], agent: Agent, env: fenv.Env, key: jax.Array) -> Any:
-    def init(agent: Agent, env: fenv.Env, key: jax.Array) -> tuple[Any, dict[str, Any]]:
-        state = agent.init(env, key)
-        return without_envs(state), {name: getattr(state, name) for name in ("rollout", "episodes", "buffer")}
-
-    state, envs = _on_each_device(mesh, init, SHARED, (SHARED, SPLIT))(agent, env, key)
-    return {name: envs[name] for name in only} if only else state.replace(**envs)
-
-
-# A replay buffer is too large to copy at each chunk.
-@functools.partial(jax.jit, static_argnums=0, donate_argnames="buffer")
-def _advance(mesh: Mesh | None, agent: Agent, env: fenv.Env, state: Any, buffer: Any, count: int) -> tuple[Any, ...]:
-    def advance(agent: Agent, env: fenv.Env, state: Any, count: int) -> Any:
-        def update(state: Any) -> tuple[Any, Metrics]:
-            state, metrics = agent.update(env, state)
-            learnt, metrics = _averaged((without_envs(state), metrics)) if mesh else (state, metrics)
-            return with_envs_of(state, learnt), metrics
-
-        return repeat(update, state, count)
-
-    layout = _layout(state := state.replace(buffer=buffer))
-    each = _on_each_device(mesh, advance, (SHARED, SHARED, layout, SHARED), (layout, SHARED))
-    state, metrics = each(agent, env, state, count)
-    return state, metrics, has_nan(agent.policy(state))
-
-
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    """An agent's steps, compiled for `mesh`. On a mesh, every process must make the same calls in the same order."""
+    """For a sweep, `seeds` is an array, and the leaves of `agent` and `env_leaves` have a row for each.
+
+    On a mesh, every process must make the same calls in the same order.
+    """
 
     agent: Agent
     env: fenv.Env
-    mesh: Mesh | None
+    mesh: Mesh | None = None
+    seeds: Any = 0
+    env_leaves: dict[int, Any] = dataclasses.field(default_factory=dict)
+    pbt: Any = None
 
     @property
     def is_distributed(self) -> bool:
-        return self.mesh is not None and jax.process_count() > 1
+        return self.mesh is not None and self.mesh.is_multi_process
 
     @property
     def is_primary(self) -> bool:
         """Whether this is the process that writes and reports."""
         return not self.is_distributed or jax.process_index() == 0
 
-    def init(self, seed: int) -> Any:
-        return fenv.run(_init, self.mesh, (), *self._shared_inputs, self._share(jax.random.key(seed)))
+    def init(self) -> Population:
+        return fenv.run(programs.init, self._members, self._share(self._agent), self._first_keys)
 
     @functools.cached_property
-    def shapes(self) -> Any:
-        """Of the state. This raises what training would on being traced, without compiling or running anything."""
-        state = _init.eval_shape(self.mesh, (), *self._shared_inputs, self._share(jax.random.key(0)))
-        _advance.trace(self.mesh, *self._shared_inputs, state.replace(buffer=None), state.buffer, 1)
-        return state
+    def shapes(self) -> Population:
+        """This raises what training would on being traced, without compiling or running anything."""
+        shapes = programs.init.eval_shape(self._members, self._share(self._agent), self._first_keys)
+        programs.advance.trace(self._members, self.pbt, shapes.with_state(buffer=None), shapes.state.buffer, 1)
+        return shapes
 
-    def advance(self, state: Any, count: int) -> tuple[Any, Metrics, bool]:
-        """The next state, the metrics, and whether the policy now holds a NaN."""
-        state, *rest = fenv.run(
-            _advance, self.mesh, *self._shared_inputs, state.replace(buffer=None), state.buffer, count
-        )
-        return state, *jax.device_get(rest)
+    def advance(self, population: Population, count: int) -> tuple[Population, Metrics]:
+        inputs = population.with_state(buffer=None), population.state.buffer, count
+        return fenv.run(programs.advance, self._members, self.pbt, *inputs)
 
-    def restart(self, state: Any, fields: tuple[str, ...] = ("rollout", "episodes")) -> Any:
-        """With these fields made anew. Episodes that are cut short go unreported."""
-        key = self._share(jax.random.fold_in(self.gathered(state.key), 0))
-        return state.replace(**fenv.run(_init, self.mesh, fields, *self._shared_inputs, key))
+    def restart(self, population: Population, fields: tuple[str, ...] = ("rollout", "episodes")) -> Population:
+        """With these fields of the state made anew. Episodes that are cut short go unreported."""
+        if not fields:
+            return population
+        keys = self._for_each(lambda key: jax.random.fold_in(key, 0), self.gathered(population.state.key))
+        return population.with_state(**fenv.run(programs.init, self._members, population.agent, keys, fields))
 
-    def spread(self, state: Any) -> Any:
-        """Lay a whole state out over the mesh."""
-        return state if self.mesh is None else map_arrays(self._place, state, _layout(state))
+    def starting_at(self, state: Any) -> Population:
+        return self.spread(Population.of(self._agent, state))
+
+    def spread(self, population: Population) -> Population:
+        """Lay whole arrays out over the mesh."""
+        return map_arrays(_place, population, self._members.shardings(population)) if self.mesh else population
 
     def gathered(self, tree: Any) -> Any:
         """The whole of each array, in this process and on its default device."""
@@ -125,21 +83,33 @@ class Trainer:
 
         return tree if self.mesh is None else map_arrays(whole, tree)
 
-    def largest(self, *values: int) -> list[int]:
-        """Each value's maximum over the processes, on which they can then all act alike."""
+    def max_over_processes(self, *values: int) -> list[int]:
+        """So that all can then act alike."""
         if not self.is_distributed:
             return list(values)
         return multihost_utils.process_allgather(np.array(values, np.int32)).max(axis=0).tolist()
 
     @functools.cached_property
-    def _shared_inputs(self) -> tuple[Agent, fenv.Env]:
+    def _members(self) -> Members:
         # Each process puts its own env on its own devices, which is how it keeps its own simulator.
-        return self._share((self.agent.replace(axis_name=AXIS) if self.mesh else self.agent, self.env))
+        return self._share(Members(self.env, self.env_leaves, np.int32(self.seeds), self.mesh))
+
+    @property
+    def _agent(self) -> Agent:
+        is_data_parallel = self.mesh is not None and not np.ndim(self.seeds)
+        return self.agent.replace(axis_name=AXIS) if is_data_parallel else self.agent
+
+    @property
+    def _first_keys(self) -> jax.Array:
+        return self._for_each(jax.random.key, np.int32(self.seeds))
+
+    def _for_each(self, function: Any, values: Any) -> Any:
+        return self._share((jax.vmap(function) if np.ndim(self.seeds) else function)(values))
 
     def _share(self, tree: Any) -> Any:
-        return tree if self.mesh is None else map_arrays(lambda leaf: self._place(leaf, SHARED), tree)
+        return map_arrays(lambda leaf: _place(leaf, NamedSharding(self.mesh, SHARED)), tree) if self.mesh else tree
 
-    def _place(self, leaf: Any, spec: PartitionSpec) -> jax.Array:
-        assert self.mesh is not None
-        whole = np.asarray(jnp.asarray(leaf))
-        return jax.make_array_from_callback(whole.shape, NamedSharding(self.mesh, spec), lambda index: whole[index])
+
+def _place(leaf: Any, sharding: NamedSharding) -> jax.Array:
+    whole = np.asarray(jnp.asarray(leaf))
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])

@@ -24,7 +24,7 @@ def ppo(stack, num_envs, num_steps, num_minibatches, updates, seeds=1):
     trainer = Trainer(agent, env, training_mesh(data_parallel=True))  # as `fenv train --data-parallel` does
 
     def run():
-        jax.block_until_ready(trainer.advance(trainer.init(0), updates))
+        jax.block_until_ready(trainer.advance(trainer.init(), updates))
         return steps
 
     return run
@@ -50,7 +50,7 @@ def push_cube(stack, num_workers):
     agent = agent.replace(target_kl=None)  # every epoch is run, as in the peer
     options |= {"num_envs": agent.num_envs, "num_workers": num_workers, "sim_backend": "physx_cpu"}
     trainer = Trainer(agent, stack.enter_context(fenv.make("maniskill/PushCube-v1", **options)), None)
-    state = trainer.init(0)
+    state = trainer.init()
 
     def run():
         nonlocal state

@@ -19,8 +19,7 @@ from toys import KEY, bridged_counter, count_compilations
 import fenv
 from fenv_agents import PPO, fit, sweep
 from fenv_agents.storage import checkpoints
-from fenv_agents.sweeps import programs
-from fenv_agents.training import trainer
+from fenv_agents.training import programs, trainer
 
 FOLDER = Path(sys.argv[2])
 QUIET = {"eval_episodes": 2, "progress": False}
@@ -38,12 +37,12 @@ def update():
     def learn(ppo, state, steps):
         return ppo._learn(state, steps, state.episodes.discounted_reward, KEY)
 
-    layout = trainer._layout(state)
+    layout = jax.tree.map(lambda _: programs.SHARED, state).replace(rollout=programs.SPLIT, episodes=programs.SPLIT)
     on_two = jax.shard_map(
-        lambda state, steps: learn(ppo.replace(axis_name=trainer.AXIS), state, steps),
+        lambda state, steps: learn(ppo.replace(axis_name=programs.AXIS), state, steps),
         mesh=trainer.training_mesh(True),
-        in_specs=(layout, PartitionSpec(None, trainer.AXIS)),
-        out_specs=(layout, trainer.SHARED),
+        in_specs=(layout, PartitionSpec(None, programs.AXIS)),
+        out_specs=(layout, programs.SHARED),
         check_vma=False,
     )
     on_one = jax.jit(learn)(ppo, state, steps)

@@ -9,7 +9,7 @@ import optax
 
 import fenv
 
-from ...agent import Metrics, TrainState, Trajectory, with_envs_of, without_envs
+from ...agent import Metrics, TrainState, Trajectory, envs_in, without_envs
 from ...keys import cheap
 from ...networks.actor import Actor
 from ...networks.normalization import Normalizer
@@ -99,7 +99,7 @@ class SAC(SACSettings):
         metrics |= {name: mean_where(actor_log[name], actor_log["taken"], None) for name in ("actor_loss", "entropy")}
         dropped = jnp.sum(is_ready & jnp.append(critic_log["dropped"], actor_log["dropped"]), dtype=jnp.int32)
         metrics |= {"alpha": jnp.exp(learner.log_alpha), "nonfinite_gradients": dropped}
-        return with_envs_of(state, learner), metrics
+        return learner.replace(**envs_in(state)), metrics
 
     def _gradient_steps(self, state: SACState, buffer: ReplayBuffer, draws: Draws) -> tuple[SACState, Metrics, Metrics]:
         """A step of the critics on each of `draws`, and of the actor on the first of every `policy_delay`.

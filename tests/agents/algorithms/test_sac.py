@@ -14,7 +14,7 @@ from fenv.spaces import Box, Dict
 from fenv_agents import SAC, export_onnx, fit, load_policy, memory, preset, sweep
 from fenv_agents.networks.distributions import SquashedNormal
 from fenv_agents.storage import checkpoints
-from fenv_agents.training import trainer
+from fenv_agents.training import programs, trainer
 
 TINY = SAC(2048, 4, 8, gradient_steps=2, batch_size=32, learning_starts=64, hidden_sizes=(16,), learning_rate=1e-2)
 TINY = TINY.replace(gamma=0.8, tau=0.1, n_steps=3, policy_delay=3, initial_alpha=1e-8, buffer_size=512)
@@ -96,11 +96,13 @@ class Camera(fenv.Env):
 @pytest.mark.slow
 @pytest.mark.optimized
 def test_a_chunk_updates_a_buffer_of_bytes_in_place():
-    loop = trainer.Trainer(TINY.replace(buffer_size=100_000), looping(Camera(), 5), None)
-    state = loop.shapes
+    loop = trainer.Trainer(TINY.replace(buffer_size=100_000), looping(Camera(), 5))
+    state = loop.shapes.state
     assert state.buffer.rows.obs["policy/rgb"].dtype == np.uint8
     assert memory.size_of(state.buffer) < 1.02 * 100_000 * 24 * 24 * 3
-    program = trainer._advance.lower(None, loop.agent, loop.env, state.replace(buffer=None), state.buffer, 1).compile()
+    program = programs.advance.lower(
+        loop._members, None, loop.shapes.with_state(buffer=None), state.buffer, 1
+    ).compile()
     sizes = program.memory_analysis()
     assert sizes.temp_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes < 0.1 * memory.size_of(
         state.buffer

@@ -23,10 +23,11 @@ from fenv_agents import PPO, Range, load_policy, memory, sweep
 from fenv_agents.cli import main
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
-from fenv_agents.sweeps import programs, running, waves
-from fenv_agents.sweeps.population import choose_parents
+from fenv_agents.sweeps import running, waves
+from fenv_agents.sweeps.pbt import choose_parents
 from fenv_agents.sweeps.ranking import rank
 from fenv_agents.sweeps.space import points_of
+from fenv_agents.training import programs
 from fenv_agents.training.scoring import score
 
 SHORT = SMALL.replace(total_steps=5120)
@@ -150,7 +151,7 @@ def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
         run(eval_episodes=3)
     np.testing.assert_equal(run().curves, searched.curves)
 
-    monkeypatch.setattr(programs, "play", None)
+    monkeypatch.setattr(running, "play", None)
     monkeypatch.setattr(running.WaveLoop, "advance", None)  # a finished wave is only read
     np.testing.assert_array_equal(run().scores, searched.scores)
 

@@ -11,7 +11,8 @@ from toys import CounterSimulator, bridged_counter, count_compilations, looping
 
 import fenv
 from fenv_agents import load_policy, load_sweep, sweep
-from fenv_agents.sweeps import programs, running
+from fenv_agents.sweeps import running
+from fenv_agents.training import programs
 from fenv_agents.training.scoring import score
 
 

@@ -14,7 +14,6 @@ from toys import IDLE, Counter, CounterSimulator, RandomStart, bridged_counter, 
 import fenv
 from fenv_agents import PPO, StopTraining, fit, load_policy, sweep
 from fenv_agents.storage import checkpoints, plots, runs
-from fenv_agents.sweeps import programs
 from fenv_agents.training import running, scoring
 
 TINY = PPO(total_steps=64, num_envs=2, num_steps=8, num_epochs=1, num_minibatches=1, hidden_sizes=(2,))
@@ -150,7 +149,7 @@ def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
         return sweep(TINY, "Paying-v0", {"gamma": [0.5, 0.9]}, 1, out=tmp_path, resume=True, **QUIET)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(programs, "play", lambda *_: 1 / 0)
+        patch.setattr("fenv_agents.sweeps.running.play", lambda *_: 1 / 0)
         search()
     assert [path.name for path in checkpoints.finished(tmp_path / "waves" / "0")] == ["64"]
     assert search().scores.tolist() == [[4], [4]]

@@ -37,7 +37,7 @@ def test_the_task_changes_without_compiling_and_a_resumed_run_goes_on_at_its_lev
     options = {"curriculum": doubling, "curriculum_every": 32, **QUIET}
     with count_compilations() as compiled:
         whole = fit(AGENT, ENV, tmp_path / "whole", **options)
-    assert compiled.count("jit(_advance)") == 1
+    assert compiled.count("jit(advance)") == 1
     assert column(whole, "episode_return") == [4, 4, 8, 8, 16, 16, 32, 32]
     assert (column(whole, "curriculum/pay")[1:6:2], whole.summary["eval_return_mean"]) == ([2, 4, 8], 32)
 

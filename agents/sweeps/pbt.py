@@ -1,43 +1,16 @@
-"""A population, and the step of population-based training that replaces its worst members."""
-
-from typing import Any, Self
+"""The step of population-based training that replaces a population's worst members."""
 
 import jax
 import jax.numpy as jnp
 
 import fenv
 
-from ..agent import Agent, Metrics, with_envs_of, without_envs
+from ..agent import Agent, Metrics, envs_in, without_envs
 from ..settings import settings_of
-from ..training.loop import MAX_STALLED_UPDATES, has_nan, is_stalled
+from ..training.programs import Population
 
 _FACTORS = (0.8, 1.25)
 _FIRST_STEP = 0.05  # from 0, as a share of the way to the farther bound
-
-
-class Population(fenv.Struct):
-    """Every leaf has a row for each member. `returns` and `episodes` are sums since the last selection."""
-
-    agent: Agent
-    state: Any
-    diverged: jax.Array
-    stalled: jax.Array  # updates in a row
-    returns: jax.Array
-    episodes: jax.Array
-
-    def after(self, state: Any, metrics: Metrics, batch: int, num_updates: int) -> Self:
-        stalled = jnp.where(is_stalled(metrics, batch), self.stalled + 1, 0)
-        return self.replace(
-            state=state,
-            diverged=self.diverged | (stalled >= min(MAX_STALLED_UPDATES, num_updates)),
-            stalled=stalled,
-            returns=self.returns + jnp.nan_to_num(metrics["episode_return"]) * metrics["episodes"],
-            episodes=self.episodes + metrics["episodes"],
-        )
-
-    def with_nan_diverged(self) -> Self:
-        is_nan = jax.vmap(lambda agent, state: has_nan(agent.policy(state)))(self.agent, self.state)
-        return self.replace(diverged=self.diverged | is_nan)
 
 
 class PopulationBasedTraining(fenv.Struct):
@@ -52,15 +25,16 @@ class PopulationBasedTraining(fenv.Struct):
     bounds: dict[str, tuple[float, float]]
     key: jax.Array
 
-    def step(self, population: Population) -> tuple[Population, jax.Array]:
-        """The population to go on with, and whose weights each member now has."""
+    def step(self, population: Population, metrics: Metrics) -> tuple[Population, Metrics]:
+        """The population to go on with. The metrics gain its settings, and whose weights each member now has."""
         update, own = population.state.update_count[0], population.state
         is_due = (update % self.every == 0) & (update < self.last_update)
         learnt, key = population.replace(state=without_envs(own)), jax.random.fold_in(self.key, update)
         unchanged = learnt, jnp.arange(len(population.diverged), dtype=jnp.int32)
         population, parents = jax.lax.cond(is_due, lambda: self._select(learnt, key), lambda: unchanged)
+        settings = {f"setting/{name}": getattr(population.agent, name) for name in self.bounds}
         # A child keeps its own envs and its own randomness.
-        return population.replace(state=with_envs_of(own, population.state).replace(key=own.key)), parents
+        return population.with_state(key=own.key, **envs_in(own)), metrics | settings | {"parent": parents}
 
     def _select(self, population: Population, key: jax.Array) -> tuple[Population, jax.Array]:
         parent_key, *keys = jax.random.split(key, 1 + len(self.bounds))
