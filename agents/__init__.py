@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .agent import Agent, TrainState
     from .algorithms.distillation import Distillation
-    from .algorithms.ppo.algorithm import PPO
-    from .algorithms.sac.algorithm import SAC
+    from .algorithms.ppo import PPO
+    from .algorithms.sac import SAC
     from .conformance import check_agent
     from .networks.actor import Actor
     from .networks.distributions import Normal
@@ -37,8 +37,8 @@ __all__ += [
 # Imported on first use, so that `fenv --help` need not wait for JAX.
 _MODULES = {
     "agent": ("Agent", "TrainState"),
-    "algorithms.ppo.algorithm": ("PPO",),
-    "algorithms.sac.algorithm": ("SAC",),
+    "algorithms.ppo": ("PPO",),
+    "algorithms.sac": ("SAC",),
     "algorithms.distillation": ("Distillation",),
     "conformance": ("check_agent",),
     "networks.actor": ("Actor",),

@@ -1,5 +1,6 @@
 """Distillation: a student acts, a frozen teacher labels each of its observations, and the student learns the labels."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
@@ -14,10 +15,9 @@ from ..keys import cheap
 from ..networks.actions import without_bounds
 from ..networks.actor import Actor
 from ..networks.distributions import RawAction
-from ..networks.networks import Module
 from ..networks.observations import Part, Parts, in_order, parts_of
 from ..settings import setting
-from .common import Keys, MinibatchAgent, shared
+from .base import Keys, MinibatchAgent
 from .shuffling import minibatch_rows
 
 
@@ -58,27 +58,16 @@ class Distillation(MinibatchAgent):
     """Teach a student to act as `teacher` does. Each reads its own parts of the observation, and rewards are unused."""
 
     total_steps: int = 100_000
+    _: dataclasses.KW_ONLY
     teacher: fenv.Policy | None = setting(
         None, "The policy to imitate. On the command line, a run folder.", static=False
     )
     teacher_keys: Keys = setting(None, "The parts that make up, in this order, the one array that the teacher reads.")
-    num_epochs: int = shared("num_epochs")
-    num_minibatches: int = shared("num_minibatches")
-    hidden_sizes: tuple[int, ...] = shared("hidden_sizes", (128, 128))
-    activation: str = shared("activation", "elu")
-    memory_size: int = shared("memory_size")
-    sequence_length: int | None = shared("sequence_length")
-    learning_rate: float = shared("learning_rate", 1e-3)
-    anneal_learning_rate: bool = shared("anneal_learning_rate")
-    max_grad_norm: float = shared("max_grad_norm", 1.0)
-    initial_log_std: float = shared("initial_log_std", -1.5)
-    normalize_observations: bool = shared("normalize_observations")
-    actor_keys: Keys = shared("actor_keys")
-    image_keys: Keys = shared("image_keys")
-    image_layout: Keys = shared("image_layout")
-    mask_keys: Keys = shared("mask_keys")
-    raw_keys: tuple[str, ...] = shared("raw_keys")
-    actor_encoder: Module | None = shared("actor_encoder")
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    activation: str = "elu"
+    learning_rate: float = 1e-3
+    max_grad_norm: float = 1.0
+    initial_log_std: float = -1.5
 
     default_num_envs = 16
     not_transferred = ("optimizer", "teacher")

@@ -13,7 +13,7 @@ from ..checks import suggest
 from .flags import parse_value
 
 # The file's name for a command's field, where the two differ.
-_FIELDS = {"import": "modules", "env_option": "env_options", "eval_env_option": "eval_env_options", "vary": "space"}
+_FIELDS = {"import": "modules", "vary": "space"}
 _HINTS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes", dict: "a table"}
 _MAX_BYTES, _MAX_DEPTH = 2**18, 32
 
@@ -49,10 +49,10 @@ def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> A
     flags = {
         key: name
         for key, name in ({name: name for name in kinds} | _FIELDS).items()
-        if name in kinds.keys() - {"config"}
+        if name in kinds.keys() - {"config", "env_option", "eval_env_option"}
     }
     for key in entries.keys() - {*settings, *flags}:
-        advice = suggest(key, {*settings, *flags} - {"modules", "space", "env_option"})
+        advice = suggest(key, {*settings, *flags} - {"modules", "space"})
         advice = advice or " The keys are the flags of --help; the env's go under [env_options]."
         raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
     own = {

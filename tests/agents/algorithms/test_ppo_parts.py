@@ -10,7 +10,7 @@ from scipy import stats
 from toys import IDLE, KEY, Counter, keys, looping, rollout
 
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents.algorithms.ppo.advantages import generalized_advantages
+from fenv_agents.algorithms.advantages import generalized_advantages
 from fenv_agents.networks.actions import ActionHead
 from fenv_agents.networks.distributions import RawAction
 from fenv_agents.networks.normalization import Normalizer

@@ -224,8 +224,6 @@ eval_episodes = 2
 seed = 500_000
 hidden_sizes = [4]
 gamma = 0.5
-
-[ppo]
 learning_rate = "1e-4"
 entropy_coef = 1
 
@@ -251,7 +249,7 @@ def test_a_config_file_lies_between_the_preset_and_the_flags(tmp_path, encoding,
     ("text", "message"),
     [
         ("learning_rte = 0.1", "unknown key 'learning_rte'. Did you mean 'learning_rate'"),
-        ("[env_option]\ngravty = 1", "Did you mean 'gravity'"),
+        ("[env_options]\ngravty = 1", "Did you mean 'gravity'"),
         ("num_envs = 1.5", "num_envs is 1.5, but must be a whole number"),
         ("gamma = '0,9'", "gamma is '0,9', but must be a number"),
         ("resume = True", "line 1"),

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 import fenv
 
-from ...networks.observations import Parts
+from ..networks.observations import Parts
 
 
 class Step(NamedTuple):

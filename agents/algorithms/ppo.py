@@ -1,28 +1,35 @@
 """One update of PPO, from top to bottom: collect, advantages, minibatches, loss and gradient step."""
 
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax.core import FrozenDict
 from jax.flatten_util import ravel_pytree
 
 import fenv
 
-from ...agent import Metrics, TrainState
-from ...keys import cheap
-from ...memory import size_of
-from ...networks.actor import Actor
-from ...networks.networks import Network
-from ...networks.normalization import Normalizer
-from ...reductions import AxisName, num_devices, total
-from ..returns import follow_returns
-from ..shuffling import minibatch_rows
+from ..agent import Metrics, TrainState
+from ..keys import cheap
+from ..memory import size_of
+from ..networks.actor import Actor
+from ..networks.distributions import Normal
+from ..networks.networks import Module, Network
+from ..networks.normalization import Normalizer
+from ..reductions import AxisName, num_devices, total
+from ..settings import setting, settings_of
 from .actor_critic import ActorCritic, Transition
 from .advantages import generalized_advantages
+from .base import MAX_SIZE, Keys, MinibatchAgent
 from .rare_rewards import RareRewards
-from .settings import PPOSettings
+from .returns import follow_returns
+from .shuffling import minibatch_rows
 
+_WARMUP_UPDATES = 10
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
 _RATE_STEP, _LOWEST_RATE, _HIGHEST_RATE = 1.5, 1e-5, 1e-2
 _WEIGHT_COPIES = 8  # weights, gradients, Adam's two moments, and the successor of each
@@ -61,7 +68,7 @@ class _Minibatch(NamedTuple):
     is_first: jax.Array
 
 
-class PPO(PPOSettings):
+class PPO(MinibatchAgent):
     """PPO for any observation and action space. To change the objective, subclass it and override `loss`.
 
     Under `shard_map`, give `init` and `update` the mesh's `axis_name`: each device then steps its share of `num_envs`.
@@ -70,6 +77,60 @@ class PPO(PPOSettings):
     minibatch but the first, the rate is divided by 1.5 if the KL estimate is above twice the target, and multiplied if
     it is below half, within 1e-5 and 1e-2. Episodes that `stagger_episodes` cuts are left out of the metrics.
     """
+
+    _: dataclasses.KW_ONLY
+    # Returns
+    gamma: float = setting(0.99, "The discount.", low=0, high=1, perturb="complement")
+    bootstrap_terminations: bool = setting(False, "Bootstrap after a termination too, as ManiSkill's baselines do.")
+    gae_lambda: float = setting(0.95, "The decay of the advantage estimate.", low=0, high=1, perturb="complement")
+    normalize_rewards: bool = setting(True, "Divide rewards by the deviation of the running return.", resumable=False)
+    reward_scale: float = setting(1.0, "Rewards are multiplied by this, after any normalising.", low=0)
+
+    # The loss
+    clip_range: float = setting(0.2, "The probability ratio is clipped to within this of 1.", low=0)
+    clip_range_vf: float = setting(math.inf, "The value is clipped to within this of the rollout's.", low=0)
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", low=0)
+    value_coef: float = setting(0.5, "The weight of half the critic's squared error.", low=0)
+
+    # Gradient steps
+    target_kl: float = setting(math.inf, "An update stops once a minibatch's KL estimate is above this.", low=0)
+    adaptive_kl: float = setting(0.0, "Adapt the learning rate to hold the KL near this. 0 is off.", low=0)
+    optimizer: Callable[[Any], optax.GradientTransformation] | None = setting(
+        None, "A function from the learning rate to an optax optimiser. By default Adam."
+    )
+    schedules: Mapping[str, Callable[[Any], Any]] | None = setting(
+        None, "For each setting named, a function from the progress (0 to 1) to a factor on its value.", resumable=True
+    )
+    critic_warmup: int | None = setting(
+        None, "Updates in which only the critic learns. By default 10 after a policy that has none, or else 0.", low=0
+    )
+
+    # Networks
+    critic_keys: Keys = setting(None, "The parts of the observation that the critic sees.")
+    critic_hidden_sizes: tuple[int, ...] | None = setting(
+        None, "The critic's layers. By default hidden_sizes.", low=1, high=MAX_SIZE
+    )
+    critic_encoder: Module | None = setting(None, "A Flax module from a dict of inputs to the critic's features.")
+    share_encoder: bool = setting(False, "The critic uses the actor's encoder.", static=True)
+    actor_network: Module | None = setting(None, "A Flax module in place of the whole actor.")
+    critic_network: Module | None = setting(None, "A Flax module in place of the whole critic.")
+    distribution: type[Normal] | None = setting(None, "A subclass of fenv_agents.Normal, for continuous actions.")
+
+    presets = "ppo"
+    not_transferred = ("optimizer", "rate_scale", "largest_return", "rare_rewards")
+    critic_fields = ("critic",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.adaptive_kl, float) and self.adaptive_kl and self.num_epochs * self.num_minibatches == 1:
+            raise ValueError("adaptive_kl needs at least 2 gradient steps. Raise num_epochs or num_minibatches.")
+        if isinstance(self.optimizer, tuple):
+            raise TypeError("optimizer is already built, but must be a function such as optax.rmsprop.")
+        if self.schedules is not None:
+            allowed = [name for name, one in settings_of(type(self)).items() if one.may_evolve]
+            if not (isinstance(self.schedules, Mapping) and set(self.schedules) <= set(allowed)):
+                raise ValueError(f"schedules is {self.schedules!r}, but must be a dict with keys among {allowed}.")
+            vars(self)["schedules"] = FrozenDict(self.schedules)  # a static field must be hashable
 
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> PPOState:
         self = self.replace(axis_name=axis_name) if axis_name else self
@@ -273,3 +334,23 @@ class PPO(PPOSettings):
             "a minibatch's activations": size_of(jax.eval_shape(kept_for_gradient, model, batch)),
             "the weights": _WEIGHT_COPIES * size_of(model.params),
         }
+
+    def transferring(self, has: Callable[[str], bool]) -> Self:
+        automatic = self.critic_warmup is None and not has("critic")
+        return self.replace(critic_warmup=_WARMUP_UPDATES) if automatic else self
+
+    def extra_params(self, env: fenv.Env, key: jax.Array) -> Any:
+        """Override this to train more weights. A loss finds them in `model.extra`."""
+        return ()
+
+    def _model(self, env: fenv.Env, key: jax.Array, critic_key: jax.Array) -> ActorCritic:
+        actor = self.untrained_actor(key, env.observation_space, env.action_space)
+        if not actor.roles.critic:
+            raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
+        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+        own: dict[str, Any] = {"encoder": self.critic_encoder, "module": self.critic_network}
+        if self.share_encoder and (any(own.values()) or self.actor_network):
+            raise ValueError("share_encoder cannot be combined with critic_encoder, critic_network or actor_network.")
+        network = Network(actor.roles.critic, 1, 1.0, sizes, self.activation, memory_size=self.memory_size, **own)
+        extra = self.extra_params(env, jax.random.fold_in(critic_key, 0))
+        return ActorCritic.create(critic_key, actor, network, self.share_encoder, extra)

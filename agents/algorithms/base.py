@@ -1,6 +1,5 @@
 """What the built-in agents share: settings that mean the same in each, and an `Actor` built from them."""
 
-import copy
 import dataclasses
 from typing import Any, Self
 
@@ -11,56 +10,35 @@ from fenv.spaces import Space
 
 from ..agent import Agent
 from ..networks.actor import Actor
-from ..networks.networks import ACTIVATIONS
+from ..networks.networks import ACTIVATIONS, Module
 from ..networks.observations import Roles
 from ..settings import setting
 from ..validity import replace_invalid
 
 Keys = tuple[str, ...] | None
 MAX_SIZE = 2**14
-_OF_THE_ACTOR = {
-    "hidden_sizes": setting((64, 64), "The hidden layers of each network.", low=1, high=MAX_SIZE),
-    "activation": setting("tanh", "The function after each hidden layer.", choices=list(ACTIVATIONS)),
-    "memory_size": setting(0, "The size of a GRU in each network. 0 is none.", low=0, high=MAX_SIZE),
-    "initial_log_std": setting(
-        0.0, "The first noise of continuous actions, where -1 and 1 are the bounds.", low=-20, high=20, resumable=False
-    ),
-    "normalize_observations": setting(True, "Standardise observations by running statistics.", resumable=False),
-    "actor_keys": setting(None, "The parts of the observation that the actor sees."),
-    "critic_keys": setting(None, "The parts that the critic sees."),
-    "image_keys": setting(None, "The parts that go through a CNN. By default, images of 16 pixels or more."),
-    "image_layout": setting(None, "The order of an image's axes: CHW, HWC, or KEY=CHW for one part."),
-    "mask_keys": setting(None, "The parts that say which discrete actions are allowed. By default action_mask."),
-    "raw_keys": setting((), "The parts that are never normalised."),
-    "actor_encoder": setting(None, "A Flax module from a dict of inputs to the actor's features."),
-    "actor_network": setting(None, "A Flax module in place of the whole actor."),
-    "distribution": setting(None, "A subclass of fenv_agents.Normal, for continuous actions."),
-}
-_SHARED = _OF_THE_ACTOR | {
-    "num_epochs": setting(4, "Passes over each update's steps.", low=1, resumable=True),
-    "num_minibatches": setting(4, "Gradient steps per pass.", low=1, resumable=True),
-    "sequence_length": setting(
-        None, "The steps that a GRU's gradient flows back through. By default num_steps.", low=1, resumable=True
-    ),
-    "learning_rate": setting(3e-4, "The optimiser's step size.", low=0),
-    "anneal_learning_rate": setting(True, "Lower the learning rate linearly to 0 at total_steps."),
-    "max_grad_norm": setting(0.5, "Gradients are scaled down to this global norm.", low=0),
-    "gamma": setting(0.99, "The discount.", low=0, high=1, perturb="complement"),
-    "reward_scale": setting(1.0, "Rewards are multiplied by this, after any normalising.", low=0),
-    "bootstrap_terminations": setting(False, "Bootstrap after a termination too, as ManiSkill's baselines do."),
-    "critic_hidden_sizes": setting(None, "The critic's layers. By default hidden_sizes.", low=1, high=MAX_SIZE),
-    "critic_encoder": setting(None, "A Flax module from a dict of inputs to the critic's features."),
-}
-
-
-def shared(name: str, default: Any = dataclasses.MISSING) -> Any:
-    field = copy.copy(_SHARED[name])
-    field.default = field.default if default is dataclasses.MISSING else default
-    return field
+_OF_THE_ACTOR = (
+    *("hidden_sizes", "activation", "memory_size", "initial_log_std", "normalize_observations", "distribution"),
+    *("actor_keys", "critic_keys", "image_keys", "image_layout", "mask_keys", "raw_keys"),
+    *("actor_encoder", "actor_network"),
+)
 
 
 class ActorAgent(Agent):
     """An agent whose state has an `actor`."""
+
+    _: dataclasses.KW_ONLY
+    learning_rate: float = setting(3e-4, "The optimiser's step size.", low=0)
+    hidden_sizes: tuple[int, ...] = setting((64, 64), "The hidden layers of each network.", low=1, high=MAX_SIZE)
+    activation: str = setting("tanh", "The function after each hidden layer.", choices=list(ACTIVATIONS))
+    actor_encoder: Module | None = setting(None, "A Flax module from a dict of inputs to the actor's features.")
+
+    # Observations
+    normalize_observations: bool = setting(True, "Standardise observations by running statistics.", resumable=False)
+    actor_keys: Keys = setting(None, "The parts of the observation that the actor sees.")
+    image_keys: Keys = setting(None, "The parts that go through a CNN. By default, images of 16 pixels or more.")
+    image_layout: Keys = setting(None, "The order of an image's axes: CHW, HWC, or KEY=CHW for one part.")
+    raw_keys: tuple[str, ...] = setting((), "The parts that are never normalised.")
 
     def untrained_actor(self, key: jax.Array, observation_space: Space, action_space: Space, **options: Any) -> Actor:
         own = {name: value for name, value in vars(self).items() if name in _OF_THE_ACTOR}
@@ -90,15 +68,33 @@ class ActorAgent(Agent):
 
 
 class MinibatchAgent(ActorAgent):
-    """An agent that passes over each rollout in minibatches. Its subclasses declare the settings that this reads."""
+    """An agent that passes over each rollout in minibatches."""
+
+    _: dataclasses.KW_ONLY
+    num_epochs: int = setting(4, "Passes over each update's steps.", low=1, resumable=True)
+    num_minibatches: int = setting(4, "Gradient steps per pass.", low=1, resumable=True)
+    anneal_learning_rate: bool = setting(True, "Lower the learning rate linearly to 0 at total_steps.")
+    max_grad_norm: float = setting(0.5, "Gradients are scaled down to this global norm.", low=0)
+    initial_log_std: float = setting(
+        0.0,
+        "Initial log standard deviation (SB3's log_std_init).",
+        low=-20,
+        high=20,
+        resumable=False,
+    )
+    mask_keys: Keys = setting(None, "The parts that say which discrete actions are allowed. By default action_mask.")
+    memory_size: int = setting(0, "The size of a GRU in each network. 0 is none.", low=0, high=MAX_SIZE)
+    sequence_length: int | None = setting(
+        None, "The steps that a GRU's gradient flows back through. By default num_steps.", low=1, resumable=True
+    )
 
     @property
-    def steps_per_sequence(self: Any) -> int:
+    def steps_per_sequence(self) -> int:
         """Minibatches are drawn as sequences. Without a memory, each is a single step."""
         return (self.sequence_length or self.num_steps) if self.memory_size else 1
 
-    def batch_shape(self: Any, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
-        num_steps, num_envs = Agent.batch_shape(self, env, num_devices)
+    def batch_shape(self, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
+        num_steps, num_envs = super().batch_shape(env, num_devices)
         size, length = num_steps * num_envs, self.steps_per_sequence
         if num_steps % length:
             raise ValueError(f"sequence_length is {length}, but must divide num_steps, which is {num_steps}.")

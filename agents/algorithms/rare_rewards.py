@@ -13,8 +13,8 @@ import jax.numpy as jnp
 
 import fenv
 
-from ...networks.normalization import Normalizer
-from ...reductions import AxisName
+from ..networks.normalization import Normalizer
+from ..reductions import AxisName
 
 _RARE = 10  # deviations from the mean reward, where at most one step in 100 can be
 

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 import fenv
 
-from ...agent import Trajectory
-from ...networks.actor import Actor
-from ...networks.distributions import RawAction
-from ...networks.networks import Network
-from ...networks.observations import Parts
+from ..agent import Trajectory
+from ..networks.actor import Actor
+from ..networks.distributions import RawAction
+from ..networks.networks import Network
+from ..networks.observations import Parts
 
 # The steps that the critic values at once. A CPU keeps this many in its cache; an accelerator wants more.
 _CPU_ROWS, _ACCELERATOR_ROWS = 512, 2**16

@@ -1,1 +1,0 @@
-"""Proximal policy optimisation. `algorithm` shows one update from top to bottom."""
