@@ -21,7 +21,7 @@ NEWTON := "newton[sim]==1.6.1" warp-lang==1.17.0 usd-exchange==3.0.1 newton-usd-
 	lazy_loader prettytable hydra-core rich
 
 .PHONY: train test test-all lint docs install vulkan old-gym isaac bench notebooks
-.PHONY: test-isaac test-gpu test-jax-versions test-install test-extras test-colab
+.PHONY: test-isaac test-gpu test-release test-jax-versions test-install test-extras test-colab
 
 train: .venv/$(if $(CUDA),cuda,core).stamp
 	$(BIN)/fenv train $(TASK)
@@ -62,6 +62,9 @@ test-isaac: isaac
 # It installs nothing. Unless PYTHON is given, it prefers the environment that `make install` built.
 test-gpu:
 	bash scripts/test-gpu.sh "$(if $(and $(filter file,$(origin PYTHON)),$(wildcard .venv/dev.stamp)),$(BIN)/python,$(PYTHON))" "$(DEVICE)"
+
+# What CI leaves out: the range of JAX versions, and installing as a user would.
+test-release: test-jax-versions test-install test-colab
 
 test-jax-versions: $(UV)
 	PYTHON=$(PYTHON) bash scripts/test-jax-versions.sh

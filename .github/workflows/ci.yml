@@ -20,7 +20,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-extras VERSION=3.11, make test-extras VERSION=3.13]
+        command: [.ci/run, make test-release, make test-extras VERSION=3.11, make test-extras VERSION=3.13]
     steps:
       - uses: actions/checkout@v4
       # The last is the default. Old Gym needs 3.8, the newest JAX 3.12, and Colab has 3.13.

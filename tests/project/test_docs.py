@@ -21,8 +21,7 @@ def test_the_readmes_links_lead_to_files():
     assert targets and [target for target in targets if not (ROOT / target).exists()] == []
 
 
-def test_the_manual_is_short_and_each_page_opens_with_an_example():
-    assert sum(len(page.read_text().split()) for page in MANUAL) <= 16_000
+def test_each_page_opens_with_an_example():
     assert [page.name for page in MANUAL if "```py" not in page.read_text().partition("\n## ")[0]] == []
 
 

@@ -286,13 +286,10 @@ def test_pbt_leaves_zero_waits_for_episodes_and_forgives_a_dropped_step():
 
 
 def test_a_point_that_reads_an_image_gets_a_cnn_although_the_base_reads_none(monkeypatch):
-    def stop(loop):
-        raise LookupError(
-            [part.name for part in loop.wave.members[0].agent.resolve(env).roles(*spaces).parts if part.is_image]
-        )
+    def stop(stage):
+        raise LookupError(stage.members[0].agent.image_keys)
 
     env = looping(Everything())
-    spaces = env.observation_space, env.action_space
-    monkeypatch.setattr(running.WaveLoop, "shapes", property(stop))
+    monkeypatch.setattr("fenv_agents.sweeps.stages.Stage.shapes", stop)
     with pytest.raises(LookupError, match="sensors/camera"):
         sweep(PPO(actor_keys="level"), env, {"actor_keys": [("sensors",)]})
