@@ -28,6 +28,7 @@ from fenv_agents.sweeps.pbt import choose_parents
 from fenv_agents.sweeps.ranking import rank
 from fenv_agents.sweeps.space import points_of
 from fenv_agents.training import programs
+from fenv_agents.training.trainer import Trainer
 from fenv_agents.training.scoring import score
 
 SHORT = SMALL.replace(total_steps=5120)
@@ -144,7 +145,7 @@ def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
         patch.setattr(checkpoints, "save", save_and_die)
         run(checkpoint_seconds=0)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(running.WaveLoop, "agree", lambda *_: [1, 0, 0, signal.SIGTERM])
+        patch.setattr(Trainer, "max_over_processes", lambda *_: [1, 0, 0, signal.SIGTERM])
         run()
     assert [path.name for path in checkpoints.finished(tmp_path / "waves" / "0")] == ["256", "512"]
     with pytest.raises(ValueError, match="eval_episodes was 16, and is now 3"):
@@ -152,7 +153,7 @@ def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
     np.testing.assert_equal(run().curves, searched.curves)
 
     monkeypatch.setattr(running, "play", None)
-    monkeypatch.setattr(running.WaveLoop, "advance", None)  # a finished wave is only read
+    monkeypatch.setattr(Trainer, "advance", None)  # a finished wave is only read
     np.testing.assert_array_equal(run().scores, searched.scores)
 
 
