@@ -33,6 +33,7 @@ from .env_values import as_stored, checksum, fields_of, is_close, layers_of, lea
 
 Differences = dict[str, tuple[Any, Any]]
 EDITED = "as it was", "edited"  # the two sides of a difference in code
+SIMULATOR_CODE = "the simulator's code"  # its digest is among the values, under a name that has Python's version
 _LIBRARIES = (
     "jax jaxlib flax optax orbax-checkpoint numpy torch gymnasium envpool mani_skill mujoco brax gymnax jumanji"
 )
@@ -59,7 +60,9 @@ class Identity(NamedTuple):
     source: dict[str, str]
 
     def differences(self, other: "Identity") -> Differences:
-        return differing(self.values, other.values) | self.edits(other)
+        values = differing(self.values, other.values)
+        data = {name: pair for name, pair in values.items() if not name.startswith("simulator.code ")}
+        return data | ({} if data == values else {SIMULATOR_CODE: EDITED}) | self.edits(other)
 
     def edits(self, other: "Identity") -> Differences:
         pair = (self.outputs, other.outputs) if self.setup == other.setup else (self.source, other.source)

@@ -10,10 +10,10 @@ import fenv
 
 from ..agent import Agent
 from ..settings import from_json, settings_of, to_json
-from . import checkpoints, identity, metrics, runs
+from . import checkpoints, identity, metrics, migrations, runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
-from .identity import EDITED, Differences
+from .identity import EDITED, SIMULATOR_CODE, Differences
 
 _LEAST_EPISODES = 8  # for their deviation to say anything
 
@@ -41,10 +41,12 @@ def differences(stored: RunConfig, given: RunConfig, agent_class: type[Agent]) -
     is_same_script = old_name == name and "__main__" in (old_module, module)  # run once, and imported once
     if is_same_script or (stored.may_be_a_subclass and agent_class.presets == stored.agent):
         before["agent"] = after["agent"]
+    if migrations.is_automatic_buffer(after) and before.get("buffer_size", 0) is None:
+        before["buffer_size"] = after["buffer_size"]
     changed = {name: (before[name], value) for name, value in after.items() if value != before[name]}
     deeper = stored.training_differences(given)
-    if "env" in changed or "env_options" in changed:  # which account for the env's values
-        deeper = {name: pair for name, pair in deeper.items() if not name.startswith("env.")}
+    if "env" in changed or "env_options" in changed:  # which account for the env's values, and those that code holds
+        deeper = {name: pair for name, pair in deeper.items() if not name.startswith(("env.", SIMULATOR_CODE))}
     return changed if "env" in changed or "agent" in changed else deeper | changed
 
 

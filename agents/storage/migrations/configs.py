@@ -70,8 +70,13 @@ def _with_automatic_buffer(settings: dict[str, Any], changes: list[dict[str, Any
     budgets = (
         one["total_steps"] for one in (*(change["former"] for change in changes), settings) if "total_steps" in one
     )
-    is_automatic = "policy_delay" in settings and settings.get("buffer_size") == min(next(budgets), 1_000_000)
+    is_automatic = is_automatic_buffer(settings | {"total_steps": next(budgets, 0)})
     return settings | {"buffer_size": None} if is_automatic else settings
+
+
+def is_automatic_buffer(settings: dict[str, Any]) -> bool:
+    """Whether it is SAC with the size that it would choose. Format 3 does not say whether the user gave that."""
+    return "policy_delay" in settings and settings.get("buffer_size") == min(settings["total_steps"], 1_000_000)
 
 
 def _to_format_3(config: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from stored import STORED
 from toys import KEY
 
 import fenv
-from fenv_agents import PPO, fit, load_env, load_policy, sweep
+from fenv_agents import PPO, SAC, fit, load_env, load_policy, sweep
 from fenv_agents.settings import from_json
 from fenv_agents.storage import checkpoints, resuming, runs
 from fenv_agents.storage.config import RunConfig
@@ -110,6 +110,14 @@ def test_format_3_keeps_summing_a_python_envs_info_and_leaving_its_nan():
     run = RunConfig.from_config(config | {"env_id": "gymnasium/Ant-v5", "env_options": options})
     assert run.env_options == options | {"sum_info": ["cost"], "reset_nonfinite": False, "action_mask": False}
     assert RunConfig.from_config(run.config()).env_options == run.env_options
+
+
+@pytest.mark.parametrize(("size", "given", "is_same"), [(64, None, True), (64, 64, True), (32, None, False)])
+def test_format_3_does_not_say_who_chose_the_size_of_a_buffer(size, given, is_same):
+    config = json.loads((STORED / "format-3" / "config.json").read_text())
+    run = RunConfig.from_config(config | {"agent": "sac", "settings": {"total_steps": 64, "policy_delay": 1}})
+    stored = RunConfig.from_config(config | {"agent": "sac", "settings": run.settings | {"buffer_size": size}})
+    assert resuming.is_same(stored, run._replace(settings=run.settings | {"buffer_size": given}), SAC) == is_same
 
 
 @pytest.mark.parametrize("name", ["format-3", "format-4"])

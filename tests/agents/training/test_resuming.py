@@ -165,6 +165,14 @@ def test_a_second_simulator_with_the_same_spaces_gets_its_own_folder():
     assert [run(1), run(-1), run(1)] == [("BridgedEnv-seed0", 4), ("BridgedEnv-seed0-2", -4), ("BridgedEnv-seed0", 4)]
 
 
+def test_an_edit_of_a_simulators_code_is_refused_beside_an_upgrade(monkeypatch):
+    fenv.register("Paying-v0", lambda num_envs: simulator(1.0, ends_at=5), replace=True)
+    train("Paying-v0")
+    fenv.register("Paying-v0", lambda num_envs: simulator(-1.0, ends_at=5), replace=True)
+    monkeypatch.setattr(identity, "_own_source", lambda: "another release")
+    refused("the simulator's code changed", "Paying-v0")
+
+
 @pytest.mark.filterwarnings("ignore:A simulator cannot be stored")
 def test_an_edit_of_a_simulator_beyond_its_first_steps_shows_in_the_score():
     with simulator(ends_at=50) as env:
