@@ -90,7 +90,7 @@ def of_env(env: fenv.Env, policy: dict[str, Any] | None = None) -> Identity:
     robots = [one for layer in layers for one in vars(layer).values() if isinstance(one, fenv.physics.MuJoCo)]
     outputs: dict[str, Any] = _traced(_first_step, env, jax.random.key(0))
     outputs |= {"the env's MuJoCo model": dataflow.digest(*map(_model_digest, robots))} if robots else {}
-    runs_on = [robot.engine for robot in robots]
+    runs_on: list[Any] = [robot.engine for robot in robots]
     if env.device is not None:
         runs_on += [env.device, env.unwrapped.num_envs, *mask_keys, *_processors()]
         outputs |= {} if env.has_curriculum else _played(env, mask_keys)
@@ -220,7 +220,7 @@ def _play(env: fenv.Env, policy: _Random) -> dict[str, jax.Array]:
     def weighted(part: jax.Array) -> jax.Array:
         return jnp.nan_to_num(part.ravel().astype(jnp.float32), posinf=1, neginf=-1) @ jnp.cos(jnp.arange(part.size))
 
-    def keep(step: fenv.Steps) -> dict[str, jax.Array]:
+    def keep(step: fenv.Steps) -> dict[str, Any]:
         seen = sum(map(weighted, jax.tree.leaves(step.final_obs)))
         return {"reward": step.reward, "ends": step.terminated + 2 * step.truncated, "observations": seen}
 
@@ -259,11 +259,11 @@ def _own_source() -> str:
 
 def source_of(objects: Iterable[Any]) -> dict[str, str]:
     """Of the classes and functions that no installed package defines. That of code typed at a prompt is empty."""
-    found = {}
+    found: dict[str, str] = {}
     for one in objects:
         while isinstance(one, functools.partial):
             one = one.func
-        owners = [one] if inspect.isfunction(one) else (one if isinstance(one, type) else type(one)).__mro__
+        owners: Any = [one] if inspect.isfunction(one) else (one if isinstance(one, type) else type(one)).__mro__
         for owner in filter(_is_users, owners):
             members = vars(owner) if isinstance(owner, type) else {"": owner}
             names = [

@@ -50,8 +50,9 @@ class Bases:
         if self.stored is None or number is None:
             return merged(agent, env, settings=self._budget(point) | settings, env_options=options, preset=self.preset)
         run = self.stored.runs[self.stored.run_of_point[number]]
-        has_teacher = self.folder and any("run" in record for record in run.teachers.values())
-        held = member_checkpoint(self.folder, self.stored, number * len(self.stored.seeds)) if has_teacher else None
+        has_teacher = any("run" in record for record in run.teachers.values())
+        member = number * len(self.stored.seeds)
+        held = member_checkpoint(self.folder, self.stored, member) if self.folder and has_teacher else None
         return merged(agent, env, settings=settings, env_options=options, stored=_unresolved(run, agent), folder=held)
 
     def default_at(self, point: Point, names: Sequence[str]) -> Agent:

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
         run, point = self.runs[self.run_of_point[number]], evolved or self.points[number]
         settings = run.settings | {name: to_json(value) for name, value in point.items() if name in run.settings}
         options = {name: to_json(value) for name, value in env_settings(point).items() if run.env_id}
-        own = {"seed": self.seeds[place], "reporting": {"eval_episodes": self.eval_episodes}}
+        own: dict[str, Any] = {"seed": self.seeds[place], "reporting": {"eval_episodes": self.eval_episodes}}
         return run._replace(settings=settings, env_options=run.env_options | options, **own)
 
     def place_of(self, member: int) -> tuple[int, int]:

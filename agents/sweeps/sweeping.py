@@ -100,12 +100,12 @@ def sweep(
         progress: Say what is trained and where, and show a progress bar.
         metadata: Anything to keep in sweep.json.
     """
-    arguments = dict(locals())
+    arguments: Any = dict(locals())
     for name in imports:
         importlib.import_module(name)
     folder, stored = _stored_sweep(out, resume)
     seeds = _seed_list((stored.seeds if stored else _SEEDS) if seeds is None else seeds)
-    search = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes) | {"seeds": seeds}
+    search: dict[str, Any] = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes) | {"seeds": seeds}
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     if confirm_seeds is not None:
         confirm_seeds = check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS)
@@ -130,7 +130,8 @@ def sweep(
             stored = Plan.read(folder) if folder else None
             if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
-                return sweep(**arguments | {"out": folder})
+                arguments["out"] = folder
+                return sweep(**arguments)
         if folder and stored:
             stack.enter_context(writing(folder, is_new=False))
             stage = resuming.resumed(stage, stored, folder)

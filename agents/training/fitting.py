@@ -100,7 +100,7 @@ def fit(
         data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included.
         metadata: Anything to keep in config.json.
     """
-    arguments = dict(locals())
+    arguments: Any = dict(locals())
     started, folder = time.monotonic(), None if out is None else Path(out).expanduser()
     for name in imports:
         importlib.import_module(name)
@@ -122,7 +122,7 @@ def fit(
         start, shapes = start._replace(agent=trainer.agent), trainer.shapes
         scorer = evaluator(stack, start, trainer.env, eval_env, reporting, curriculum is not None)
         run = RunConfig.of(trainer.agent, trainer.env, shapes, start.env_id, start.env_options, seed, metadata, origin)
-        eval_identity = scorer.env and identity.of_env(scorer.env, run.policy)
+        eval_identity = identity.of_env(scorer.env, run.policy) if scorer.env else None
         run = run._replace(reporting=reporting, eval_identity=eval_identity)
 
         if resume and folder is None:
@@ -130,7 +130,8 @@ def fit(
             stored = runs.read(folder) if folder else None
             if stored and stored.has_former_defaults:  # it may need another env
                 stack.close()
-                return fit(**arguments | {"out": folder})
+                arguments["out"] = folder
+                return fit(**arguments)
         run, checkpoint = _resumed(stack, trainer, folder, stored, run, remade) if folder and stored else (run, None)
         state = _first_state(trainer, run, checkpoint)
         folder = folder if folder and stored else _claimed(stack, trainer, folder, run)

@@ -76,7 +76,7 @@ def merged(
     found = preset_of(kind, preset or env_id, None, options | {"num_envs": num_envs})
     if env_id and (not preset or _takes_options_of(env_id, preset)):
         options = found.env_options | options
-    batch = {"num_envs": num_envs} if num_envs else {}
+    batch: dict[str, Any] = {"num_envs": num_envs} if num_envs else {}
     agent = kind(**found.settings | batch | (_shapes_of(source, kind) if source else {}) | given)
     return Start(agent, env, options, origin | {"preset": found.source, "not_carried_over": found.not_carried_over})
 
