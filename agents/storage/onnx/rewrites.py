@@ -96,7 +96,7 @@ def _bitcast(x: Array, *, new_dtype: Any) -> Array:
 
 
 # What each value of a float32's exponent field multiplies by.
-_SCALES = np.float32([2.0**-126, *(2.0**exponent for exponent in range(-126, 128)), np.inf])
+_SCALES = np.array([2.0**-126, *(2.0**exponent for exponent in range(-126, 128)), np.inf], np.float32)
 
 
 def _bits_of(x: Array) -> Array:
@@ -140,8 +140,8 @@ def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int
 def _windows(x: Array, indices: Array, axes: lax.GatherDimensionNumbers, sizes: Sequence[int]) -> tuple[Array, Array]:
     """The positions that a gather reads once its windows are moved inside `x`, and whether each was inside."""
     from_zero = lax.gather(_positions(x), jnp.zeros(indices.shape, jnp.int32), axes, sizes, mode="clip")
-    last = np.int32([x.shape[axis] - sizes[axis] for axis in axes.start_index_map])
-    strides = np.int32([math.prod(x.shape[axis + 1 :]) for axis in axes.start_index_map])
+    last = np.array([x.shape[axis] - sizes[axis] for axis in axes.start_index_map], np.int32)
+    strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in axes.start_index_map], np.int32)
     starts = jnp.clip(indices.astype(jnp.int32), 0, last)
     shift = jnp.expand_dims((starts * strides).sum(-1, dtype=jnp.int32), axes.offset_dims)
     return from_zero + shift, jnp.expand_dims((starts == indices).all(-1), axes.offset_dims)
@@ -197,7 +197,8 @@ def _conv_general_dilated(images: Array, kernel: Array, **params: Any) -> Array:
 def _reduce_window(combine: Callable[[Array, Array], Array], x: Array, **params: Any) -> Array:
     """One axis at a time, as a combination of shifted copies."""
     least, most = (-np.inf, np.inf) if jnp.issubdtype(x.dtype, jnp.floating) else _limits(x.dtype)
-    neutral = jnp.array({lax.add: 0, lax.max: least, lax.min: most}[combine], x.dtype)
+    neutrals: dict[Any, float] = {lax.add: 0, lax.max: least, lax.min: most}
+    neutral = jnp.array(neutrals[combine], x.dtype)
     config = [(*pads, gap - 1) for pads, gap in zip(params["padding"], params["base_dilation"], strict=True)]
     x = _pad(x, neutral, padding_config=config)
     axes = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"], strict=True)
