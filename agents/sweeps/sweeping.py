@@ -105,7 +105,7 @@ def sweep(
         importlib.import_module(name)
     folder, stored = _stored_sweep(out, resume)
     seeds = _seed_list((stored.seeds if stored else _SEEDS) if seeds is None else seeds)
-    search: dict[str, Any] = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes) | {"seeds": seeds}
+    search = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes)
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     if confirm_seeds is not None:
         confirm_seeds = check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS)
@@ -113,7 +113,7 @@ def sweep(
     base: Any = None if agent is registry.preset else agent
     bases = Bases(base, env, space, settings or {}, env_options or {}, preset, stored, folder)
     points, shape = _points(bases, samples, sampler, search["search_seed"], len(seeds))
-    search |= {"points": named(points), "shape": list(shape)}
+    search |= {"seeds": seeds, "points": named(points), "shape": list(shape)}
     if folder and stored:
         refuse(folder, stored.search_differences(search))
     common = {"metadata": as_json(metadata, "metadata"), "imports": tuple(imports)}
