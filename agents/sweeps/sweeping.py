@@ -99,12 +99,12 @@ def sweep(
         progress: Say what is trained and where, and show a progress bar.
         metadata: Anything to keep in sweep.json.
     """
-    arguments = dict(locals())
+    arguments: Any = dict(locals())
     for name in imports:
         importlib.import_module(name)
     folder, stored = _stored_sweep(out, resume)
     seeds = _seed_list((stored.seeds if stored else _SEEDS) if seeds is None else seeds)
-    search = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes) | {"seeds": seeds}
+    search = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes)
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     if confirm_seeds is not None:
         confirm_seeds = check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS)
@@ -112,7 +112,7 @@ def sweep(
     base: Any = None if agent is registry.preset else agent
     bases = Bases(base, env, space, settings or {}, env_options or {}, preset, stored, folder)
     points, shape = _points(bases, samples, sampler, search["search_seed"], len(seeds))
-    search |= {"points": named(points), "shape": list(shape)}
+    search |= {"seeds": seeds, "points": named(points), "shape": list(shape)}
     if folder and stored:
         refuse(folder, stored.search_differences(search))
     common = {"metadata": as_json(metadata, "metadata"), "imports": tuple(imports)}
@@ -129,7 +129,8 @@ def sweep(
             stored = Plan.read(folder) if folder else None
             if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
-                return sweep(**arguments | {"out": folder})
+                arguments["out"] = folder
+                return sweep(**arguments)
         if folder and stored:
             stack.enter_context(writing(folder, is_new=False))
             stage = resuming.resumed(stage, stored, folder)
