@@ -17,8 +17,8 @@ import fenv
 from fenv.spaces import Box, Space
 
 from . import memory
-from .episodes import EpisodeTotals, StepReport, follow_episodes
-from .keys import cheap, like
+from .episodes import EpisodeTotals, StepReport, update_episode_stats
+from .keys import match_key_type, to_fast_key
 from .networks.actor import Actor, actor_in
 from .reductions import AxisName, device_key, num_devices
 from .settings import setting, settings_of
@@ -108,7 +108,7 @@ class Agent(fenv.Struct, abc.ABC):
         _check_actions(env.action_space)
         return self
 
-    def transferring(self, has: Callable[[str], bool]) -> Self:
+    def for_fine_tuning(self, has: Callable[[str], bool]) -> Self:
         """The settings for a run that starts from another. `has` tells whether that one's state had a field."""
         return self
 
@@ -151,12 +151,14 @@ class Agent(fenv.Struct, abc.ABC):
         _, num_envs = self.batch_shape(env, num_devices(self.axis_name))
         _check_actions(env.action_space)
         memory.check_fits(self.memory_needed(env, key))
-        *_, reset_key, next_key = jax.random.split(cheap(key), 4)
+        *_, reset_key, next_key = jax.random.split(to_fast_key(key), 4)
         first = env.staggered() if self.stagger_episodes else env
         return {
-            "rollout": fenv.start_rollout(first, policy, like(key, device_key(reset_key, self.axis_name)), num_envs),
+            "rollout": fenv.start_rollout(
+                first, policy, match_key_type(key, device_key(reset_key, self.axis_name)), num_envs
+            ),
             "episodes": EpisodeTotals.zeros(num_envs)._replace(partial=jnp.full(num_envs, first is not env)),
-            "key": like(key, next_key),
+            "key": match_key_type(key, next_key),
             "update_count": jnp.zeros((), jnp.int32),
         }
 
@@ -174,16 +176,16 @@ class Agent(fenv.Struct, abc.ABC):
             step, valid = checked_step(step, env.observation_space, policy)
             return keep(Trajectory(**vars(step), valid=valid)), StepReport.of(step, valid)
 
-        next_key, act_key, _ = jax.random.split(cheap(state.key), 3)
+        next_key, act_key, _ = jax.random.split(to_fast_key(state.key), 3)
         rollout, (trajectory, reports) = fenv.continue_rollout(
             env, Guarded(policy, env), device_key(act_key, self.axis_name), state.rollout, self.num_steps, keep=record
         )
-        episodes, metrics = follow_episodes(state.episodes, reports, self.axis_name)
+        episodes, metrics = update_episode_stats(state.episodes, reports, self.axis_name)
         if env.is_pure and env.device is None:  # a simulator's envs cannot be reset singly from here
-            key = like(state.key, device_key(jax.random.fold_in(next_key, 0), self.axis_name))
+            key = match_key_type(state.key, device_key(jax.random.fold_in(next_key, 0), self.axis_name))
             restart = functools.partial(_restart_diverged, env, policy, key)
             rollout, episodes = jax.lax.cond(episodes.diverged.any(), restart, lambda *same: same, rollout, episodes)
-        common = {"key": like(state.key, next_key), "update_count": state.update_count + 1}
+        common = {"key": match_key_type(state.key, next_key), "update_count": state.update_count + 1}
         return state.replace(rollout=rollout, episodes=episodes, **common), trajectory, metrics
 
     def _check_mask(self, actor: Actor, info: dict[str, Any]) -> None:
@@ -196,7 +198,7 @@ class Agent(fenv.Struct, abc.ABC):
 
     def update_key(self, state: TrainState) -> jax.Array:
         """A key for the agent's own draws, such as shuffling. It differs between updates, and between devices."""
-        return device_key(jax.random.split(cheap(state.key), 3)[2], self.axis_name)
+        return device_key(jax.random.split(to_fast_key(state.key), 3)[2], self.axis_name)
 
     def gradient_step(
         self, optimizer: optax.GradientTransformation, gradients: Any, params: Any, optimizer_state: Any

@@ -45,7 +45,7 @@ class StepReport(NamedTuple):
         return cls(jnp.where(valid, reward, 0), done, valid, step.success(), log)
 
 
-def follow_episodes(
+def update_episode_stats(
     totals: EpisodeTotals, steps: StepReport, axis_name: AxisName
 ) -> tuple[EpisodeTotals, dict[str, Any]]:
     """The totals after `[T, N]` steps, and the metrics of the episodes that ended in them."""

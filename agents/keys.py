@@ -12,13 +12,13 @@ def is_typed(leaf: Any) -> bool:
     return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def cheap(key: jax.Array) -> jax.Array:
+def to_fast_key(key: jax.Array) -> jax.Array:
     """A fast key in place of JAX's default kind. Whoever chose another generator keeps it."""
     return fenv.fast_key(key) if jax.random.key_data(key).shape == (2,) else key
 
 
-def like(original: jax.Array, key: jax.Array) -> jax.Array:
-    """A key that came from `cheap(original)`, as the caller's own kind, for an env to use or a state to hold."""
+def match_key_type(original: jax.Array, key: jax.Array) -> jax.Array:
+    """A key that came from `to_fast_key(original)`, as the caller's own kind, for an env to use or a state to hold."""
     words = jax.random.key_data(key)
     return jax.random.wrap_key_data(words, impl=jax.random.key_impl(original)) if is_typed(original) else words
 

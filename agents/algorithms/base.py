@@ -11,7 +11,7 @@ from fenv.spaces import Space
 from ..agent import Agent
 from ..networks.actor import Actor
 from ..networks.networks import ACTIVATIONS, Module
-from ..networks.observations import Roles
+from ..networks.observations import ObservationGroups
 from ..settings import setting
 from ..validity import replace_invalid
 
@@ -51,7 +51,7 @@ class ActorAgent(Agent):
         means = {name: one.replace(mean=seen.normalizers[name].mean) for name, one in actor.normalizers.items()}
         return actor.replace(normalizers=means)
 
-    def roles(self, observation_space: Space, action_space: Space) -> Roles:
+    def roles(self, observation_space: Space, action_space: Space) -> ObservationGroups:
         return self._actor_shapes(observation_space, action_space).roles
 
     def _actor_shapes(self, observation_space: Space, action_space: Space) -> Actor:

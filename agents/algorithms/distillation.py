@@ -11,7 +11,7 @@ import optax
 import fenv
 
 from ..agent import Metrics, TrainState, Trajectory
-from ..keys import cheap
+from ..keys import to_fast_key
 from ..networks.actions import without_bounds
 from ..networks.actor import Actor
 from ..networks.distributions import RawAction
@@ -77,7 +77,7 @@ class Distillation(MinibatchAgent):
             raise ValueError("Distillation needs a teacher: teacher=load_policy(RUN) in Python, or --teacher RUN.")
         if isinstance(self.teacher, Actor) and self.teacher.action_space != without_bounds(env.action_space):
             raise ValueError(f"The teacher acts in {self.teacher.action_space}, but this env takes {env.action_space}.")
-        actor = self.untrained_actor(jax.random.split(cheap(key), 4)[0], env.observation_space, env.action_space)
+        actor = self.untrained_actor(jax.random.split(to_fast_key(key), 4)[0], env.observation_space, env.action_space)
         common = self.start(env, _Taught(actor, self.teacher, ()), key)
         teacher = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), self.teacher)
         return DistillationState(

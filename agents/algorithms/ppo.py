@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 import fenv
 
 from ..agent import Metrics, TrainState
-from ..keys import cheap
+from ..keys import to_fast_key
 from ..memory import size_of
 from ..networks.actor import Actor
 from ..networks.distributions import Normal
@@ -26,7 +26,7 @@ from .actor_critic import ActorCritic, Transition
 from .advantages import generalized_advantages
 from .base import MAX_SIZE, Keys, MinibatchAgent
 from .rare_rewards import RareRewards
-from .returns import follow_returns
+from .returns import update_return_stats
 from .shuffling import minibatch_rows
 
 _WARMUP_UPDATES = 10
@@ -134,7 +134,7 @@ class PPO(MinibatchAgent):
 
     def init(self, env: fenv.Env, key: jax.Array, axis_name: AxisName = None) -> PPOState:
         self = self.replace(axis_name=axis_name) if axis_name else self
-        model = self._model(env, *jax.random.split(cheap(key), 4)[:2])
+        model = self._model(env, *jax.random.split(to_fast_key(key), 4)[:2])
         common = self.start(env, model, key)
         params = ravel_pytree(model.params)[0] if self.optimizer is None else model.params
         return PPOState(
@@ -168,7 +168,7 @@ class PPO(MinibatchAgent):
         self, state: PPOState, steps: Transition, running_return: jax.Array, key: jax.Array
     ) -> tuple[PPOState, Metrics]:
         ends = steps.terminated | steps.truncated
-        returns = follow_returns(
+        returns = update_return_stats(
             state.reward_normalizer, state.largest_return, running_return, steps, ends, self.gamma, self.axis_name
         )
 
@@ -335,7 +335,7 @@ class PPO(MinibatchAgent):
             "the weights": _WEIGHT_COPIES * size_of(model.params),
         }
 
-    def transferring(self, has: Callable[[str], bool]) -> Self:
+    def for_fine_tuning(self, has: Callable[[str], bool]) -> Self:
         automatic = self.critic_warmup is None and not has("critic")
         return self.replace(critic_warmup=_WARMUP_UPDATES) if automatic else self
 

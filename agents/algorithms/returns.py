@@ -21,7 +21,7 @@ class Returns(NamedTuple):
     outliers: jax.Array
 
 
-def follow_returns(
+def update_return_stats(
     normalizer: Normalizer,
     largest_return: jax.Array,
     running: jax.Array,

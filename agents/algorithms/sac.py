@@ -12,7 +12,7 @@ import fenv
 from fenv.spaces import Box, Space
 
 from ..agent import Metrics, TrainState, Trajectory, envs_in, without_envs
-from ..keys import cheap
+from ..keys import to_fast_key
 from ..memory import size_of
 from ..networks.actor import Actor
 from ..networks.networks import Module, Network
@@ -23,7 +23,7 @@ from ..settings import setting
 from .atoms import ATOMS, LIMIT, NUM_ATOMS, projected
 from .base import MAX_SIZE, ActorAgent, Keys
 from .replay import ReplayBuffer, Sample, Step
-from .returns import follow_returns
+from .returns import update_return_stats
 
 ACTION = "the action"  # a critic's input, beside the parts of the observation
 _MAX_AUTOMATIC_STEPS = 32
@@ -113,7 +113,7 @@ class SAC(ActorAgent):
     default_num_envs: ClassVar[int] = 4
 
     def init(self, env: fenv.Env, key: jax.Array) -> SACState:
-        actor_key, critic_key = jax.random.split(cheap(key), 4)[:2]
+        actor_key, critic_key = jax.random.split(to_fast_key(key), 4)[:2]
         actor = self.untrained_actor(actor_key, env.observation_space, env.action_space)
         common, network = self.start(env, actor, key), self.critic_network(actor)
         inputs = actor.example_inputs(network) | {ACTION: jnp.zeros_like(actor.head.low)}
@@ -201,7 +201,7 @@ class SAC(ActorAgent):
         actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
         # The sums run on past any end that the critics bootstrap through, so that they grow as large as the values.
         ends = steps.terminated & ~jnp.asarray(self.bootstrap_terminations)
-        returns = follow_returns(
+        returns = update_return_stats(
             state.return_normalizer,
             state.largest_return,
             before.discounted_reward,

@@ -14,7 +14,7 @@ from .actions import ActionHead
 from .distributions import Distribution, Normal, SquashedNormal
 from .networks import Module, Network
 from .normalization import Normalizer
-from .observations import Parts, Roles
+from .observations import ObservationGroups, Parts
 
 
 class Actor(fenv.Policy):
@@ -26,7 +26,7 @@ class Actor(fenv.Policy):
     params: dict[str, Any]
     normalizers: dict[str, Normalizer]
     head: ActionHead
-    roles: Roles = fenv.static()
+    roles: ObservationGroups = fenv.static()
     network: Network = fenv.static()
     deterministic: bool = fenv.static(default=True)
 
@@ -51,7 +51,7 @@ class Actor(fenv.Policy):
     ) -> Self:
         """An untrained actor. `squash` gives SAC's distribution. The other keywords, and those in `keys`, are PPO's."""
         head = ActionHead.for_space(action_space, distribution or (SquashedNormal if squash else Normal))
-        roles = Roles.assign(observation_space, sum(head.choice_sizes), **keys)
+        roles = ObservationGroups.assign(observation_space, sum(head.choice_sizes), **keys)
         # A small output layer starts every action near equally likely.
         layers = tuple(hidden_sizes), activation, layer_norm, memory_size
         network = Network(roles.actor, head.num_outputs, 0.01, *layers, actor_encoder, actor_network)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import fenv
 
-from ..keys import cheap
+from ..keys import to_fast_key
 
 _FEW_VALUES = 8
 
@@ -92,7 +92,7 @@ class Distribution(NamedTuple):
 
     def sample(self, key: jax.Array) -> RawAction:
         has_both = self.continuous.log_std.size and self.log_probs.size
-        continuous_key, choice_key = jax.random.split(cheap(key)) if has_both else (cheap(key),) * 2
+        continuous_key, choice_key = jax.random.split(to_fast_key(key)) if has_both else (to_fast_key(key),) * 2
         gumbel = -jnp.log(-jnp.log(_uniform(choice_key, self.log_probs.shape)))
         choices = (self.log_probs + gumbel).argmax(axis=-1).astype(jnp.int32)
         return RawAction(self.continuous.sample(continuous_key), choices)

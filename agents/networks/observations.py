@@ -163,7 +163,7 @@ def in_order(parts: list[Part], setting: str, keys: Sequence[str]) -> list[Part]
 
 
 @dataclasses.dataclass(frozen=True)
-class Roles:
+class ObservationGroups:
     """The parts that the agent reads, and the names of those in each role."""
 
     parts: tuple[Part, ...]

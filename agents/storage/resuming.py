@@ -18,7 +18,7 @@ from .identity import EDITED, SIMULATOR_CODE, Differences
 _LEAST_EPISODES = 8  # for their deviation to say anything
 
 
-def inheriting(agent: Agent, stored: RunConfig) -> Agent:
+def with_saved_settings(agent: Agent, stored: RunConfig) -> Agent:
     """An automatic setting keeps the value that the run gave it, whatever today's rule would."""
     fixed = [name for name, one in settings_of(type(agent)).items() if not (one.may_change or one.is_code)]
     automatic = {name: stored.settings.get(name) for name in fixed if getattr(agent, name) is None}

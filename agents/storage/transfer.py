@@ -13,7 +13,7 @@ from ..networks.actions import without_bounds
 from ..networks.actor import Actor
 from ..networks.growing import grown, predecessor
 from ..networks.normalization import Normalizer
-from ..networks.observations import Part, Roles, image_names, parts_of
+from ..networks.observations import ObservationGroups, Part, image_names, parts_of
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
@@ -29,7 +29,7 @@ _SHARE_OF_HISTORY = 0.1  # the source's statistics count as at most this share o
 def inherited_settings(source: RunConfig) -> dict[str, Any]:
     """Those that its networks were built with. Keys that were automatic stay so, and take in new parts."""
     settings = {name: x for name, x in source.settings.items() if name in POLICY_SHAPE + CRITIC_SHAPE + _INPUTS}
-    usual = Roles.assign(source.observation_space, 0, critic_keys=None, image_keys=(), mask_keys=())
+    usual = ObservationGroups.assign(source.observation_space, 0, critic_keys=None, image_keys=(), mask_keys=())
     images = image_names(_parts(source, "actor_keys", "critic_keys"), None)
     automatic = {"actor_keys": usual.actor, "critic_keys": usual.critic, "image_keys": images, "mask_keys": ()}
     return settings | {name: None for name, keys in automatic.items() if settings.get(name) == list(keys)}
@@ -118,7 +118,7 @@ class Source(NamedTuple):
         arrays = grown(self.checkpoint.arrays, checkpoints.to_arrays({name: fresh}), former, present)
         return checkpoints.from_arrays(self.checkpoint._replace(arrays=arrays), {name: fresh})[name]
 
-    def _critic(self, name: str, fresh: Any, roles: Roles) -> Any:
+    def _critic(self, name: str, fresh: Any, roles: ObservationGroups) -> Any:
         """A critic may also lose inputs, since it only has to learn again. A user's module then starts afresh."""
         is_shared = self.run.settings.get("share_encoder")
 

@@ -27,7 +27,7 @@ def resolved(members: list[Member], stored: Plan | None) -> list[Member]:
     for group in waves.grouped(members):
         _, agent, env, *_ = group[0]
         run = inheritable(stored.run_of(group[0].number)) if stored else None
-        spelt = (resuming.inheriting(agent, run) if run else agent).resolve(env)
+        spelt = (resuming.with_saved_settings(agent, run) if run else agent).resolve(env)
         changes = {name: getattr(spelt, name) for name, one in settings_of(type(agent)).items() if one.static}
         by_number |= {member.number: member._replace(agent=member.agent.replace(**changes)) for member in group}
     return [by_number[member.number] for member in members]

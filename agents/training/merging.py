@@ -64,7 +64,7 @@ def merged(
         if preset:
             raise TypeError(f"preset is {preset!r}, but the agent has its settings. Give its name, such as 'ppo'.")
         agent = agent.replace(**given)
-        return Start(resuming.inheriting(agent, stored) if stored else agent, env, options, origin)
+        return Start(resuming.with_saved_settings(agent, stored) if stored else agent, env, options, origin)
     if stored:
         known = {name: value for name, value in stored.settings.items() if name in settings_of(kind)}
         return Start(kind(**from_json(known, given)), env, options, origin)

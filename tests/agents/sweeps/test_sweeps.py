@@ -28,8 +28,8 @@ from fenv_agents.sweeps.pbt import choose_parents
 from fenv_agents.sweeps.ranking import rank
 from fenv_agents.sweeps.space import points_of
 from fenv_agents.training import programs
-from fenv_agents.training.trainer import Trainer
 from fenv_agents.training.scoring import score
+from fenv_agents.training.trainer import Trainer
 
 SHORT = SMALL.replace(total_steps=5120)
 QUIET = {"eval_episodes": 16, "progress": False, "confirm_seeds": 0}
