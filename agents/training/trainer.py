@@ -107,7 +107,9 @@ class Trainer:
         return self._share((jax.vmap(function) if np.ndim(self.seeds) else function)(values))
 
     def _share(self, tree: Any) -> Any:
-        return map_arrays(lambda leaf: _place(leaf, NamedSharding(self.mesh, SHARED)), tree) if self.mesh else tree
+        if self.mesh is None:
+            return tree
+        return map_arrays(functools.partial(_place, sharding=NamedSharding(self.mesh, SHARED)), tree)
 
 
 def _place(leaf: Any, sharding: NamedSharding) -> jax.Array:
