@@ -24,6 +24,7 @@ def walk(path, command, seconds):
     offset, scale = np.array(about["action"]["offset"]), np.array(about["action"]["scale"])
 
     model = mujoco.MjModel.from_xml_path(str(asset_path() / SCENE))
+    model.opt.ls_iterations = 10  # as in training
     data = mujoco.MjData(model)
     mujoco.mj_resetDataKeyframe(model, data, model.key("home").id)
     joints = [data.joint(name) for name in about["joints"] if name]  # the trunk's free joint has no name

@@ -106,6 +106,19 @@ def test_a_cheap_reset_adds_no_branch(env_id):
     assert jax.eval_shape(fenv.make(env_id).reset, KEY)[0].next_start is None
 
 
+def test_a_costly_env_may_have_a_complex_field_and_be_debugged_without_jit():
+    class Spinning(Settling):
+        phase: complex = 1j
+
+    class Branching(Settling):
+        def reset(self, key):
+            return super().reset(key) if jax.random.normal(key) < 9 else None
+
+    assert rollout.eval_shape(looping(Spinning()), PUSH, KEY, 2, 2).reward.shape == (2, 2)
+    with jax.disable_jit():
+        assert looping(Branching(turns=1)).reset(KEY)[0].next_start is None
+
+
 def test_a_native_env_multiplies_at_full_precision_and_its_policy_need_not():
     class Turning(Settling):
         def step(self, state, action):

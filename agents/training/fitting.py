@@ -114,7 +114,7 @@ def fit(
     origin = start.origin | {"imports": tuple(imports), "init_from": _origin(source, stored)}
     origin["curriculum"] = describe_curriculum(curriculum, curriculum_every, stored)
     if source and not stored:
-        start = start._replace(agent=start.agent.for_fine_tuning(source.has))
+        start = start._replace(agent=start.agent.transferring(source.has))
 
     with contextlib.ExitStack() as stack, envs.hinting_imports(stored, imports):
         # Whatever can be wrong with the request shows here, before anything is written.

@@ -28,9 +28,10 @@ def to_numpy(array: Any) -> np.ndarray:
     if not is_tensor(array):
         return np.asarray(array)
     try:
-        return array.numpy(force=not array.is_cpu or array.requires_grad)  # forcing takes three times as long
-    except (TypeError, RuntimeError):  # bfloat16, which NumPy lacks, or a lazily negated view
-        return array.float().numpy(force=True)
+        # Isaac Gym's torch has neither `is_cpu` nor `force`.
+        return (array.detach().cpu() if array.is_cuda or array.requires_grad else array).numpy()
+    except (TypeError, RuntimeError):  # bfloat16, which NumPy lacks, a lazily negated view, or another device
+        return array.detach().cpu().float().clone().numpy()
 
 
 def device_of(array: Any) -> Any:

@@ -158,11 +158,14 @@ class MuJoCo(Engine):
         return {self.model.parameters[name]: value for name, value in self.params.items()}
 
     def _without_idle_friction(self) -> Self:
-        """Friction that may change would give MJX a solver, which has no reverse gradient. `replace` adds it again."""
+        """Friction that may change would give MJX a solver, which has no reverse gradient. `replace` adds it again.
+
+        Where MJX is only the default the leaf stays, so that an env has the same leaves on every machine.
+        """
         friction = self.params.get(_FRICTION)
-        if self.engine != "mjx" or friction is None or is_traced(friction) or np.any(np.asarray(friction)):
+        if self.engine != "mjx" or self.may_leave_mjx or friction is None or is_traced(friction):
             return self
-        if _load("on_mjx").has_constraints(self.model):
+        if np.any(np.asarray(friction)) or _load("mjx_model").has_constraints(self.model.mj):
             return self
         return dataclasses.replace(self, params={name: x for name, x in self.params.items() if name != _FRICTION})
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..checks import import_extra
-from .mjx_model import FLUID, mjx, mujoco
+from .mjx_model import FLUID, SWITCHED, has_constraints, mjx, mujoco
 from .model import FIXED_FIELDS, Model
 from .parameters import value_at
 
@@ -30,6 +30,7 @@ NO_EFFECT = re.compile(
     r"|opt\.(o_\w+|(ccd|noslip|sleep)_tolerance)"
 )
 _SWITCHES = ("actuator_actearly", "npluginstate", "nplugin", "nhistory", "opt.noslip_iterations", "opt.disableactuator")
+_ENOUGH_ITERATIONS, _ENOUGH_LINE_SEARCH = 50, 10
 _EXACT_CONTACTS = {
     *(("plane", other) for other in ("sphere", "capsule", "ellipsoid", "cylinder", "box")),
     *(("sphere", other) for other in ("sphere", "capsule", "box")),
@@ -55,7 +56,8 @@ def _first_gap(model: Model, paths: frozenset[str]) -> str | None:
 def _gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
     yield from (f"a change of {path}" for path in sorted(paths) if not follows(path))
     yield from _left_out_fields(mj)
-    yield from _contact_gaps(mj)
+    yield from _contact_gaps(mj, paths)
+    yield from _solver_gaps(mj, paths)
     yield from _sensor_gaps(mj)
     if mj.opt.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST:
         yield from (f"the implicitfast integrator with {gap}" for gap in _implicit_gaps(mj, paths))
@@ -83,14 +85,27 @@ def _left_out_fields(mj: Any) -> Iterator[str]:
     yield from (path for path in _SWITCHES if value_at(mj, path).any())
 
 
-def _contact_gaps(mj: Any) -> Iterator[str]:
+def _solver_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
+    """The engines search in different ways, and agree only where the search has converged."""
+    if not (has_constraints(mj) or SWITCHED & set(paths)) or mj.opt.iterations >= _ENOUGH_ITERATIONS:
+        return
+    if mj.opt.ls_iterations < _ENOUGH_LINE_SEARCH:
+        yield f"a solver with ls_iterations below {_ENOUGH_LINE_SEARCH}"
+    if mj.opt.solver == mujoco.mjtSolver.mjSOL_CG:
+        yield f"a CG solver with iterations below {_ENOUGH_ITERATIONS}"
+
+
+def _contact_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
     if mj.opt.disableflags & (mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT):
         return
-    for *geoms, _ in import_extra("mujoco.mjx._src.collision_driver", "mujoco").geom_pairs(mj):
+    for *geoms, pair in import_extra("mujoco.mjx._src.collision_driver", "mujoco").geom_pairs(mj):
         first, second = (_word(mujoco.mjtGeom, kind) for kind in mj.geom_type[geoms])
+        names = " and ".join(str(mj.geom(one).name or one) for one in geoms)
         if (first, second) not in _EXACT_CONTACTS:
-            names = " and ".join(str(mj.geom(one).name or one) for one in geoms)
             yield f"contacts of {first} with {second} (geoms {names})"
+        path, rows = ("geom_margin", geoms) if pair < 0 else ("pair_margin", pair)
+        if (first, second) == ("sphere", "box") and (path in paths or getattr(mj, path)[rows].any()):
+            yield f"a margin between a sphere and a box (geoms {names})"
     for cap in ("max_contact_points", "max_geom_pairs"):
         if mujoco.mj_name2id(mj, mujoco.mjtObj.mjOBJ_NUMERIC, cap) >= 0:
             yield f"a model with {cap}, which MuJoCo ignores"

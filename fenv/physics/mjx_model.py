@@ -27,6 +27,10 @@ _SET_CONSTANTS = {
 }
 
 
+def has_constraints(model: Any) -> bool:
+    return import_extra("mujoco.mjx._src.constraint", "mujoco").make_efc_type(model).size > 0
+
+
 def with_switches_on(model: Any, paths: Collection[str]) -> Any:
     """A copy of a `mujoco.MjModel`, from which MJX builds whatever any values of these parameters need."""
     model = with_limits_on(model, paths)

@@ -30,10 +30,6 @@ def _put_model(model: Model, paths: frozenset[str], _dtype: Any) -> tuple[Any, A
         return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax"), put_skeleton(model.mj)
 
 
-def has_constraints(model: Model) -> bool:
-    return import_extra("mujoco.mjx._src.constraint", "mujoco").make_efc_type(model.mj).size > 0
-
-
 def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
     return jnp.zeros(model.mj.nv)
 

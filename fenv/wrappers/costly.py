@@ -20,7 +20,8 @@ _CPU_SHARE = 1 / 16
 
 
 def is_costly(function: Callable[..., Any], *arguments: Any) -> bool:
-    return _work(jax.make_jaxpr(function)(*arguments).jaxpr) > _COSTLY
+    """Never under `jax.disable_jit`, where a user wants to see values and not tracers."""
+    return not jax.config.values["jax_disable_jit"] and _work(jax.make_jaxpr(function)(*arguments).jaxpr) > _COSTLY
 
 
 def _work(jaxpr: Any) -> float:
@@ -56,6 +57,8 @@ def _as_words(leaf: Any) -> jax.Array:
     array = jax.lax.stop_gradient(jnp.asarray(leaf))
     if is_typed(array):
         return jax.random.key_data(array).ravel()
+    if jnp.iscomplexobj(array):
+        array = jnp.stack([array.real, array.imag])
     if array.dtype.itemsize < 4:
         array = array.astype(jnp.float32)
     return jax.lax.bitcast_convert_type(array, jnp.uint32).ravel()

@@ -248,6 +248,8 @@ GAPS = {
     "a rangefinder sensor": {"more": '<sensor><rangefinder site="s"/></sensor>'},
     "the implicit integrator": {"option": 'integrator="implicit"'},
     "a servo's forcerange": {"option": 'integrator="implicitfast"', "actuator": 'kv="1" forcerange="-1 1"'},
+    "ls_iterations below 10": {"option": 'iterations="1" ls_iterations="5"', "world": PLANE},
+    "a margin between a sphere and a box": {"world": '<geom type="box" size="1 1 1" pos="0 0 -2" margin="0.01"/>'},
     "mjSOL_PGS": {"option": 'solver="PGS"'},
 }
 
@@ -311,6 +313,7 @@ def test_physics_that_is_drawn_on_a_laptop_is_drawn_on_a_gpu(changes, monkeypatc
         patch.setattr(jax, "default_backend", lambda: "gpu")
         on_gpu = MuJoCo.from_xml_string(pendulum())
     expected = angles(on_laptop)
+    assert on_gpu.params.keys() == on_laptop.params.keys()  # which a curriculum stores
     assert on_gpu.engine == "mjx" and np.diff(np.sort(expected, axis=None)).min() > 1e-4
     np.testing.assert_allclose(angles(on_gpu), expected, atol=2e-5)
 

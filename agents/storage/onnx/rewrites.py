@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, jaxpr_as_fun
 
 from .operators import Rule, unsupported
 
@@ -218,6 +218,30 @@ def _cumulative(combine: Callable[[Array, Array], Array]) -> Rule:
     return lambda x, *, axis, reverse: lax.associative_scan(combine, x, reverse, axis)
 
 
+def _reduce(*operands: Array, jaxpr: Any, dimensions: Sequence[int]) -> list[Array]:
+    """The arrays come first among the operands, and then their initial values."""
+    arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    kept = [size for axis, size in enumerate(arrays[0].shape) if axis not in dimensions]
+    rows = [jnp.moveaxis(x, dimensions, range(len(dimensions))).reshape(-1, math.prod(kept)) for x in arrays]
+    combine = jax.vmap(jaxpr_as_fun(jaxpr))
+    totals = [jnp.broadcast_to(x, math.prod(kept)) for x in initial]
+    return lax.scan(lambda totals, row: (combine(*totals, *row), None), totals, rows)[0]
+
+
+def _triangular_solve(
+    a: Array, b: Array, *, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool
+) -> Array:
+    """By substitution, a row at a time."""
+    if transpose_a == left_side:  # x @ a = b is a.T @ x.T = b.T
+        a, lower = a.mT, not lower
+    b = b if left_side else b.mT
+    size, rows = a.shape[-1], dict[int, Array]()
+    for i in range(size) if lower else reversed(range(size)):
+        rest = b[..., i, :] - sum(a[..., i, j, None] * row for j, row in rows.items())
+        rows[i] = rest if unit_diagonal else rest / a[..., i, i, None]
+    return jnp.stack([rows[i] for i in range(size)], axis=-2 if left_side else -1)
+
+
 REWRITES: dict[str, Rule] = {
     "add_any": lax.add,
     "ne": lambda x, y: ~(x == y),
@@ -267,4 +291,6 @@ REWRITES: dict[str, Rule] = {
     "cummin": _cumulative(lax.min),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
     "approx_top_k": _approx_top_k,
+    "reduce": _reduce,
+    "triangular_solve": _triangular_solve,
 }

@@ -38,11 +38,13 @@ POLICY_SIZE = sum(size for size, _ in READINGS.values())
 
 
 @functools.cache
-def load_go1() -> Any:
+def load_go1(ls_iterations: int = 10) -> Any:
+    """The file cuts its line search off after 5 steps, at which MuJoCo and MJX have reached different points."""
     spec = mujoco.MjSpec.from_file(str(asset_path() / SCENE))
     for sensor in spec.sensors:  # these would cost a run of the solver on every step, and the task reads neither
         if sensor.type in (mujoco.mjtSensor.mjSENS_ACCELEROMETER, mujoco.mjtSensor.mjSENS_CONTACT):
             spec.delete(sensor)
+    spec.option.ls_iterations = ls_iterations
     spec.visual.quality.shadowsize = 1024
     return spec.compile()
 
@@ -162,9 +164,11 @@ def draw_physics(physics: MuJoCo, key: jax.Array) -> dict[str, jax.Array]:
     }
 
 
-def make(noise: float = 1.0, max_delay: int = 1, randomize: bool = True, **settings: Any) -> fenv.Env:
+def make(
+    noise: float = 1.0, max_delay: int = 1, randomize: bool = True, ls_iterations: int = 10, **settings: Any
+) -> fenv.Env:
     """The task with sensor noise, late actions and varying physics. `settings` are fields of `Go1Walk`."""
-    task = Go1Walk().replace(**settings)
+    task = Go1Walk(MuJoCo.from_model(load_go1(ls_iterations))).replace(**settings)
     draw = jax.tree_util.Partial(draw_physics, task.physics)
     env: fenv.Env = wrappers.RandomizePhysics(task, draw) if randomize else task
     deviations = np.concatenate([np.full(size, noise * std, np.float32) for size, std in READINGS.values()])

@@ -108,6 +108,13 @@ def reductions(x, i):
     return (
         [f(x, axis) for f in (jnp.sum, jnp.prod, jnp.max, jnp.min, jnp.std, jnp.argmax, jnp.argmin) for axis in (0, 1)],
         [f(x, 1, reverse) for f in (lax.cumsum, lax.cumprod, lax.cummax) for reverse in (False, True)],
+        lax.reduce(x, 0.0, lambda a, b: a + b + a * b, (1,)),
+        [
+            lax.linalg.triangular_solve(
+                WEIGHTS[:3, :3] + 4 * np.eye(3, dtype=np.float32), x.ravel()[:9].reshape(3, 3), **options
+            )
+            for options in ({"left_side": True}, {"lower": True}, {"left_side": True, "transpose_a": True})
+        ],
         (lax.cummin(i), lax.cumlogsumexp(x), x.sum(()), jnp.linalg.norm(x), jnp.median(x), lax.approx_min_k(x, 2)),
         (jnp.sort(x, 0), jnp.argsort(i // 3), jnp.lexsort((x[0, :5], i // 3)), lax.top_k(x, 2), lax.top_k(i // 3, 3)),
     )
