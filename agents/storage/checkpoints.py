@@ -206,6 +206,7 @@ def _write(draft: Path, arrays: Arrays) -> None:
     (files := draft.with_suffix(".draft-buffer")).mkdir(parents=True)
     for name in [name for name in small if _BUFFER.match(name)]:
         small[_FILE_CHECKSUM + name] = np.array(_write_npy(files / f"{name}.npy", small.pop(name)), np.uint32)
+    small = {name: np.asarray(array) for name, array in small.items()}  # Orbax gives a scalar back in another type
     _check_room(files / "probe", small)
     with _checkpointer() as checkpointer:
         checkpointer.save(draft.absolute(), small | {_CHECKSUM: np.array(_checksum(small), np.uint32)})
@@ -219,6 +220,8 @@ def save(folder: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
     _remove_drafts(folder)
     try:
         _write(draft, arrays)
+        if keep == 1:  # there will be none to fall back on
+            _read(draft, with_buffer=False)
         draft.rename(path)
     except Exception as error:
         raise OSError(f"Cannot write {path} ({_reason(error)}). Earlier checkpoints are whole.") from None

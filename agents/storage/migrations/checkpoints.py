@@ -24,7 +24,7 @@ def _added_in_format_4(old: Arrays) -> Arrays:
     added = {}
     for name in [name for name in old if name.endswith(".min_std")]:
         zeros = np.zeros_like(old[name])
-        added[f"{name.removesuffix('min_std')}assumed_unit"] = zeros + 1
+        added[f"{name.removesuffix('min_std')}assumed_unit"] = np.ones_like(zeros)
         if name.endswith("state.reward_normalizer.min_std"):
             state = name.removesuffix("reward_normalizer.min_std")
             added[f"{state}largest_return"] = zeros

@@ -98,3 +98,11 @@ def test_a_refused_write_is_one_short_error_and_can_be_tried_again(tmp_path, cap
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
     checkpoints.save(tmp_path, 2, arrays)
     assert checkpoints.newest(tmp_path).env_steps == 2
+
+
+def test_scalars_come_back_and_the_only_checkpoint_stays_until_the_next_can_be_read(tmp_path, monkeypatch):
+    checkpoints.save(tmp_path, 1, {"unit": np.float32(1)}, keep=1)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="checksum differs"):
+        patch.setattr(checkpoints, "_checksum", lambda arrays, sums=[1, 2]: sums.pop())
+        checkpoints.save(tmp_path, 2, {"unit": np.float32(2)}, keep=1)
+    assert checkpoints.newest(tmp_path).arrays == {"unit": 1}
