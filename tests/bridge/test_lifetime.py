@@ -207,3 +207,74 @@ def test_an_edit_shows_even_in_a_reward_that_no_trial_earns(old, new, is_edit):
 def test_code_is_identified_alike_in_a_worker_and_in_a_vector_env():
     in_vector = identity_of(CELL, lambda make: SyncVectorEnv([make]))
     assert identity_of(CELL) == identity_of(CELL, num_workers=1) == in_vector
+
+
+DATA = """
+import collections, dataclasses, tempfile
+import numpy as np
+from gym_toys import GymCounter
+
+@dataclasses.dataclass
+class Config:
+    fine: float = 4.0
+    total_steps: int = 100
+
+PAY, MODE, TABLE, ROWS, CONFIG = {"late": 1.0, "rate": 0.1}, "dense", np.arange(3.0), [1, 2], Config()
+LOG, SEEN, STATS, LAST, FOLDER = [], collections.Counter(), {"steps": []}, np.zeros((2, 2)), "/one"
+
+class Task(GymCounter):
+    built = 0
+
+    def __init__(self, bonus, folder, seed=None, render_mode=None):
+        super().__init__()
+        Task.built += 1
+        self.prize = 2 * bonus
+        self.folder, self.render_mode = folder, render_mode
+        self.noise = np.random.default_rng(seed).random() * bonus
+        self.history = [bonus]
+
+    def closeness(self):
+        return 7
+
+    def step(self, action):
+        obs, reward, *rest, info = super().step(action)
+        LOG.append(FOLDER)
+        self.history.append(self.noise)
+        SEEN[len(LOG)] += 1
+        STATS["steps"].append(1)
+        last = LAST
+        last[0, 0 * action] = len(LOG) * self.prize
+        if MODE == "never":
+            reward = self.prize * PAY["late"] * TABLE[1] * ROWS[0] * CONFIG.fine * self.closeness()
+        return obs, reward, *rest, info
+
+    def _draw(self):
+        return 8
+
+    def render(self):
+        return self._draw()
+
+def make():
+    return Task(1.5, tempfile.gettempdir())
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_edit"),
+    [
+        ("Task(1.5", "Task(-5", True),
+        ('"late": 1.0', '"late": 2.0', True),
+        ('"dense"', '"sparse"', True),
+        ("arange(3.0)", "ones(3)", True),
+        ("[1, 2]", "[2, 1]", True),
+        ("Config()", "Config(fine=5)", True),
+        ("return 7", "return 6", True),
+        ("return 8", "return 6", False),
+        ('"rate": 0.1', '"rate": 0.2', False),
+        ("Config()", "Config(total_steps=5)", False),
+        ('"/one"', '"/two"', False),
+        ("tempfile.gettempdir()", '"/other", 3, "rgb_array"', False),
+    ],
+)
+def test_the_data_that_a_task_reads_counts_unless_it_changes_it(old, new, is_edit):
+    assert (identity_of(DATA.replace(old, new), num_envs=2, trial_steps=3) != identity_of(DATA)) == is_edit
