@@ -20,7 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import fenv
+from fenv.bridge import own_code
 from fenv.spaces import Space
+from fenv.wrappers.episodes import Start
 
 from ..agent import Agent, without_envs
 from ..networks.actions import ActionHead
@@ -39,6 +41,7 @@ _LIBRARIES = (
 )
 _LIBRARIES += " playground"
 _PLAYED_STEPS = 32
+_SCORED = ("success", "last_success", "raw_reward", "game_over")  # of `info`
 _NOT_TRAINED_ON = ("render", "describe", "close")
 _MODEL_PARTS = ("body_", "jnt_", "dof_", "geom_", "site_", "tendon_", "eq_", "actuator_", "key_", "hfield_", "sensor_")
 _LAST_TRACED: dict[Any, dict[str, str]] = {}
@@ -119,15 +122,23 @@ def of_agent(agent: Agent, env: fenv.Env, policy: fenv.Policy | None = None) -> 
         return UNKNOWN
     changeable = [name for name in code if declared[name].may_change and declared[name].static]
     plain = agent.replace(**{name: declared[name].default for name in changeable})
-    blank, key = Blank.like(env), jax.random.key(0)
-    outputs = _traced(_first_update, plain, blank, key)
-    for name in changeable:
-        (outputs[name],) = _traced(_first_update, plain.replace(**{name: code[name]}), blank, key).values()
+    key = jax.random.key(0)
+
+    def updates(env: fenv.Env) -> dict[str, str]:
+        outputs = _traced(_first_update, plain, env, key)
+        for name in changeable:
+            (outputs[name],) = _traced(_first_update, plain.replace(**{name: code[name]}), env, key).values()
+        return outputs
+
+    try:
+        outputs, setup = updates(Blank.like(env)), _setup()
+    except Exception:  # it reads more of its env, so its traces can be compared only in envs that compute the same
+        outputs, setup = updates(env), _setup(*_traced(_first_step, env, key).values())
     outputs |= of_policy(policy, env.observation_space).outputs if policy else {}
     fixed = {name: value for name, value in code.items() if name not in changeable + weights}
     fields = {path: leaf for name, value in fixed.items() for path, leaf in leaves_of(value, name)}
     source = source_of([type(agent), *fixed.values(), *fields.values()])
-    return Identity(as_stored({path: fields[path] for path in fields.keys() - fixed}), outputs, _setup(), source)
+    return Identity(as_stored({path: fields[path] for path in fields.keys() - fixed}), outputs, setup, source)
 
 
 def of_policy(policy: fenv.Policy, observation_space: Space, code: Iterable[Any] = ()) -> Identity:
@@ -173,8 +184,11 @@ class Blank(fenv.Env):
 
 def _first_step(env: fenv.Env, key: jax.Array) -> dict[str, Any]:
     state, first = env.reset(key)
+    # AutoReset's cache of the next start is keyed by the whole env, colours included.
+    state = jax.tree.map(lambda x: None if isinstance(x, Start) else x, state, is_leaf=lambda x: isinstance(x, Start))
     state, step = env.step(state, env.action_space.sample(key))
     parts = {"reward": step.reward, "ends": (step.terminated, step.truncated), "dynamics": state}
+    parts |= {"success or score": [step.info.get(name) for name in _SCORED]}
     return {f"the env's {name}": x for name, x in (parts | {"observations": (first.obs, step.final_obs)}).items()}
 
 
@@ -269,7 +283,11 @@ def source_of(objects: Iterable[Any]) -> dict[str, str]:
             names = [
                 name for name in members if name not in _NOT_TRAINED_ON and (name[:2] != "__" or name == "__call__")
             ]
-            words = [word for name in sorted(names) for word in _words(getattr(members[name], "fget", members[name]))]
+            functions = [getattr(members[name], "fget", members[name]) for name in sorted(names)]
+            functions = [*filter(inspect.isfunction, (getattr(each, "__func__", each) for each in functions))]
+            words = [word for function in functions for word in _words(function)]
+            if isinstance(owner, type) and (words or all(each.__name__ == "<lambda>" for each in functions)):
+                words += own_code.class_constants(owner)
             found |= {f"the code of {owner.__name__}": dataflow.digest(*words) if words else ""}
     return found
 
@@ -282,10 +300,13 @@ def _is_users(code: Any) -> bool:
 
 def _words(function: Any) -> list[Any]:
     """Its syntax, without its docstring and its layout. A lambda's source is the whole line that it stands in."""
-    if inspect.isfunction(function) and function.__name__ != "<lambda>":
+    if function.__name__ != "<lambda>":
         with contextlib.suppress(OSError, SyntaxError):
             definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-            nodes = [node for line in definition.body[bool(function.__doc__) :] for node in ast.walk(line)]
+            defaults = filter(None, definition.args.defaults + definition.args.kw_defaults)
+            lines = [*defaults, *definition.body[bool(function.__doc__) :]]
+            nodes = [node for line in lines for node in ast.walk(line)]
             named = [getattr(node, "id", getattr(node, "attr", type(node).__name__)) for node in nodes]
+            named += [node.arg for node in nodes if isinstance(node, ast.keyword)]
             return named + [node.value for node in nodes if isinstance(node, ast.Constant) and node.value != ""]
     return []

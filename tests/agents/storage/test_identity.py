@@ -88,6 +88,7 @@ def original(tmp_path_factory):
         ("BONUS = 10.0", "BONUS = 9.0", "the env's reward"),
         ("arrived, BONUS, 0", "arrived, -BONUS, 0", "the env's reward"),
         ("> 1000", ">= 1000", "the env's ends"),
+        ("0), arrived)", '0), arrived, info={"raw_reward": place[0]})', "the env's success or score"),
         ("self.speed * action", "self.speed * (1 - action)", "the env's dynamics"),
         ("speed: float = 0.5", "speed: float = 0.6", "Maze.speed"),
         ("Maze(), 5000", "Maze(), 4000", "TimeLimit.max_episode_steps"),
@@ -143,6 +144,25 @@ def test_another_process_finds_the_same(original, tmp_path):
     assert json.loads(printed) == json.loads(json.dumps(original))
 
 
+@pytest.mark.parametrize("edit", [("SIGN = 1", "SIGN = -1"), ("w=0.1", "w=9.0"), ("min=", "max="), ("+x", "-x")])
+def test_the_source_has_constants_defaults_keywords_and_static_methods(tmp_path, edit):
+    members = """class Anchored(PPO):
+    SIGN = 1
+
+    @staticmethod
+    def same(x):
+        return +x
+
+    def clipped(self, x, w=0.1):
+        return jnp.clip(x, min=w)
+"""
+    sources = [
+        identity.source_of([loaded(tmp_path / str(place), ("class Anchored(PPO):", text)).Anchored])
+        for place, text in enumerate((members, members, members.replace(*edit)))
+    ]
+    assert sources[0] == sources[1] != sources[2]
+
+
 class Paid(CounterSimulator):
     def step(self, action):
         obs, reward, *rest = super().step(action)
@@ -174,6 +194,7 @@ def test_a_robot_is_known_by_its_model_and_not_by_its_engine():
 
     before = of_env(env := reaching(xml))
     assert not before.differences(of_env(reaching(f"<!-- A remark. -->{xml}")))
+    assert not before.differences(of_env(reaching(xml.replace('rgba="', 'rgba="0'))))
     assert identity.values_of(env.replace(engine="mjx")) == before.values
     assert "the env's MuJoCo model" in before.differences(of_env(reaching(xml.replace('timestep="', 'timestep="1'))))
 
