@@ -1,6 +1,8 @@
 """Starting a new run from another's weights and normalisers."""
 
 import dataclasses
+import functools
+import operator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -23,6 +25,7 @@ POLICY_SHAPE = ("hidden_sizes", "activation", "layer_norm", "squash", "memory_si
 CRITIC_SHAPE = ("critic_hidden_sizes", "share_encoder", "normalize_rewards")
 _INPUTS = ("actor_keys", "critic_keys", "image_keys", "image_layout", "raw_keys", "normalize_observations")
 _ACTOR_CODE, _CRITIC_CODE = ("actor_encoder", "actor_network"), ("critic_encoder", "critic_network")
+_MAY_GROW = "An observation may only gain parts, or elements at the end of a vector"
 _SHARE_OF_HISTORY = 0.1  # the source's statistics count as at most this share of the new run's steps
 
 
@@ -46,6 +49,31 @@ def _parts(run: RunConfig, *roles: str) -> list[Part]:
 
 def _described(parts: list[Part]) -> str:
     return ", ".join(f"{part.name!r} of shape {part.space.shape} {part.layout}".strip() for part in parts)
+
+
+def _space(run: RunConfig, part: Part) -> Any:
+    """With its bounds, which a part leaves out."""
+    return functools.reduce(operator.getitem, part.path, run.observation_space.tree())
+
+
+def _keeps_bounds(old: Any, new: Any) -> bool:
+    """In a longer vector, they are what tells that the old elements are still the first."""
+    if old.shape == new.shape:
+        return True
+    return np.allclose(old.low, new.low[: len(old.low)]) and np.allclose(old.high, new.high[: len(old.high)])
+
+
+def _elements(run: RunConfig, part: Part) -> list[str]:
+    """The name of each, if the env describes them."""
+    layouts = run.env_description.get("observation")
+    layout = layouts.get(part.name, ()) if isinstance(layouts, dict) else ()
+    return [name for name, size in layout for _ in range(size)]
+
+
+def _has_moved(former: list[str], present: list[str]) -> bool:
+    """In a vector of the same length, another name alone moves nothing."""
+    pairs = [(old, new) for old, new in zip(former, present, strict=False) if old != new]
+    return any(len(former) != len(present) or old in present for old, _ in pairs)
 
 
 def _is_normalizer(node: Any) -> bool:
@@ -85,7 +113,14 @@ class Source(NamedTuple):
         if any(map(before.get, _ACTOR_CODE)) and former != present:
             changed.append(f"{inputs}, but a module of your own takes the same inputs. Set actor_keys")
         elif not set(former) <= {predecessor(part, former, present) for part in present}:
-            changed.append(f"{inputs}. An observation may only gain parts, or elements at the end of a vector")
+            changed.append(f"{inputs}. {_MAY_GROW}")
+        for part in present:
+            old = predecessor(part, former, present)
+            if old and not _keeps_bounds(_space(self.run, old), _space(run, part)):
+                changed.append(f"{inputs}, which begins with other bounds. {_MAY_GROW}")
+            elif old and _has_moved(first := _elements(self.run, old), second := _elements(run, part)):
+                names = (list(dict.fromkeys(elements)) for elements in (first, second))
+                changed.append(f"{part.name!r} held {next(names)}, and holds {next(names)}. {_MAY_GROW}")
         if before["squash"] != after["squash"]:
             changed.append("SAC's policy is of another kind than other agents', so distil it with --agent distill")
         if changed:

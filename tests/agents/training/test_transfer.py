@@ -155,6 +155,7 @@ def test_a_policy_gives_the_same_action_in_other_bounds(tmp_path, agent, bound):
     ("agent", "env", "message"),
     [
         (SAC(**LITTLE), Showing(vector(2), 4.0), "cannot act beyond.*ClipAction"),
+        (PPO(**LITTLE), Showing(Box(np.float32([-1, -9, -1]), 1, (3,))), "begins with other bounds"),
         (PPO(**LITTLE), Showing(vector(1)), r"reads 'obs' of shape \(2,\), and this one 'obs' of shape \(1,\)"),
     ],
 )
@@ -186,6 +187,21 @@ def test_new_inputs_change_neither_the_action_nor_the_value(tmp_path, agent, for
         else lambda state, obs: agent.q_values(state.replace(largest_return=5.0), obs, jnp.ones(2))
     )
     np.testing.assert_allclose(value(after, obs), value(before, former_obs), atol=1e-5)
+
+
+def test_described_elements_must_stay_in_their_places():
+    def run(*layout):
+        space = vector(sum(size for _, size in layout))
+        return runs.read(STORED / "format-3")._replace(
+            observation_space=space, env_description={"observation": {"obs": layout}}
+        )
+
+    source = Source(STORED, run(("place", 2), ("speed", 2)), None)
+    source.check_fits(run(("place", 2), ("speed", 2), ("goal", 1)))
+    source.check_fits(run(("position", 2), ("speed", 2)))
+    for moved in (run(("place", 2), ("goal", 1), ("speed", 2)), run(("speed", 2), ("place", 2))):
+        with pytest.raises(ValueError, match=r"held \['place', 'speed'\]"):
+            source.check_fits(moved)
 
 
 def test_a_new_mask_is_obeyed_unasked():
