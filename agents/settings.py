@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import types
 import typing
@@ -124,6 +125,14 @@ def settings_of(agent_class: Any) -> dict[str, Setting]:
         if field.init and field.name != "axis_name":
             settings[field.name] = Setting(field.name, field.default, kind, is_tuple, is_optional, **facts)
     return settings
+
+
+def own_defaults(agent_class: Any) -> dict[str, Any]:
+    """As JSON, for the settings that the user's own classes declare."""
+    owners = [owner for owner in agent_class.__mro__ if owner.__module__.partition(".")[0] != __package__]
+    names = {name for owner in owners for name in inspect.get_annotations(owner)}
+    plain = {name: one.default for name, one in settings_of(agent_class).items() if name in names and not one.is_code}
+    return {name: to_json(default) for name, default in plain.items() if default is not dataclasses.MISSING}
 
 
 def to_json(value: Any) -> Any:

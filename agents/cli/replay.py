@@ -16,7 +16,7 @@ from ..storage import envs, runs
 from ..storage.export import export_onnx
 from ..storage.files import read_json, without_nan
 from ..storage.policies import load_policy
-from ..training.scoring import MAX_EPISODES, MAX_SEED, check_spaces, evaluation_key, score
+from ..training.scoring import MAX_EPISODES, MAX_SEED, check_spaces, evaluation_key, score, within_bounds
 from .flags import Imports, Name, OptionalPath, Pairs, agent_named, given_settings, import_module, parse_env_options
 
 
@@ -73,7 +73,7 @@ class Replaying(Loading):
             where = {"eval_env_id": made.env_id, "eval_env_options": made.options}
             # The policy loads after the simulator has had the GPU.
             yield (
-                env,
+                within_bounds(env, run),
                 self.policy(not self.stochastic),
                 seed,
                 where | ({"changed": made.changed} if made.changed else {}),

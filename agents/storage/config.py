@@ -14,7 +14,7 @@ from fenv.spaces import Space
 from ..agent import Agent
 from ..networks.actor import Actor
 from ..registry import name_of
-from ..settings import settings_of, to_json
+from ..settings import own_defaults, settings_of, to_json
 from . import identity, migrations
 from .identity import UNKNOWN, Differences, Identity
 
@@ -48,7 +48,8 @@ class RunConfig(NamedTuple):
         teachers: For each setting that is a policy, a checksum of its `weights`. If a folder named it, that `run`,
             and what builds its `Actor`.
         init_from: The `run` that it started from, at so many `env_steps`, and a checksum of those `weights`.
-        curriculum: Its `name`, a digest of its `source`, and the env steps between calls, as `every`.
+        curriculum: Its `name`, digests of its `source` and its code, and the env steps between calls, as `every`.
+        defaults: Those that the user's own class of agent gave its settings.
         preset: Where the settings came from.
         kept_defaults: The `env_options` that only keep what was the default when the run began.
         idles_at_first: Before format 4, wrappers took the action before an episode's first to be zero.
@@ -73,6 +74,7 @@ class RunConfig(NamedTuple):
     eval_identity: Identity | None = None
     init_from: dict[str, Any] | None = None
     curriculum: dict[str, Any] | None = None
+    defaults: dict[str, Any] | None = None
     preset: str | None = None
     not_carried_over: tuple[str, ...] = ()
     imports: tuple[str, ...] = ()
@@ -119,6 +121,7 @@ class RunConfig(NamedTuple):
             },
             env_identity=identity.of_env(env, policy),
             agent_identity=identity.of_agent(agent, env, greedy),
+            defaults=own_defaults(type(agent)),
             **origin,
         )
 
@@ -147,6 +150,14 @@ class RunConfig(NamedTuple):
     def has_former_defaults(self) -> bool:
         return bool(self.kept_defaults) or self.idles_at_first
 
+    @property
+    def names_eval_env(self) -> bool:
+        return bool(self.reporting.get("eval_env") or self.reporting.get("eval_env_options"))
+
+    @property
+    def is_scored_apart(self) -> bool:
+        return self.names_eval_env or self.eval_identity is not None
+
     def evaluation_options(self, env_options: dict[str, Any]) -> dict[str, Any]:
         return evaluation_options(self.reporting, self.env_id, env_options)
 
@@ -163,7 +174,9 @@ class RunConfig(NamedTuple):
     def task_differences(self, other: "RunConfig") -> Differences:
         """Between the envs that the two were scored in, apart from their ids and options."""
         mine, theirs = (run.eval_identity or run.env_identity for run in (self, other))
-        return _of_env(mine.differences(theirs)) | self._unknown_env(other)
+        one, two = (None if run.is_scored_apart else run.curriculum for run in (self, other))
+        levels = {} if _is_same_source(one, two) else {"at the last level of": _labels(one, two)}
+        return _of_env(mine.differences(theirs)) | self._unknown_env(other) | levels
 
     def training_differences(self, other: "RunConfig") -> Differences:
         """In what the two were trained on and by, apart from their ids, options and settings."""
@@ -187,7 +200,7 @@ def _is_same_source(one: dict[str, Any] | None, other: dict[str, Any] | None) ->
     """A folder may move, so weights decide where both are known."""
     if one is None or other is None:
         return one is other
-    known = {name for name in one if one[name] and other.get(name)}
+    known = {name for name in one.keys() & other.keys() if name == "every" or (one[name] and other[name])}
     return all(one[name] == other[name] for name in known & {"weights"} or known - {"env_steps"})
 
 

@@ -80,7 +80,7 @@ def _made(run: RunConfig, env_id: str, num_envs: int | None, options: dict[str, 
 
 def scored_in(run: RunConfig) -> RunConfig:
     """`run`, with its evaluation env in the place of its training env."""
-    if not (run.reporting.get("eval_env") or run.reporting.get("eval_env_options")):
+    if not run.names_eval_env:
         return run
     return run._replace(
         env_id=run.reporting.get("eval_env") or run.env_id,
@@ -115,10 +115,18 @@ def remade(env: fenv.Env, run: RunConfig, options: dict[str, Any], level: checkp
 
 
 def at_level(env: fenv.Env, checkpoint: checkpoints.Checkpoint) -> fenv.Env:
-    def stored(path: Any, leaf: Any) -> Any:
-        return checkpoint.arrays.get(f"{LEVEL}.{jax.tree_util.keystr(path, simple=True, separator='.')}", leaf)
+    unused = {name: array for name, array in checkpoint.arrays.items() if name.startswith(f"{LEVEL}.")}
 
-    return jax.tree.map_with_path(stored, env)
+    def stored(path: Any, leaf: Any) -> Any:
+        return unused.pop(f"{LEVEL}.{jax.tree_util.keystr(path, simple=True, separator='.')}", leaf)
+
+    env = jax.tree.map_with_path(stored, env)
+    if unused:
+        raise ValueError(
+            f"{checkpoint.path} holds the level {', '.join(unused)}, but the env has no such field now. "
+            "Use the fields and the wrappers that the run had, or start a new run from it with init_from."
+        )
+    return env
 
 
 def env_id_of(run: RunConfig, given: str | None, how: str) -> str:

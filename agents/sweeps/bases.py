@@ -53,7 +53,8 @@ class Bases:
         has_teacher = any("run" in record for record in run.teachers.values())
         member = number * len(self.stored.seeds)
         held = member_checkpoint(self.folder, self.stored, member) if self.folder and has_teacher else None
-        return merged(agent, env, settings=settings, env_options=options, stored=_unresolved(run, agent), folder=held)
+        words: dict[str, Any] = {"settings": settings, "env_options": options, "preset": self.preset}
+        return merged(agent, env, **words, stored=_unresolved(run, agent), folder=held)
 
     def default_at(self, point: Point, names: Sequence[str]) -> Agent:
         """A stored run has some point's values for the swept `names`, so theirs come from the words alone."""

@@ -5,25 +5,35 @@ import math
 import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import fenv
+from fenv.bridge import own_code
 
 from ..agent import Agent
 from ..checks import check_count
 from ..storage import checkpoints, identity
 from ..storage.config import RunConfig
 from ..storage.envs import LEVEL, at_level
-from ..storage.metrics import Row
+from ..storage.metrics import Row, read_rows
 
 CALLS = "curriculum_calls"  # a column of metrics.csv, filled in the rows that the curriculum was called on
 _OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
-# The run that last changed each open simulator, and the leaves of its env then.
-_LEVELS: weakref.WeakKeyDictionary[fenv.Env, tuple[Path, list[Any]]] = weakref.WeakKeyDictionary()
+
+
+class _Level(NamedTuple):
+    """The run whose curriculum has changed an open simulator, in how many calls, and the leaves of its env then."""
+
+    folder: Path
+    calls: int
+    leaves: list[Any]
+
+
+_LEVELS: weakref.WeakKeyDictionary[fenv.Env, _Level] = weakref.WeakKeyDictionary()
 
 
 def describe_curriculum(function: Any, every: int | None, stored: RunConfig | None) -> dict[str, Any] | None:
@@ -35,12 +45,25 @@ def describe_curriculum(function: Any, every: int | None, stored: RunConfig | No
     if function is None:
         return None
     source = "".join(identity.source_of([function]).values())
-    return {"name": getattr(function, "__name__", type(function).__name__), "source": source, "every": every}
+    name = getattr(function, "__name__", type(function).__name__)
+    return {"name": name, "source": source, "every": every} | own_code.identify(function)
 
 
 def has_changed(env: fenv.Env) -> bool:
     """Whether it is a simulator that a curriculum has changed since it was made."""
     return env.unwrapped in _LEVELS
+
+
+def check_level(env: fenv.Env, folder: Path | None = None, checkpoint: checkpoints.Checkpoint | None = None) -> None:
+    """Only the run that has changed a simulator may go on in it, and only from a checkpoint that has got as far."""
+    if level := _LEVELS.get(env.unwrapped):
+        rows = read_rows(folder) if folder and checkpoint and folder.resolve() == level.folder else []
+        calls = [row.get(CALLS, 0) > 0 for row in rows if checkpoint and row["env_steps"] <= checkpoint.env_steps]
+        if not calls or sum(calls) < level.calls:
+            raise ValueError(
+                f"This simulator is at the level where the curriculum of {level.folder} left it. "
+                "Make a new simulator, or give an id."
+            )
 
 
 @dataclasses.dataclass
@@ -67,13 +90,17 @@ class Curriculum:
         self._recent += rows
         if not is_due:
             return env
+        self._remember(env)  # it may change a simulator, and then raise
         row, self._recent, self._calls = _summary(self._recent), [], self._calls + 1
         before, env = env, _with_same_types(env, self.function(env, row))
-        if env.device is not None:
-            _LEVELS[self.original.unwrapped] = self.folder, jax.tree.leaves(env)
+        self._remember(env)
         level = {name.rpartition(".")[2]: x.item() + 0 for name, x in self.arrays(env).items() if not x.ndim}
         rows[-1] |= {CALLS: self._calls} | {f"{LEVEL}/{name}": value for name, value in level.items()}
         return before if _is_equal(before, env) else env
+
+    def _remember(self, env: fenv.Env) -> None:
+        if env.device is not None:
+            _LEVELS[self.original.unwrapped] = _Level(self.folder, self._calls, jax.tree.leaves(env))
 
     def arrays(self, env: fenv.Env) -> checkpoints.Arrays:
         """Only what the curriculum has changed, so that other env options can still change on resume."""
@@ -81,17 +108,16 @@ class Curriculum:
         return {name: x for name, x in now.items() if not np.array_equal(x, before[name], equal_nan=True)}
 
     def resume(self, checkpoint: checkpoints.Checkpoint, rows: list[Row]) -> fenv.Env:
-        """A native env's level is in the checkpoint. A new simulator gets the curriculum's earlier calls again."""
-        env, (folder, leaves) = self.original, _LEVELS.get(self.original.unwrapped, (None, []))
-        replays = env.device is not None and folder != self.folder
+        """A native env's level is in the checkpoint. A simulator gets the earlier calls that it has not had."""
+        env, level = self.original, _LEVELS.get(self.original.unwrapped)
+        env = jax.tree.unflatten(jax.tree.structure(env), level.leaves) if level else env
         for row in (row for row in rows if row["env_steps"] <= checkpoint.env_steps):
             was_called = row.get(CALLS, math.nan) > 0
+            replays = env.device is not None and self._calls >= (level.calls if level else 0)
             env = self.follow(env, [dict(row)], was_called and replays)
             if was_called and not replays:
                 self._recent, self._calls = [], self._calls + 1
-        if env.device is not None:
-            return env if replays else jax.tree.unflatten(jax.tree.structure(env), leaves)
-        return _with_same_types(env, at_level(env, checkpoint))
+        return env if env.device is not None else _with_same_types(env, at_level(env, checkpoint))
 
 
 def _is_equal(one: fenv.Env, other: fenv.Env) -> bool:

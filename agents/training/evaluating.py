@@ -12,7 +12,7 @@ from ..storage import envs
 from ..storage.config import Reporting, RunConfig, as_json, evaluation_options
 from .arguments import check_seconds
 from .merging import Start, checked_options
-from .scoring import MAX_EPISODES, check_spaces
+from .scoring import MAX_EPISODES, check_spaces, within_bounds
 
 _DEFAULTS = Reporting(eval_every=None, eval_episodes=100, checkpoint_seconds=60.0, tensorboard=False)
 
@@ -24,7 +24,7 @@ class Evaluator(NamedTuple):
     simulator: fenv.Env | None
 
     def env_for(self, training: fenv.Env) -> fenv.Env:
-        env, shared = self.env or training, (self.env or training).unwrapped
+        env, shared = within_bounds(self.env or training, training), (self.env or training).unwrapped
         if self.simulator is None:
             return env
         return jax.tree.map(lambda x: self.simulator if x is shared else x, env, is_leaf=lambda node: node is shared)

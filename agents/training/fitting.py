@@ -25,7 +25,7 @@ from ..storage.files import read_json, without_nan
 from ..storage.metrics import read_rows
 from ..storage.transfer import Source
 from .arguments import announce
-from .curriculum import Curriculum, describe_curriculum, has_changed
+from .curriculum import Curriculum, check_level, describe_curriculum, has_changed
 from .evaluating import evaluator, reporting_of
 from .merging import Start, merged
 from .programs import Population
@@ -133,6 +133,7 @@ def fit(
                 arguments["out"] = folder
                 return fit(**arguments)
         run, checkpoint = _resumed(stack, trainer, folder, stored, run, remade) if folder and stored else (run, None)
+        check_level(trainer.env, folder, checkpoint)
         population = _first_population(trainer, run, checkpoint)
         folder = folder if folder and stored else _claimed(stack, trainer, folder, run)
         levels = Curriculum.of(curriculum, run, trainer.agent, trainer.env, folder) if curriculum else None
@@ -226,6 +227,11 @@ def _resumed(
     checkpoint = resuming.checkpoint_of(folder, stored)
     stored = resuming.with_teachers_of(checkpoint, stored)
     changed = resuming.check_changes(folder, stored, _comparable(run, stored, trainer, remade), type(agent))
+    if _was_scored_by_hand(folder, stored) and not run.is_scored_apart:
+        raise ValueError(
+            f"Cannot resume {folder}: it was scored in an env that was built in Python, which a folder cannot hold. "
+            "Give that env, or the one to score in from now on, as eval_env or --eval-env."
+        )
     # A default that an upgrade has changed keeps the run's value. The user's own was changed on purpose.
     if remade and (run.env_identity.source or run.env_identity.setup == stored.env_identity.setup):
         resuming.refuse(folder, remade.drift)
@@ -239,9 +245,18 @@ def _resumed(
     return resuming.continued(stored, run, changed, env_steps), checkpoint
 
 
+def _was_scored_by_hand(folder: Path, stored: RunConfig) -> bool:
+    """In older formats, only a summary without the run's id tells."""
+    summary = read_json(folder / runs.SUMMARY, dict) if (folder / runs.SUMMARY).exists() else {}
+    is_unnamed = bool(stored.env_id) and summary.get("eval_env_id") == ""
+    return not stored.names_eval_env and (stored.is_scored_apart or is_unnamed)
+
+
 def _comparable(run: RunConfig, stored: RunConfig, trainer: Trainer, remade: envs.Remade | None) -> RunConfig:
     """`run`, with what its code computes under the stored settings and values, so that only an edit differs."""
     env, now = trainer.env, run.env_identity
+    if has_changed(env):  # and with it the data that its code reads
+        now = now._replace(values={k: v for k, v in now.values.items() if not k.startswith("simulator.code ")})
     if has_changed(env) or (remade and remade.former is None):
         now = now._replace(
             outputs={name: one for name, one in now.outputs.items() if remade is None and isinstance(one, str)}

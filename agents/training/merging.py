@@ -1,6 +1,7 @@
 """The one merge of settings and env options: a preset's or a stored run's, under those given."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import fenv
 
 from ..agent import Agent
 from ..checks import suggest
+from ..presets import Preset
 from ..registry import NATIVE, built_in, preset_of
-from ..settings import from_json, settings_of
-from ..storage import envs, migrations, policies, resuming
+from ..settings import from_json, own_defaults, settings_of
+from ..storage import envs, migrations, policies, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
 from ..storage.transfer import inherited_settings
@@ -66,8 +68,9 @@ def merged(
         agent = agent.replace(**given)
         return Start(resuming.with_saved_settings(agent, stored) if stored else agent, env, options, origin)
     if stored:
-        known = {name: value for name, value in stored.settings.items() if name in settings_of(kind)}
-        return Start(kind(**from_json(known, given)), env, options, origin)
+        if preset:
+            _check_preset(stored, preset, preset_of(kind, preset, None, options))
+        return Start(kind(**from_json(_kept_settings(stored, kind), given)), env, options, origin)
 
     if source and (unused := [name for name in given if name.startswith("initial_")]):
         raise ValueError(f"{unused[0]} has no effect with init_from, which brings the run's. Leave it out.")
@@ -79,6 +82,25 @@ def merged(
     batch: dict[str, Any] = {"num_envs": num_envs} if num_envs else {}
     agent = kind(**found.settings | batch | (_shapes_of(source, kind) if source else {}) | given)
     return Start(agent, env, options, origin | {"preset": found.source, "not_carried_over": found.not_carried_over})
+
+
+def _kept_settings(stored: RunConfig, kind: type[Agent]) -> dict[str, Any]:
+    """Without those that the run took from a default which the user has edited since."""
+    now = own_defaults(kind)
+    before = now if stored.defaults is None else stored.defaults
+    edited = {name for name in now.keys() | before.keys() if now.get(name) != before.get(name)}
+    known = {name: value for name, value in stored.settings.items() if name in settings_of(kind)}
+    return {name: x for name, x in known.items() if name not in edited or before.get(name) not in (None, x)}
+
+
+def _check_preset(stored: RunConfig, preset: str, found: Preset) -> None:
+    """What a run says of its preset depends on the device and on fenv's version, but it names the same task."""
+    task = preset.rpartition("/")[2]
+    if stored.preset and found.source != stored.preset and task not in re.split(r"[\s,/]", stored.preset):
+        raise ValueError(
+            f"Cannot resume: the preset was {stored.preset!r}, and is now {found.source!r}. "
+            "Leave it out to go on, or train into a new folder."
+        )
 
 
 def checked_options(env: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -110,10 +132,13 @@ def _teachers(
     """The settings that are policies, where a folder names them or the stored run has them, and a record of each."""
     teachers, records = {}, {}
     for name in (name for name, one in settings_of(kind).items() if one.kind is fenv.Policy):
-        if isinstance(given.get(name), str | os.PathLike):
-            teachers[name], records[name] = policies.teacher_at(Path(given[name]).expanduser().absolute())
-        elif given.get(name) is None and stored and "run" in stored.teachers.get(name, {}):
+        path = Path(given[name]).expanduser() if isinstance(given.get(name), str | os.PathLike) else None
+        former = stored.teachers.get(name, {}).get("run") if stored else None
+        has_moved = path and former and path.resolve() == Path(former).resolve() and not runs.exists(path)
+        if stored and former and (has_moved or given.get(name) is None):
             teachers[name], records[name] = policies.teacher_of(stored, name, folder)
+        elif path:
+            teachers[name], records[name] = policies.teacher_at(path.absolute())
     return teachers, records
 
 

@@ -37,6 +37,14 @@ class _InfiniteIfInvalid(fenv.wrappers.Wrapper):
         return (inner, ts.obs), ts.replace(info=ts.info | {"raw_reward": reward})
 
 
+class _Clipped(fenv.wrappers.Wrapper):
+    def step(self, state: Any, action: Any) -> tuple[Any, fenv.TimeStep]:
+        def clipped(part: Any, value: jax.Array) -> jax.Array:
+            return jnp.clip(value, part.low, part.high) if isinstance(part, fenv.spaces.Box) else value
+
+        return self.env.step(state, jax.tree.map(clipped, self.action_space.tree(), action))
+
+
 def evaluation_key(seed: Any) -> jax.Array:
     return jax.random.fold_in(jax.random.key(seed), 2**31 - 1)  # apart from every key that training splits off
 
@@ -89,5 +97,8 @@ def check_spaces(env: fenv.Env, trained_on: Any, whose: str = "The env's") -> No
         given, trained = getattr(env, name), getattr(trained_on, name)
         if without_bounds(given) != without_bounds(trained):
             raise ValueError(f"{whose} {name} is {given}, but the policy was trained on {trained}.")
-    if env.action_space != trained_on.action_space:
-        warnings.warn(f"The policy acts within {trained_on.action_space}, not {env.action_space}.", stacklevel=1)
+
+
+def within_bounds(env: fenv.Env, trained_on: Any) -> fenv.Env:
+    """In an env with other bounds, a policy takes the same actions as far as those allow, as with `init_from`."""
+    return env if env.action_space == trained_on.action_space else _Clipped(env)

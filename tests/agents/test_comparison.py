@@ -144,10 +144,11 @@ def test_a_curriculum_a_loss_and_a_change_on_resuming_each_make_a_group(tmp_path
     train(mine(total_steps=32, rate=5), 4)
     train(mine(), 4)
     labels = {name.partition(", ")[2]: len(scores) for (_, name), scores in groups_in(tmp_path).items()}
+    assert sum("at the last level of=harder" in task for task, _ in groups_in(tmp_path)) == 1
     assert labels == {
         "the agent's update=version 1": 2,
         "curriculum=harder": 1,
-        "the agent's update=version 3": 1,
+        "the agent's update=version 2": 1,
         "total_steps at first=32, rate until step 32=5": 1,
     }
 

@@ -1,5 +1,6 @@
 """A resumed or evaluated run is the run that was asked for, or is refused."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -11,10 +12,11 @@ from agent_toys import QUIET, Drift, contents
 from toys import Counter, CounterSimulator, looping
 
 import fenv
-from fenv_agents import Distillation, fit, load_env, load_policy, preset
+from fenv_agents import Distillation, fit, load_env, load_policy, preset, setting, sweep
 from fenv_agents.cli import main
-from fenv_agents.storage import checkpoints, identity, runs
+from fenv_agents.storage import checkpoints, envs, identity, runs
 from fenv_agents.storage.metrics import read_rows
+from fenv_agents.training.scoring import score, within_bounds
 
 AGENT = Drift()
 TINY = {"total_steps": 32, "num_envs": 2, "num_steps": 8, "num_epochs": 1, "num_minibatches": 1, "hidden_sizes": (2,)}
@@ -175,6 +177,18 @@ def test_an_edit_of_a_simulators_code_is_refused_beside_an_upgrade(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:A simulator cannot be stored")
 def test_an_edit_of_a_simulator_beyond_its_first_steps_shows_in_the_score():
+    def simulator(ends_at):
+        Path("length").write_text(str(ends_at))
+        return fenv.bridge.from_simulator(Reading, 2)
+
+    class Reading(CounterSimulator):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.set_length()
+
+        def set_length(self):
+            self.ends_at = int(Path("length").read_text())
+
     with simulator(ends_at=50) as env:
         train(env, eval_episodes=8)
     with simulator(ends_at=60) as env:
@@ -268,7 +282,7 @@ def test_another_teacher_is_refused_and_a_moved_one_is_not_needed(teachers, caps
     assert "teacher was" in capsys.readouterr().err
     refused("teacher was", "CartPole-v1", Distillation(**TINY | {"total_steps": 48}, teacher=load_policy(teachers[1])))
     shutil.move("first", "moved")
-    assert (distil(None, 48), distil("moved", 64)) == (0, 0)
+    assert (distil("first", 48), distil(None, 48), distil("moved", 64)) == (0, 0, 0)
     assert (runs.read(Path("run")).teachers["teacher"]["run"][-5:], len(read_rows(Path("run")))) == ("moved", 4)
 
 
@@ -301,3 +315,99 @@ def test_an_unknown_keyword_is_an_error(teachers, keyword):
         fit("ppo", "CartPole-v1", settings={"gama": 0.9})
     with pytest.raises(TypeError, match="no setting 'agnet'"):
         preset("CartPole-v1", agnet="sac")
+
+
+def costing(cost):
+    class Costing(Counter):
+        def _report(self, count, reward):
+            count, timestep = super()._report(count, reward)
+            return count, timestep.replace(info={"log": {"cost": cost * timestep.reward}})
+
+    return looping(Costing(), 4)
+
+
+class Thrifty(Drift):
+    def update(self, env, state):
+        state, costs, metrics = self.collect(env, state, self.policy(state), lambda step: step.info["log"]["cost"])
+        return state.replace(weights=state.weights + costs.mean() * env.unwrapped.pay * env.max_episode_steps), metrics
+
+
+def test_an_agent_may_read_its_envs_log_and_fields():
+    train(costing(2), Thrifty())
+    refused("the agent's update changed", costing(3), Thrifty(total_steps=96))
+    assert train(costing(2), Thrifty(total_steps=96)).state.weights == 6 * 2 * 4
+
+
+def test_an_edited_curriculum_is_refused_and_its_own_state_is_no_edit():
+    def paying(env, row, to, calls):
+        calls.append(row["env_steps"])
+        return env.replace(pay=to)
+
+    env, kept = bandit(), functools.partial(paying, to=3.0, calls=[])
+    assert [train(env, curriculum=kept).summary["eval_return_mean"] for _ in range(2)] == [3, 3]
+    refused("curriculum was", env, curriculum=functools.partial(paying, to=7.0, calls=[]))
+    refused("curriculum was", env, curriculum=kept, curriculum_every=32)
+    lambdas = (lambda env, row: env.replace(pay=3.0), lambda env, row: env.replace(pay=7.0))
+    assert [train(env, out=None, curriculum=one).summary["eval_return_mean"] for one in lambdas] == [3, 7]
+
+
+def test_a_level_that_fits_no_field_is_refused():
+    train(env := bandit(), curriculum=lambda env, row: env.replace(pay=3.0))
+    with pytest.raises(ValueError, match=r"holds the level curriculum.env.pay, but the env has no such field"):
+        envs.at_level(looping(fenv.make(env).unwrapped), checkpoints.newest(Path("run/checkpoints")))
+
+
+@pytest.mark.filterwarnings("ignore:A simulator cannot be stored")
+def test_a_simulator_that_a_curriculum_has_changed_serves_only_that_run():
+    def longer(env, row):
+        env.set_attr("ends_at", env.get_attr("ends_at")[0] + 1)
+
+    options = {"curriculum": longer, "curriculum_every": 16}
+    with simulator(ends_at=1) as env:
+        assert [train(env, **options).summary["eval_length_mean"] for _ in range(2)] == [4, 4]
+        for start in (lambda: train(env, out="other", **options), lambda: sweep(AGENT, env, {"rate": [1]}, 1)):
+            with pytest.raises(ValueError, match="Make a new simulator"):
+                start()
+    assert not Path("other").exists()
+
+
+def test_an_edited_default_of_an_agent_is_refused_unless_the_run_had_another_value():
+    def mine(default):
+        class Mine(Drift):
+            rate: float = setting(default)
+
+        return Mine
+
+    train(env := bandit(), mine(1.0))
+    refused("rate was 1.0, and is now 2.0", env, mine(2.0))
+    train(env, mine(1.0), "given", settings={"rate": 3.0})
+    assert runs.read(train(env, mine(2.0), "given").folder).settings["rate"] == 3
+
+
+@pytest.mark.parametrize("other", ["Pendulum-v1", "Nonsense-v9"])
+def test_another_preset_is_refused(teachers, other):
+    shutil.copytree(teachers[0], "run")
+    with pytest.raises(ValueError, match=f"the preset was .*CartPole-v1.* and is now .*{other}"):
+        train("CartPole-v1", "ppo", preset=other)
+    assert train("CartPole-v1", "ppo", preset="CartPole-v1").summary["env_steps"] == 32
+
+
+def test_a_run_that_was_scored_in_a_hand_built_env_needs_one_again():
+    other = fenv.make(env := bandit(), pay=5.0)
+    train(env, eval_env=other)
+    with pytest.raises(ValueError, match=r"built in Python.*as eval_env"):
+        train(env)
+    assert train(env, eval_env=other).summary["eval_return_mean"] == 5
+
+
+def test_a_policy_keeps_within_the_bounds_of_the_env_that_it_is_scored_in():
+    class Pushing(Counter):
+        bound: float = fenv.static(default=4.0)
+        action_space = property(lambda self: fenv.spaces.Box(-self.bound, self.bound, ()))
+
+        def step(self, count, action):
+            return self._report(count + 1, action)
+
+    policy, trained_on = fenv.as_policy(lambda key, obs: jnp.float32(3)), Pushing()
+    scores = [score(within_bounds(looping(Pushing(bound=bound), 1), trained_on), policy, 0, 2) for bound in (1.0, 9.0)]
+    assert [one["eval_return_mean"] for one in scores] == [1, 3]
