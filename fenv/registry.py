@@ -4,9 +4,10 @@ import dataclasses
 import functools
 import importlib
 import inspect
+import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from . import envs
 from .checks import check_count, require_extra, suggest
@@ -14,7 +15,7 @@ from .env import Env
 from .envs.cartpole import CartPoleNoVelocity
 from .envs.catch import Catch
 from .struct import field_names
-from .wrappers import ActionRepeat, AutoReset, TimeLimit
+from .wrappers import ActionRepeat, AutoReset, TimeLimit, Wrapper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +25,8 @@ class _Entry:
 
 
 _ENTRIES: dict[str, _Entry] = {}
+# For each env that a function with options has made, that call.
+_CALLS: weakref.WeakKeyDictionary[Env, Any] = weakref.WeakKeyDictionary()
 _PACKAGES_OF_EXTRAS = {"envpool": "envpool", "gymnasium": "gymnasium", "maniskill": "mani_skill"}
 _SUITES = ("brax/", "gymnax/", "jumanji/", "mujoco/", "playground/")
 
@@ -68,6 +71,23 @@ def make(env_id: str, **options: Any) -> Env:
     return _make_native(env_id, entry.factory, **options)
 
 
+def with_options(env: Env, options: dict[str, Any]) -> Env:
+    """`env.replace(**options)`, except that a factory gets its own, since it may derive one value from another."""
+    if options and (call := _CALLS.get(env)):
+        parameters = inspect.signature(call).parameters
+        takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+        own = {name: value for name, value in options.items() if takes_any or name in parameters}
+        env, options = call(**own) if own else env, {name: options[name] for name in options.keys() - own}
+    elif options and isinstance(env, Wrapper) and _has_factory(env.env):
+        own = {name: value for name, value in options.items() if name in field_names(env)}
+        return env.replace(env=with_options(env.env, {name: options[name] for name in options.keys() - own}), **own)
+    return env.replace(**options) if options else env
+
+
+def _has_factory(env: Env) -> bool:
+    return env in _CALLS or (isinstance(env, Wrapper) and _has_factory(env.env))
+
+
 def _find(env_id: str) -> _Entry:
     if not isinstance(env_id, str):
         raise TypeError(f"An id is a string such as 'CartPole-v1', but got {env_id!r}.")
@@ -106,6 +126,8 @@ def _make_native(
         env = env.replace(**physics) if physics else env  # the rest may be its engine's
     else:
         env = factory(**physics)
+        if isinstance(env, Env) and inspect.signature(factory).parameters:
+            _CALLS[env] = functools.partial(cast(Any, factory), **physics)
     if not isinstance(env, Env):
         raise TypeError(f"The factory of {env_id} returned {env!r}, but must return a fenv.Env.")
     if max_episode_steps is not None:

@@ -8,10 +8,12 @@ from typing import Any
 import jax
 
 import fenv
+from fenv.registry import with_options
 
 from ..agent import Agent
 from ..checks import suggest
 from ..settings import settings_of
+from ..training.curriculum import check_level
 from ..training.merging import Start
 from . import waves
 from .bases import Bases, base_key
@@ -86,7 +88,8 @@ def _envs(
             env = stack.enter_context(fenv.make(start.env, num_envs=size, **start.env_options))
             native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
-            env = start.env.replace(**conditions[group[0]])
+            check_level(start.env)
+            env = with_options(start.env, conditions[group[0]])
         envs |= dict.fromkeys(own, start.adjusted(env))
     return envs
 

@@ -136,6 +136,9 @@ def test_a_factory_is_called_for_each_condition_and_its_envs_share_a_program(tmp
     result = sweep(Drift(), "Walk-v0", {"env.size": [3, 10]}, 1, out=tmp_path, **QUIET)
     assert result.scores.ravel().tolist() == [-2, -9]
     assert len(json.loads((tmp_path / "sweep.json").read_text())["waves"]) == 1
+    made = fenv.wrappers.TimeLimit(fenv.make("Walk-v0"), 99)
+    points = [{"env.size": 3, "env.max_episode_steps": 99}, {"env.size": 10, "env.max_episode_steps": 8}]
+    assert sweep(Drift(), made, points, 1, **QUIET).scores.ravel().tolist() == [-2, -8]
 
 
 def test_a_stored_sweep_keeps_its_winners_figure():
