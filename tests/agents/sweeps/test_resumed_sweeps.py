@@ -84,12 +84,12 @@ def test_after_an_upgrade_it_resumes_unless_its_scores_show_an_edit(monkeypatch)
 
 def test_a_simulators_reward_is_checked_where_only_a_trained_policy_goes():
     def paying(prize):
-        table = {"prize": prize}  # data, which no digest of the code holds
+        Path("prize").write_text(str(prize))  # a file, which no digest of the code holds
 
         class Late(CounterSimulator):
             def step(self, action):
                 obs, reward, terminated, *rest = super().step(action)
-                return obs, reward + table["prize"] * terminated, terminated, *rest
+                return obs, reward + int(Path("prize").read_text()) * terminated, terminated, *rest
 
         return Late
 
