@@ -171,7 +171,7 @@ def test_members_split_one_simulator():
         assert result.scores.tolist() == [[1, 5], [9, 13]]
         assert [curve["episode_return"].tolist() for curve in result.curves] == [[1, 1], [5, 5], [9, 9], [13, 13]]
         # The steps that identify the task, training, the evaluation, and that of the best again.
-    assert simulator.calls.count("step") == 2 * 32 + 16 + 2 * 8 * 2
+        assert simulator.calls.count("step") == 2 * 32 + 16 + 2 * 8 * 2
         with pytest.raises(
             ValueError, match=r"3 members cannot split a simulator of 8.*num_envs=6 or 9.*2 or 4 members"
         ):
