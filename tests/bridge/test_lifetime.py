@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import time
 import types
 
 import gymnasium
@@ -24,8 +25,12 @@ def counter(kind=CounterSimulator):
 
 
 def collect():
+    """XLA's thread lets go of a program just after its results are ready, and JAX frees it in its next call."""
     jax.effects_barrier()
-    gc.collect()
+    for _ in range(3):
+        time.sleep(0.02)
+        jax.device_put(0).block_until_ready()
+        gc.collect()
 
 
 def play(env):
