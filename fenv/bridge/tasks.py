@@ -34,6 +34,11 @@ def answer(simulator: Any, operation: str, name: str, args: Sequence[Any], kwarg
         return [_call(getattr(*place), name, _own(list(args)), _own(kwargs)) for place in places]
     values = args if operation == "set_each" else [args[0]] * len(tasks)
     check_one_each(name, values, len(tasks))
+    if operation == "set_each" and _is_vector(getattr(*places[0])) and all(map(np.isscalar, values)):
+        raise ValueError(
+            f"{name} is a vector, but a list would give each copy of the task one number of it. To give them all "
+            "this vector, pass an array."
+        )
     for place, value in zip(places, values):
         setattr(place[0], place[1], _own(value))
     return []
@@ -45,6 +50,10 @@ def check_one_each(name: str, values: Sequence[Any], count: int) -> None:
             f"A list gives each copy of the task its own {name}, but there are {count} copies and {len(values)} "
             f"values. To give them all this one, pass an array, or [value] * {count}."
         )
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, (list, tuple)) or np.prod(getattr(value, "shape", ())) > 1
 
 
 def _own(value: Any) -> Any:

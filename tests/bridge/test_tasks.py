@@ -19,6 +19,7 @@ class Goal(gymnasium.Env):
 
     def __init__(self):
         self.radius, self.lock = 1.0, threading.Lock()
+        self.target = np.zeros(3)
 
     def scale_radius(self, factor, plus=0):
         self.radius = self.radius * factor + plus
@@ -64,6 +65,9 @@ def test_every_copy_is_reached_through_wrappers_and_the_next_program_sees_it(sou
             env.set_attr("radius", [0, 0])
         with pytest.raises(ValueError, match="not under jit"):
             jax.jit(lambda: env.call("scale_radius", 0))()
+        if source != "async":
+            with pytest.raises(ValueError, match="is a vector"):
+                env.set_attr("target", [0, 1, 2])
         if source == "workers":
             with pytest.raises(TypeError, match="lock cannot leave its worker"):
                 env.get_attr("lock")
