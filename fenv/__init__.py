@@ -22,6 +22,7 @@ from .registry import (
     make,
     register,
     registered,
+    with_options,
 )
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
@@ -63,5 +64,6 @@ __all__ = [
     "spaces",
     "start_rollout",
     "static",
+    "with_options",
     "wrappers",
 ]

@@ -22,7 +22,6 @@ import numpy as np
 import fenv
 from fenv.bridge import own_code
 from fenv.spaces import Space
-from fenv.wrappers.episodes import Start
 
 from ..agent import Agent, without_envs
 from ..networks.actions import ActionHead
@@ -182,10 +181,14 @@ class Blank(fenv.Env):
         return self.reset(state)
 
 
+def _has_cache(state: Any) -> bool:
+    return hasattr(state, "next_start")
+
+
 def _first_step(env: fenv.Env, key: jax.Array) -> dict[str, Any]:
     state, first = env.reset(key)
     # AutoReset's cache of the next start is keyed by the whole env, colours included.
-    state = jax.tree.map(lambda x: None if isinstance(x, Start) else x, state, is_leaf=lambda x: isinstance(x, Start))
+    state = jax.tree.map(lambda x: x.replace(next_start=None) if _has_cache(x) else x, state, is_leaf=_has_cache)
     state, step = env.step(state, env.action_space.sample(key))
     parts = {"reward": step.reward, "ends": (step.terminated, step.truncated), "dynamics": state}
     parts |= {"success or score": [step.info.get(name) for name in _SCORED]}

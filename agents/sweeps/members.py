@@ -8,7 +8,6 @@ from typing import Any
 import jax
 
 import fenv
-from fenv.registry import with_options
 
 from ..agent import Agent
 from ..checks import suggest
@@ -89,7 +88,7 @@ def _envs(
             native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
             check_level(start.env)
-            env = with_options(start.env, conditions[group[0]])
+            env = fenv.with_options(start.env, conditions[group[0]])
         envs |= dict.fromkeys(own, start.adjusted(env))
     return envs
 

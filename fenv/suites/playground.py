@@ -19,9 +19,11 @@ from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
 from .layers import check_single_agent, layers
 from .old_clip import allow_old_clip
 from .options import build_once, check_options, refuse_download
-from .playground_physics import changed_task, float_fields, for_state, for_step, refusal
 
-registry = import_extra("mujoco_playground._src.registry", "playground")
+registry = import_extra("mujoco_playground._src.registry", "playground")  # first, so that its extra is the one named
+
+from .playground_physics import changed_task, float_fields, for_state, for_step, refusal  # noqa: E402
+
 allow_old_clip("mujoco_playground._src.manipulation.leap_hand.reorient")
 allow_old_clip("mujoco_playground._src.manipulation.franka_emika_panda_robotiq.push_cube")
 

@@ -8,16 +8,13 @@ from agent_toys import Drift
 
 import fenv
 from fenv_agents.training import loop
+from fenv_agents.training.trainer import Trainer
 
 
 class Timed(loop.Loop):
     """An update takes a second."""
 
-    now, saves = 0.0, 0
-
-    def advance(self, count):
-        self.now += count
-        return {"episodes": np.zeros(count)}
+    now, saves, population = 0.0, 0, None
 
     def report(self, log):
         pass
@@ -32,9 +29,14 @@ class Timed(loop.Loop):
 def test_saving_takes_at_most_a_tenth_of_an_hour_unless_every_chunk_is_asked_for(
     monkeypatch, checkpoint_seconds, save_seconds, saves
 ):
+    def advance(trainer, population, count):
+        timed.now += count
+        return population, {"episodes": np.zeros(count)}
+
     timed = object.__new__(Timed)
     monkeypatch.setattr(loop, "time", types.SimpleNamespace(monotonic=lambda: timed.now))
-    timed.__init__(Drift(total_steps=3600 * 16), fenv.make("CartPole-v1"), checkpoint_seconds)
+    monkeypatch.setattr(Trainer, "advance", advance)
+    timed.__init__(Trainer(Drift(total_steps=3600 * 16), fenv.make("CartPole-v1")), checkpoint_seconds)
     timed.save_seconds = save_seconds
     timed.train()
     assert timed.saves == saves
