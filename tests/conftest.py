@@ -6,8 +6,6 @@ import tempfile
 import jax
 import pytest
 
-import fenv
-
 pytest_plugins = ["selection"]
 
 # Silent broadcasting hides shape bugs.
@@ -71,12 +69,6 @@ def x64(request):
     jax.config.update("jax_enable_x64", request.param)
     yield request.param
     jax.config.update("jax_enable_x64", False)
-
-
-@pytest.fixture(autouse=True)
-def private_registry(monkeypatch):
-    """An id that one test registers must not replace another file's."""
-    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,11 @@ from toys import IDLE, KEY, Counter, CounterSimulator, first_env, rollout
 import fenv
 
 
+@pytest.fixture(autouse=True)
+def private_registry(monkeypatch):
+    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
+
+
 def test_a_registered_env_gets_its_limit_and_auto_reset():
     fenv.register("Counter-v0", Counter, max_episode_steps=3)
     steps = rollout(fenv.make("Counter-v0", pay=2.0), IDLE, KEY, 1, 4)

@@ -22,10 +22,11 @@ FIRST, SECOND = np.array([True, False]), np.array([False, True])
 
 
 @pytest.fixture
-def gymnasium():
+def gymnasium(monkeypatch):
     import gymnasium
 
     before = set(gymnasium.registry)
+    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
     yield gymnasium
     for name in set(gymnasium.registry) - before:
         del gymnasium.registry[name]

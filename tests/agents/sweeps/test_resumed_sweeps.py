@@ -37,8 +37,8 @@ def bandit(sign=1, default=2.0):
         def step(self, state, action):
             return (), fenv.TimeStep.of(jnp.ones(1), sign * self.pay * action, True)
 
-    fenv.register("Bandit-v0", Bandit, replace=True)
-    return "Bandit-v0"
+    fenv.register("SweptBandit-v0", Bandit, replace=True)
+    return "SweptBandit-v0"
 
 
 def search(env, agent=None, space=RATES, **options):

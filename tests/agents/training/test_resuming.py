@@ -168,11 +168,11 @@ def test_a_second_simulator_with_the_same_spaces_gets_its_own_folder():
 
 
 def test_an_edit_of_a_simulators_code_is_refused_beside_an_upgrade(monkeypatch):
-    fenv.register("Paying-v0", lambda num_envs: simulator(1.0, ends_at=5), replace=True)
-    train("Paying-v0")
-    fenv.register("Paying-v0", lambda num_envs: simulator(-1.0, ends_at=5), replace=True)
+    fenv.register("Edited-v0", lambda num_envs: simulator(1.0, ends_at=5), replace=True)
+    train("Edited-v0")
+    fenv.register("Edited-v0", lambda num_envs: simulator(-1.0, ends_at=5), replace=True)
     monkeypatch.setattr(identity, "_own_source", lambda: "another release")
-    refused("the simulator's code changed", "Paying-v0")
+    refused("the simulator's code changed", "Edited-v0")
 
 
 @pytest.mark.filterwarnings("ignore:A simulator cannot be stored")
