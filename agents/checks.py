@@ -4,15 +4,17 @@ import difflib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import ModuleType
 from typing import Any
 
 import jax
 import numpy as np
 
+LARGEST_COUNT = 2**53  # that a float holds exactly
 
-def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
+
+def check_count(name: str, value: Any, *, least: int = 1, most: int = LARGEST_COUNT) -> int:
     """Return `value` as an int, or say why it cannot be a count. Budgets are often written as 1e6, so that is one."""
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} sets a shape, so it cannot be traced or swept with vmap. Loop over it instead.")
@@ -20,6 +22,11 @@ def check_count(name: str, value: Any, *, least: int = 1, most: int) -> int:
     if not (is_number and least <= value <= most and value == int(value)):
         raise ValueError(f"{name} is {value!r}, but must be a whole number from {least} to {most:,}.")
     return int(value)
+
+
+def check_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}, but must be one of {list(allowed)}.")
 
 
 def suggest(given: str, known: Iterable[str]) -> str:

@@ -1,98 +1,193 @@
 """`fenv compare`: runs and sweeps side by side, grouped by their settings."""
 
 import collections
-import dataclasses
-import functools
+import itertools
 import json
-import math
-import shutil
-from collections.abc import Callable, Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .checks import check_choice
+from .grouping import group_by
 from .registry import BUILT_IN, built_in
-from .settings import settings_of, to_json
-from .statistics import METRICS, area_under_curve, estimate
-from .storage import folders, metrics, runs
-from .storage.config import RunConfig
-from .storage.files import read_json
+from .reports.plots import plot_bands
+from .reports.results import Result
+from .reports.statistics import METRICS, estimate
+from .reports.tables import caption, curve_rows, plot_table, write_table
+from .settings import default_settings
+from .storage import folders, runs
+from .storage.config import RunConfig, source_label
 from .storage.identity import EDITED, Differences
-from .sweeps.curves import curve_rows, plot_bands
+from .storage.metrics import Row
 from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
-from .sweeps.space import caption, condition_of
-from .sweeps.tables import plot_table, write_table
 
 Facts = dict[str, Any]
-Item = TypeVar("Item")
+Groups = dict[tuple[str, str], list[Result]]  # by the task's name and the group's
 # A mask shows in the agent's settings. The others change no score, and older runs have them spelt out.
 _NO_PART_OF_A_TASK = dict.fromkeys(("action_mask", "reset_nonfinite", "sum_info"))
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
-    """One trained seed. Its `scores` are empty if it diverged."""
-
-    source: str
-    run: RunConfig
-    scores: dict[str, Any]
-    log: dict[str, Any]
-    is_sampled: bool
-
-    @functools.cached_property
-    def task(self) -> Facts:
-        """The words that made the env in which it was scored."""
-        run, eval_id = self.run, self.run.reporting.get("eval_env")
-        facts = {"evaluated in": eval_id if eval_id != run.env_id else None}
-        return _comparable(run.evaluation_options(run.env_options) | facts | _NO_PART_OF_A_TASK)
-
-    @functools.cached_property
-    def values(self) -> Facts:
-        """That env's fields, as far as they can be hashed. Of a hand-built one, old formats know the spaces."""
-        run = self.run
-        values = (run.eval_identity or run.env_identity).values
-        if not (values or run.env_id):
-            return {"spaces": f"{run.observation_space} {run.action_space}"}
-        return _comparable({name: value for name, value in values.items() if not isinstance(value, dict)})
-
-    @property
-    def env_name(self) -> str:
-        return self.run.env_id or self.run.env_identity.values.get("task", "an env")
-
-    @functools.cached_property
-    def settings(self) -> Facts:
-        """Those that it ended with, and any that it had before. One that is newer than the run has its default."""
-        run, options = self.run, _comparable(self.run.env_options | _NO_PART_OF_A_TASK)
-        declared = settings_of(built_in(run.agent)) if run.agent in BUILT_IN else {}
-        former = {
-            f"{name} at first" if name == "total_steps" else f"{name} until step {change['env_steps']}": value
-            or str(value)
-            for change in reversed(run.changes)
-            for name, value in change["former"].items()
-            if change["env_steps"]
-        }
-        return _comparable(
-            {name: to_json(one.default) for name, one in declared.items()}
-            | run.settings
-            | {f"env.{name}": value for name, value in options.items() if self.task.get(name) != value}
-            | former
-            | {"sampled actions": self.is_sampled or None}
-        )
-
-    @property
-    def sources(self) -> Facts:
-        """Names for what else it learnt from. They only label it: a folder may move, or hold other weights."""
-        run = self.run
-        facts = {name: record.get("run", "a policy") for name, record in run.teachers.items()}
-        facts |= {"init_from": run.init_from.get("run")} if run.init_from else {}
-        return facts | ({"curriculum": run.curriculum.get("name") or True} if run.curriculum else {})
-
-
 class _Group(NamedTuple):
+    """Its label is its `head`, and those `facts` that tell it from the others with that head."""
+
+    head: str
     facts: Facts
-    entries: list[_Entry]
+    results: list[Result]
+
+
+def compare(sources: Sequence[Path], out: Path, metric: str) -> list[Row]:
+    """Write curves and a table into `out`, and return the table's rows."""
+    check_choice("metric", metric, METRICS)
+    folders.check_free(out)
+    groups = _groups([result for source in sources for result in read_results(source.expanduser())])
+    per_env = collections.Counter(group[0].config.env_id for group in groups.values())
+    if len(per_env) > 1 and min(per_env.values()) == 1:
+        raise ValueError(
+            f"These folders are of different envs, {list(per_env)}, whose returns cannot be compared. "
+            "Give one env's folders, or at least two kinds of run for each."
+        )
+    rows: list[Row] = [
+        {"task": task, "group": name, **estimate(np.array([[one.score(metric) for one in group]]))}
+        | {"env_steps": max((int(one.log["env_steps"][-1]) for one in group if one.log), default=0)}
+        for (task, name), group in groups.items()
+    ]
+    tasks = list(dict.fromkeys(task for task, _ in groups))
+    rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"])))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(".draft", dir=out) as draft:  # so that a full disk or a kill leaves `out` free
+            _write(Path(draft), rows, groups, metric)
+            for path in list(Path(draft).iterdir()):
+                path.replace(out / path.name)
+    except OSError as error:
+        raise OSError(f"Cannot write {out}: {error.strerror or error}. Nothing was kept.") from error
+    return rows
+
+
+def read_results(folder: Path, may_be_parent: bool = True) -> list[Result]:
+    """Of a run, of a sweep's members, or of a folder of those."""
+    if runs.exists(folder):
+        return [Result.read(folder)]
+    if plan := Plan.read(folder):
+        if plan.pbt_every:
+            raise ValueError(f"The members of {folder} copied each other, so they are no seeds. Give {folder}/best.")
+        return load_sweep(folder).distinct_results()
+    children = sorted({path.parent for path in folder.glob("*/*.json") if path.stem in ("config", "sweep")})
+    if not (may_be_parent and children):
+        raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
+    return [result for child in children for result in read_results(child, False)]
+
+
+def _write(folder: Path, rows: list[Row], groups: Groups, metric: str) -> None:
+    curves = [
+        {"task": task, "group": name, "seed": one.config.seed} | row
+        for (task, name), group in groups.items()
+        for one in group
+        for row in curve_rows(one.log)
+    ]
+    write_table(folder / "table.csv", rows)
+    write_table(folder / "curves.csv", curves)
+    ranked = [(row["task"], row["group"]) for row in rows]
+    logs = {key: [one.log for one in groups[key] if one.scores] for key in ranked}
+    plot_bands(logs, "success_once" if metric.startswith("success") else "episode_return", folder / "curves.png")
+    plot_table(rows, metric, folder / "table.png")
+
+
+def _groups(results: list[Result]) -> Groups:
+    groups: Groups = {}
+    agents_on: dict[str, dict[str, None]] = {}
+    for same_id in group_by(results, lambda one: one.config.env_id):
+        learners = []
+        for title, task in _labelled(list(_tasks(same_id))):
+            title = _unused(title, agents_on)
+            agents_on[title] = {}
+            learners += [(title, group) for group in _learners(task.results)]
+        # Labelled together, so that a learner has one name in all of an env's conditions.
+        for (title, _), (name, group) in zip(learners, _labelled([group for _, group in learners]), strict=True):
+            name = _unused(name, agents_on[title])
+            agents_on[title][name] = None
+            groups[title, name] = _checked_seeds(group.results)
+    return groups
+
+
+def _checked_seeds(results: list[Result]) -> list[Result]:
+    for same in group_by(results, lambda one: one.config.seed):
+        if len(same) > 1:
+            raise ValueError(
+                f"{same[0].source} and {same[1].source} have the same settings and seed, so they are one sample. "
+                "Leave one out."
+            )
+    return results
+
+
+def _tasks(results: list[Result]) -> Iterator[_Group]:
+    """By the envs that they were scored in."""
+    for same_words in group_by(results, lambda one: _key(_task(one.config))):
+        names = _varying([_values(one.config) for one in same_words], or_missing=False)
+        for same in group_by(same_words, lambda one, names=names: _key([*map(_values(one.config).get, names)])):  # type: ignore[misc]
+            run = same[0].config
+            head = run.env_id or run.env_identity.values.get("task", "an env")
+            values = {name: value for name, value in _values(run).items() if name in names}
+            yield from _split(_Group(head, _task(run) | values, same), RunConfig.task_differences)
+
+
+def _learners(results: list[Result]) -> Iterator[_Group]:
+    for same in group_by(results, lambda one: _key([one.config.agent, _settings(one)])):
+        for part in _split(_Group(same[0].config.agent, _settings(same[0]), same), RunConfig.training_differences):
+            yield part._replace(facts=part.facts | _sources(part.results[0].config))
+
+
+def _split(group: _Group, differences: Callable[..., Differences]) -> Iterator[_Group]:
+    """Results that have the same facts, by what they really were. This compares pairs, so it comes last."""
+    parts: list[list[Result]] = []
+    # A run of an old format differs in nothing that it did not record, so it must not stand for a part.
+    for one in sorted(group.results, key=lambda one: not one.config.env_identity.setup):
+        if part := next((part for part in parts if not differences(one.config, part[0].config)), None):
+            part.append(one)
+        else:
+            parts.append([one])
+    for number, part in enumerate(parts):
+        changed = differences(part[0].config, parts[0 if number else -1][0].config)
+        own = {name: f"version {number + 1}" if pair == EDITED else pair[0] for name, pair in changed.items()}
+        yield _Group(group.head, group.facts | _comparable(own), part)
+
+
+def _task(run: RunConfig) -> Facts:
+    """The words that made the env in which it was scored."""
+    scored = run.as_scored()
+    elsewhere = {"evaluated in": scored.env_id} if scored.env_id != run.env_id else {}
+    return _comparable(scored.env_options | elsewhere | _NO_PART_OF_A_TASK)
+
+
+def _values(run: RunConfig) -> Facts:
+    """That env's fields, as far as they can be hashed. Of a hand-built one, old formats know the spaces."""
+    values = (run.eval_identity or run.env_identity).values
+    if not (values or run.env_id):
+        return {"spaces": f"{run.observation_space} {run.action_space}"}
+    return _comparable({name: value for name, value in values.items() if not isinstance(value, dict)})
+
+
+def _settings(result: Result) -> Facts:
+    """Those that it ended with, and any that it had before. One that is newer than the run has its default."""
+    run = result.config
+    facts = (default_settings(built_in(run.agent)) if run.agent in BUILT_IN else {}) | run.settings
+    task = _task(run)
+    options = _comparable(run.env_options | _NO_PART_OF_A_TASK)
+    facts |= {f"env.{name}": value for name, value in options.items() if task.get(name) != value}
+    for change in reversed(run.changes):
+        for name, value in change["former"].items() if change["env_steps"] else ():
+            when = "at first" if name == "total_steps" else f"until step {change['env_steps']}"
+            facts[f"{name} {when}"] = value or str(value)
+    return _comparable(facts | {"sampled actions": result.is_sampled or None})
+
+
+def _sources(run: RunConfig) -> Facts:
+    """Names for what else it learnt from. They only label it: a folder may move, or hold other weights."""
+    return {name: source_label(source) for name, source in run.sources.items() if source}
 
 
 def _comparable(facts: Facts) -> Facts:
@@ -101,174 +196,28 @@ def _comparable(facts: Facts) -> Facts:
     return {name: value for name, value in plain.items() if value is not None}
 
 
-def _entries(folder: Path, may_be_parent: bool = True) -> Iterator[_Entry]:
-    if plan := Plan.read(folder):
-        if plan.pbt_every:
-            raise ValueError(f"The members of {folder} copied each other, so they are no seeds. Give {folder}/best.")
-        result, seen = load_sweep(folder), set[str]()
-        for row, log in zip(result.members, result.curves, strict=True):
-            run, scores = result.run_of(row["member"]), row if "eval_episodes" in row else {}
-            entry = _Entry(f"member {row['member']} of {folder}", run, scores, log, plan.stochastic)
-            # An agent may lack a setting that was varied, and so be trained twice with the same.
-            key = _key(row.get("agent"), condition_of(row), entry.settings, run.seed)
-            if key not in seen:
-                seen.add(key)
-                yield entry
-    elif runs.exists(folder):
-        run, rows = runs.read(folder), metrics.read_rows(folder)
-        if not ((has_diverged := run.diverged) or (rows and (folder / "summary.json").is_file())):
-            raise ValueError(f"{folder} is unfinished, or has lost its summary or metrics. Finish it with --resume.")
-        log = {name: np.array([row[name] for row in rows]) for name in (rows[0] if rows else ())}
-        scores = {} if has_diverged else read_json(folder / "summary.json", dict)
-        yield _Entry(str(folder), run, scores, log, bool(scores.get("eval_stochastic")))
-    elif may_be_parent and (
-        children := sorted({path.parent for path in folder.glob("*/*.json") if path.stem in ("config", "sweep")})
-    ):
-        yield from (entry for child in children for entry in _entries(child, False))
-    else:
-        raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
-
-
-def _key(*facts: Any) -> str:
+def _key(facts: Any) -> str:
     return json.dumps(facts, sort_keys=True)
-
-
-def _by(key: Callable[[Item], Any], items: Sequence[Item]) -> list[list[Item]]:
-    groups = collections.defaultdict(list)
-    for item in items:
-        groups[_key(key(item))].append(item)
-    return list(groups.values())
 
 
 def _varying(rows: Sequence[Facts], or_missing: bool) -> list[str]:
     """The names that have several values."""
-    values = collections.defaultdict[str, list[str]](list)
+    values = collections.defaultdict(list)
     for row in rows:
         for name, value in row.items():
             values[name].append(_key(value))
     return [name for name, own in values.items() if len(set(own)) > 1 or (or_missing and len(own) < len(rows))]
 
 
-def _split(entries: list[_Entry], facts: Facts, differences: Callable[..., Differences]) -> Iterator[_Group]:
-    """Entries that have the same `facts`, by what they really were. This compares pairs, so it comes last."""
-    parts: list[list[_Entry]] = []
-    # A run of an old format differs in nothing that it did not record, so it must not stand for a part.
-    for entry in sorted(entries, key=lambda entry: not entry.run.env_identity.setup):
-        if part := next((part for part in parts if not differences(entry.run, part[0].run)), None):
-            part.append(entry)
-        else:
-            parts.append([entry])
-    for number, part in enumerate(parts):
-        changed = differences(part[0].run, parts[0 if number else -1][0].run)
-        own = {name: f"version {number + 1}" if pair == EDITED else pair[0] for name, pair in changed.items()}
-        yield _Group(facts | _comparable(own), part)
+def _labelled(groups: list[_Group]) -> Iterator[tuple[str, _Group]]:
+    peers = group_by(groups, lambda group: group.head)
+    shown = {own[0].head: _varying([group.facts for group in own], or_missing=True) for own in peers}
+    for group in groups:
+        words = [f"{name}={caption(group.facts[name])}" for name in shown[group.head] if name in group.facts]
+        yield ", ".join([group.head, *words]), group
 
 
-def _tasks(entries: list[_Entry]) -> Iterator[_Group]:
-    for same_words in _by(lambda entry: entry.task, entries):
-        names = _varying([entry.values for entry in same_words], or_missing=False)
-        for same in _by(lambda entry, names=names: [entry.values.get(name) for name in names], same_words):  # type: ignore[misc]
-            values = {name: value for name, value in same[0].values.items() if name in names}
-            yield from _split(same, same[0].task | values, RunConfig.task_differences)
-
-
-def _learners(entries: list[_Entry]) -> Iterator[_Group]:
-    for same in _by(lambda entry: [entry.run.agent, entry.settings], entries):
-        for facts, part in _split(same, same[0].settings, RunConfig.training_differences):
-            yield _Group(facts | part[0].sources, part)
-
-
-def _labels(groups: list[_Group], head: Callable[[_Entry], str]) -> list[str]:
-    """Each says only what tells it from the others with its `head`."""
-    peers = _by(lambda group: head(group.entries[0]), groups)
-    shown = {head(own[0].entries[0]): _varying([group.facts for group in own], or_missing=True) for own in peers}
-
-    def label(facts: Facts, first: str) -> str:
-        return ", ".join([first, *(f"{name}={caption(facts[name])}" for name in shown[first] if name in facts)])
-
-    return [label(facts, head(entries[0])) for facts, entries in groups]
-
-
-def _distinct(labels: Sequence[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+def _unused(label: str, taken: Container[str]) -> str:
     """Two may differ beyond the digits that are shown, or in what has no name."""
-    seen = collections.Counter[tuple[str, str]]()
-    for scope, label in labels:
-        seen[scope, label] += 1
-        yield scope, label if seen[scope, label] == 1 else f"{label} #{seen[scope, label]}"
-
-
-def _groups(entries: list[_Entry]) -> dict[tuple[str, str], list[_Entry]]:
-    """By the task's name and the group's name."""
-    tasks = [task for same_id in _by(lambda entry: entry.run.env_id, entries) for task in _tasks(same_id)]
-    titles = _distinct([("", title) for title in _labels(tasks, lambda entry: entry.env_name)])
-    found = [
-        (title, group) for (_, title), task in zip(titles, tasks, strict=True) for group in _learners(task.entries)
-    ]
-    groups: dict[tuple[str, str], list[_Entry]] = {}
-    for same_id in _by(lambda pair: pair[1].entries[0].run.env_id, found):
-        own_titles, learners = [title for title, _ in same_id], [group for _, group in same_id]
-        names = _distinct(list(zip(own_titles, _labels(learners, lambda entry: entry.run.agent), strict=True)))
-        groups |= {name: group.entries for name, group in zip(names, learners, strict=True)}
-    for group in groups.values():
-        for first, second, *_ in (same for same in _by(lambda entry: entry.run.seed, group) if len(same) > 1):
-            raise ValueError(
-                f"{first.source} and {second.source} have the same settings and seed, so they are one sample. "
-                "Leave one out."
-            )
-    return groups
-
-
-def _score(entry: _Entry, metric: str) -> float:
-    if not entry.scores:
-        return math.nan
-    if metric != "auc" and metric not in entry.scores:
-        raise ValueError(f"{entry.source} has no {metric}. Compare by eval_return_mean.")
-    score = area_under_curve(entry.log) if metric == "auc" else entry.scores[metric]
-    return math.nan if score is None else score
-
-
-def compare(sources: Sequence[Path], out: Path, metric: str) -> list[dict[str, Any]]:
-    """Write curves and a table into `out`, and return the table's rows."""
-    if metric not in METRICS:
-        raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
-    folders.check_free(out)
-    groups = _groups([entry for source in sources for entry in _entries(source.expanduser())])
-    per_env = collections.Counter(group[0].run.env_id for group in groups.values())
-    if len(per_env) > 1 and min(per_env.values()) == 1:
-        raise ValueError(
-            f"These folders are of different envs, {list(per_env)}, whose returns cannot be compared. "
-            "Give one env's folders, or at least two kinds of run for each."
-        )
-    rows = [
-        {"task": task, "group": name, **estimate(np.array([[_score(entry, metric) for entry in group]]))}
-        | {"env_steps": max((int(entry.log["env_steps"][-1]) for entry in group if entry.log), default=0)}
-        for (task, name), group in groups.items()
-    ]
-    tasks = list(dict.fromkeys(row["task"] for row in rows))
-    rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"])))
-    shutil.rmtree(draft := out / "comparison.draft", ignore_errors=True)
-    try:  # so that a full disk or a kill leaves `out` free
-        draft.mkdir(parents=True)
-        _write(draft, rows, groups, metric)
-        for path in list(draft.iterdir()):
-            path.replace(out / path.name)
-    except OSError as error:
-        raise OSError(f"Cannot write {out}: {error.strerror or error}. Nothing was kept.") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return rows
-
-
-def _write(folder: Path, rows: list[dict[str, Any]], groups: dict[tuple[str, str], list[_Entry]], metric: str) -> None:
-    ranked = {(row["task"], row["group"]): groups[row["task"], row["group"]] for row in rows}
-    curves = [
-        {"task": task, "group": name, "seed": entry.run.seed} | row
-        for (task, name), group in groups.items()
-        for entry in group
-        for row in (curve_rows(entry.log) if entry.log else ())
-    ]
-    write_table(folder / "table.csv", rows)
-    write_table(folder / "curves.csv", curves)
-    logs = {key: [entry.log for entry in group if entry.scores] for key, group in ranked.items()}
-    plot_bands(logs, "success_once" if metric.startswith("success") else "episode_return", folder / "curves.png")
-    plot_table(rows, metric, folder / "table.png")
+    numbered = (f"{label} #{number}" for number in itertools.count(2))
+    return next(one for one in itertools.chain([label], numbered) if one not in taken)

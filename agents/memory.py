@@ -2,11 +2,11 @@
 
 import contextlib
 import math
-import os
 from pathlib import Path
 from typing import Any
 
 import jax
+import psutil
 
 
 def size_of(tree: Any) -> int:
@@ -17,9 +17,7 @@ def capacity() -> float:
     """The bytes that JAX's default device holds."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit
-    limits = [math.inf]
-    with contextlib.suppress(AttributeError, ValueError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits = [psutil.virtual_memory().total]
     with contextlib.suppress(OSError, ValueError):
         limits.append(int(Path("/sys/fs/cgroup/memory.max").read_text()))  # a container's share
     return min(limits)

@@ -12,10 +12,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from .checks import check_count
+from .checks import LARGEST_COUNT, check_choice, check_count
 
 _PLAIN_TYPES = (bool, int, float, str)
-_LARGEST_COUNT = 2**53
 
 
 def setting(
@@ -92,10 +91,10 @@ class Setting(NamedTuple):
         return tuple(self._checked_item(f"An item of {self.name}", item) for item in items)
 
     def _checked_item(self, name: str, value: Any) -> Any:
-        if self.choices and value not in self.choices:
-            raise ValueError(f"{name} is {value!r}, but must be one of {list(self.choices)}.")
+        if self.choices:
+            check_choice(name, value, self.choices)
         if self.kind is int and self.static:
-            least, most = max(self.low, -_LARGEST_COUNT), min(self.high, _LARGEST_COUNT)
+            least, most = max(self.low, -LARGEST_COUNT), min(self.high, LARGEST_COUNT)
             return check_count(name, value, least=int(least), most=int(most))
         if self.kind is str and not isinstance(value, str):
             raise TypeError(f"{name} is {value!r}, but must be text.")
@@ -127,12 +126,17 @@ def settings_of(agent_class: Any) -> dict[str, Setting]:
     return settings
 
 
+def default_settings(agent_class: Any) -> dict[str, Any]:
+    """As JSON."""
+    return {name: to_json(one.default) for name, one in settings_of(agent_class).items()}
+
+
 def own_defaults(agent_class: Any) -> dict[str, Any]:
-    """As JSON, for the settings that the user's own classes declare."""
+    """Those that the user's own classes declare, and that are data."""
     owners = [owner for owner in agent_class.__mro__ if owner.__module__.partition(".")[0] != __package__]
     names = {name for owner in owners for name in inspect.get_annotations(owner)}
-    plain = {name: one.default for name, one in settings_of(agent_class).items() if name in names and not one.is_code}
-    return {name: to_json(default) for name, default in plain.items() if default is not dataclasses.MISSING}
+    defaults = default_settings(agent_class).items()
+    return {name: x for name, x in defaults if name in names and not settings_of(agent_class)[name].is_code}
 
 
 def to_json(value: Any) -> Any:

@@ -11,7 +11,6 @@ from fenv.spaces import Space
 from ..agent import Agent
 from ..networks.actor import Actor
 from ..networks.networks import ACTIVATIONS, Module
-from ..networks.observations import ObservationGroups
 from ..settings import setting
 from ..validity import replace_invalid
 
@@ -51,14 +50,8 @@ class ActorAgent(Agent):
         means = {name: one.replace(mean=seen.normalizers[name].mean) for name, one in actor.normalizers.items()}
         return actor.replace(normalizers=means)
 
-    def roles(self, observation_space: Space, action_space: Space) -> ObservationGroups:
-        return self._actor_shapes(observation_space, action_space).roles
-
-    def _actor_shapes(self, observation_space: Space, action_space: Space) -> Actor:
-        return jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), observation_space, action_space))
-
     def resolve(self, env: fenv.Env) -> Self:
-        actor = self._actor_shapes(env.observation_space, env.action_space)
+        actor = jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), env.observation_space, env.action_space))
         if actor.head.choice_sizes:  # afterwards, mask_keys no longer tells whether having no mask was meant
             self._check_mask(actor, jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].info))
         return super().resolve(env).replace(**{name: x for name, x in actor.roles.keys().items() if name in vars(self)})

@@ -6,8 +6,8 @@ from pathlib import Path
 import tyro
 
 from ..comparison import compare
-from ..statistics import SEEDS_FOR_INTERVAL
-from ..sweeps.tables import as_table
+from ..reports.statistics import SEEDS_FOR_INTERVAL
+from ..reports.tables import as_table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -13,7 +13,7 @@ from ..checks import suggest
 from .flags import parse_value
 
 # The file's name for a command's field, where the two differ.
-_FIELDS = {"import": "modules", "vary": "space"}
+_KEYS = {"modules": "import"}
 _HINTS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes", dict: "a table"}
 _MAX_BYTES, _MAX_DEPTH = 2**18, 32
 
@@ -46,19 +46,14 @@ def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> A
     """An instance of `command` with the file's values, in their types."""
     kinds, blank = typing.get_type_hints(command), command()
     settings = typing.get_type_hints(kinds.pop("settings"))
-    flags = {
-        key: name
-        for key, name in ({name: name for name in kinds} | _FIELDS).items()
-        if name in kinds.keys() - {"config", "env_option", "eval_env_option"}
-    }
+    flags = {_KEYS.get(name, name): name for name in kinds.keys() - {"config", "env_option", "eval_env_option"}}
+    flags |= {"vary": "space"} if "space" in kinds else {}
     for key in entries.keys() - {*settings, *flags}:
-        advice = suggest(key, {*settings, *flags} - {"modules", "space"})
+        advice = suggest(key, {*settings, *flags} - {"space"})
         advice = advice or " The keys are the flags of --help; the env's go under [env_options]."
         raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
-    own = {
-        flags[key]: _as(kinds[flags[key]], value, f"In {path}, {key}") for key, value in entries.items() if key in flags
-    }
-    given = {key: _as(settings[key], value, f"In {path}, {key}") for key, value in entries.items() if key in settings}
+    own = {name: _as(kinds[name], entries[key], f"In {path}, {key}") for key, name in flags.items() if key in entries}
+    given = {key: _as(kind, entries[key], f"In {path}, {key}") for key, kind in settings.items() if key in entries}
     return command(**own, settings=dataclasses.replace(blank.settings, **given))
 
 

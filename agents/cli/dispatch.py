@@ -1,6 +1,6 @@
 """Running a subcommand, and reporting its errors."""
 
-import dis
+import argparse
 import os
 import sys
 import traceback
@@ -15,9 +15,10 @@ import tyro
 from ..registry import BUILT_IN
 from ..storage.files import read_json
 from . import COMMANDS, compare, config_file, listings, replay, sweep, train
-from .flags import agent_named, peek, with_setting_flags
+from .flags import agent_named, with_setting_flags
 from .jax_setup import use_disk_cache
 
+_OURS = ("fenv", "fenv_agents")
 _TRAINING = {"train": train.Train, "sweep": sweep.Sweep}
 _REPLAYING = {"eval": replay.Evaluate, "record": replay.Record, "export": replay.Export}
 _OTHERS = {"compare": compare.Compare, "list": listings.ListEnvs, "doctor": listings.Doctor}
@@ -25,25 +26,31 @@ _OTHERS = {"compare": compare.Compare, "list": listings.ListEnvs, "doctor": list
 
 def _parse(name: str, arguments: list[str]) -> Any:
     """The agent decides which flags there are, so it is found first: in a flag, a config file or a stored run."""
+    parser = argparse.ArgumentParser(f"fenv {name}", add_help=False, allow_abbrev=False)
+    for spellings in (["--agent"], ["--config"], ["--out"], ["--init-from", "--init_from"]):
+        parser.add_argument(*spellings)
+    parser.add_argument("--vary", action="append", default=[])
+    first, _ = parser.parse_known_args(arguments)
+
     command, defaults = (_TRAINING | _REPLAYING | _OTHERS)[name], {}
     if name in _REPLAYING:
-        command = with_setting_flags(command, [agent_named(peek(arguments, "--agent") or "ppo")], only_code=True)
+        command = with_setting_flags(command, [agent_named(first.agent or "ppo")], only_code=True)
     if name in _TRAINING:
-        entries = config_file.read(Path(path).expanduser()) if (path := peek(arguments, "--config")) else {}
-        agent, out, source = (peek(arguments, f"--{key}") or entries.get(key) for key in ("agent", "out", "init_from"))
+        entries = config_file.read(Path(first.config).expanduser()) if first.config else {}
+        agent, out, source = (getattr(first, key) or entries.get(key) for key in ("agent", "out", "init_from"))
         agent = agent or _stored_agent(out, BUILT_IN) or _stored_agent(source, ["sac"]) or "ppo"
-        names = (name == "sweep" and sweep.varied_agents(arguments, entries)) or [agent]
+        names = sweep.space_of(first.vary, entries.get("vary")).get("agent", [agent])
         command = with_setting_flags(command, [agent_named(str(one)) for one in names], only_code=False)
-        defaults = {"default": config_file.defaults_from(path, entries | {"default_agent": names[0]}, command)}
+        defaults = {"default": config_file.defaults_from(first.config, entries | {"default_agent": names[0]}, command)}
     return tyro.cli(command, prog=f"fenv {name}", description=COMMANDS[name], args=arguments, **defaults)
 
 
 def _stored_agent(folder: Any, among: Container[str]) -> str | None:
-    paths = [Path(str(folder), name).expanduser() for name in ("config.json", "sweep.json") if folder]
-    names = [
-        read_json(path, lambda data: str(data.get("runs", [data])[0].get("agent"))) for path in paths if path.is_file()
-    ]
-    return next((name for name in names if name in among), None)
+    for name in ("config.json", "sweep.json") if folder else ():
+        if (path := Path(str(folder), name).expanduser()).is_file():
+            agent = read_json(path, lambda data: str(data.get("runs", [data])[0].get("agent")))
+            return agent if agent in among else None
+    return None
 
 
 def _is_input_error(error: BaseException) -> bool:
@@ -51,18 +58,9 @@ def _is_input_error(error: BaseException) -> bool:
     # A dataclass's generated __init__ has no file, and is nobody's code.
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename != "<string>"]
     packages = [frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames]
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    is_raise = last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    is_ours = is_raise and packages[-1] in ("fenv", "fenv_agents") and not isinstance(error, AssertionError)
-    is_deliberate = is_ours or isinstance(error, OSError)
-    return is_deliberate and set(packages) <= {"fenv", "fenv_agents", "jax", "flax", *sys.stdlib_module_names}
-
-
-def _note_failure(error: BaseException) -> None:
-    """As Python does for an uncaught error. Isaac's exit handlers look there, and otherwise exit with status 0."""
-    vars(sys).update(last_value=error, last_exc=error)
+    is_ours = packages[-1] in _OURS and str(traceback.extract_tb(error.__traceback__)[-1].line).startswith("raise")
+    is_deliberate = isinstance(error, OSError) or (is_ours and not isinstance(error, AssertionError))
+    return is_deliberate and set(packages) <= {*_OURS, "jax", "flax", *sys.stdlib_module_names}
 
 
 def _status(command: str, arguments: list[str]) -> int:
@@ -70,16 +68,16 @@ def _status(command: str, arguments: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             _parse(command, arguments).run()
-    except SystemExit as request:
-        if request.code:
-            _note_failure(request)
-        raise
-    except KeyboardInterrupt as error:
-        _note_failure(error)
-        print("Interrupted.", file=sys.stderr)
-        return 130
-    except Exception as error:
-        _note_failure(error)
+    except BaseException as error:
+        is_exit = isinstance(error, SystemExit)
+        if not is_exit or any(error.args):
+            # As Python does for an uncaught error. Isaac's exit handlers look there, or else exit with status 0.
+            vars(sys).update(last_value=error, last_exc=error)
+        if is_exit:
+            raise
+        if isinstance(error, KeyboardInterrupt):
+            print("Interrupted.", file=sys.stderr)
+            return 130
         if not os.environ.get("FENV_TRACEBACK") and _is_input_error(error):
             print(f"error: {error}", file=sys.stderr)
         elif jax.distributed.is_initialized():

@@ -3,7 +3,6 @@
 import dataclasses
 import importlib
 import importlib.util
-import itertools
 import json
 import os
 import re
@@ -29,24 +28,34 @@ def _whole_number(words: list[str]) -> int:
     return int(float(words[0]))
 
 
-def _flag(kind: Any, metavar: str, *markers: Any, **options: Any) -> Any:
-    return Annotated[kind, *markers, tyro.conf.arg(metavar=metavar, help_behavior_hint="", **options)]
+def _shown(metavar: str, **options: Any) -> Any:
+    """How a flag stands in --help, without tyro's remark on its default."""
+    return tyro.conf.arg(metavar=metavar, help_behavior_hint="", **options)
 
 
 _COUNT = tyro.constructors.PrimitiveConstructorSpec[Any](
     1, "INT", _whole_number, lambda value: value is None or isinstance(value, int), lambda value: [str(value)]
 )
 Count = Annotated[int, _COUNT]
-OptionalCount = Annotated[int | None, _COUNT, tyro.conf.arg(help_behavior_hint="")]
-Seconds = Annotated[float | None, tyro.conf.arg(metavar="FLOAT", help_behavior_hint="")]
-Name = Annotated[str | None, tyro.conf.arg(metavar="NAME", help_behavior_hint="")]
-OptionalPath = Annotated[Path | None, tyro.conf.arg(metavar="PATH", help_behavior_hint="")]
-Id = Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="[ID]", help_behavior_hint="")]
-Pairs = Annotated[tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(metavar="KEY=VALUE", help_behavior_hint="")]
-Imports = Annotated[
-    tyro.conf.UseAppendAction[tuple[str, ...]], tyro.conf.arg(name="import", metavar="MODULE", help_behavior_hint="")
-]
+OptionalCount = Annotated[int | None, _COUNT, _shown("INT")]
+Seconds = Annotated[float | None, _shown("FLOAT")]
+Name = Annotated[str | None, _shown("NAME")]
+OptionalPath = Annotated[Path | None, _shown("PATH")]
+Id = Annotated[tyro.conf.Positional[str], _shown("[ID]")]
+_Repeated = tyro.conf.UseAppendAction[tuple[str, ...]]
+Pairs = Annotated[_Repeated, _shown("KEY=VALUE")]
+Imports = Annotated[_Repeated, _shown("MODULE", name="import")]
 Table = tyro.conf.Suppress[dict[str, Any] | None]  # what only a --config file can give
+
+
+def _flag_of(one: Setting) -> Any:
+    kind: Any = one.kind
+    if one.is_code:
+        return Annotated[str | None, _shown("RUN" if kind is fenv.Policy else "MODULE:NAME", help=one.help)]
+    word = "|".join(map(str, one.choices)) or {bool: "True|False", str: "NAME"}.get(kind, kind.__name__.upper())
+    if one.is_tuple:
+        return Annotated[tuple[kind, ...] | None, _shown(f"[{word} ...]", help=one.help)]
+    return Annotated[OptionalCount if kind is int else kind | None, _shown(word, help=one.help)]
 
 
 def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool) -> type:
@@ -54,20 +63,9 @@ def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool
 
     The result has no source, so tyro finds the help of `command`'s flags only in docstrings, and not in comments.
     """
-
-    def flag(one: Setting) -> Any:
-        if one.is_code:
-            return _flag(str | None, "RUN" if one.kind is fenv.Policy else "MODULE:NAME", help=one.help)
-        word = "|".join(map(str, one.choices)) or {bool: "True|False", str: "NAME"}.get(
-            one.kind, one.kind.__name__.upper()
-        )
-        if one.is_tuple:
-            return _flag(tuple[one.kind, ...] | None, f"[{word} ...]", help=one.help)  # type: ignore[name-defined]
-        return _flag(one.kind | None, word, *[_COUNT] * (one.kind is int), help=one.help)
-
     declared = {name: one for agent in agents for name, one in settings_of(agent).items()}
     settings = [one for one in declared.values() if not only_code or (one.is_code and one.static)]
-    fields = [(one.name, flag(one), None) for one in settings]
+    fields = [(one.name, _flag_of(one), None) for one in settings]
     if clash := {name for name, *_ in fields} & {field.name for field in dataclasses.fields(command)}:
         raise ValueError(f"The agent's settings {sorted(clash)} are flags of the command. Rename them.")
     about = "Your own code, if the run was trained with some." if only_code else "Each defaults to the env's preset."
@@ -78,20 +76,15 @@ def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool
 
 def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
     """A module is named by its class, and built with no arguments. A policy stays the name of its run folder."""
-    given = {
-        name: value for name, value in vars(group).items() if value is not None and name in settings_of(agent_class)
-    }
+    given = {}
     for name, one in settings_of(agent_class).items():
-        if one.is_code and one.kind is not fenv.Policy and name in given:
-            found = import_object(given[name], f"--{name.replace('_', '-')}")
-            given[name] = found() if isinstance(found, type) and isinstance(one.kind, type) else found
+        if (value := getattr(group, name, None)) is None:
+            continue
+        if one.is_code and one.kind is not fenv.Policy:
+            value = import_object(value, f"--{name.replace('_', '-')}")
+            value = value() if isinstance(value, type) and isinstance(one.kind, type) else value
+        given[name] = value
     return given
-
-
-def peek(arguments: Sequence[str], flag: str) -> str | None:
-    """The last value of a flag that decides what the other flags are."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    return [None, *(value for word, value in itertools.pairwise(words) if word in (flag, flag.replace("_", "-")))][-1]
 
 
 def parse_value(text: str) -> Any:
@@ -131,6 +124,11 @@ def import_module(name: str, flag: str = "--import") -> Any:
     if not module or importlib.util.find_spec(module.partition(".")[0]) is None:
         raise ValueError(f"{flag} {name}: no such module is installed or in the current folder.")
     return importlib.import_module(module)
+
+
+def imported(names: Sequence[str]) -> list[str]:
+    """Import those of --import, and give their proper names."""
+    return [import_module(name).__name__ for name in names]
 
 
 def import_object(name: str, flag: str) -> Any:

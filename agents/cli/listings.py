@@ -4,7 +4,7 @@ import dataclasses
 
 import fenv
 
-from .flags import Id, Imports, import_module
+from .flags import Id, Imports, imported
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +13,7 @@ class ListEnvs:
     modules: Imports = ()  # A module that registers your env. May be repeated.
 
     def run(self) -> None:
-        for name in self.modules:
-            import_module(name)
+        imported(self.modules)
         for env_id in fenv.registered(self.suite or None):
             print(f"{env_id}<id>" if env_id.endswith("/") else env_id)
 

@@ -14,10 +14,10 @@ import fenv
 from ..checks import check_count
 from ..storage import envs, runs
 from ..storage.export import export_onnx
-from ..storage.files import read_json, without_nan
+from ..storage.files import without_nan
 from ..storage.policies import load_policy
 from ..training.scoring import MAX_EPISODES, MAX_SEED, check_spaces, evaluation_key, score, within_bounds
-from .flags import Imports, Name, OptionalPath, Pairs, agent_named, given_settings, import_module, parse_env_options
+from .flags import Imports, Name, OptionalPath, Pairs, agent_named, given_settings, imported, parse_env_options
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,32 +52,20 @@ class Replaying(Loading):
     """A module that registers your env. May be repeated."""
 
     @contextlib.contextmanager
-    def opened(self, episodes: int, is_drawn: bool) -> Iterator[tuple[fenv.Env, fenv.Policy, int, dict[str, Any]]]:
-        """The env, the policy, the seed, and which env it is."""
-        run = runs.read(self.folder.expanduser())
-        summary = self.folder.expanduser() / runs.SUMMARY
-        own = read_json(summary, lambda one: one.get("eval_seed", run.seed)) if summary.is_file() else run.seed
-        seed = check_count("--seed", own if self.seed is None else self.seed, least=0, most=MAX_SEED)
-        for name in self.modules:
-            import_module(name)
+    def opened(self, episodes: int, is_drawn: bool) -> Iterator[tuple[envs.Opened, int]]:
+        """The env and the seed. Load the policy within, after the simulator has had the GPU."""
+        run = runs.read(folder := self.folder.expanduser())
+        seed = runs.read_summary(folder).get("eval_seed", run.seed) if self.seed is None else self.seed
+        check_count("--seed", seed, least=0, most=MAX_SEED)
+        options = parse_env_options(self.env_option) | ({"num_workers": self.num_workers} if self.num_workers else {})
+        if is_drawn and (self.env or run.as_scored().env_id).startswith("gymnasium/"):
+            options.setdefault("render_mode", "rgb_array")
         size = episodes if is_drawn else min(episodes, run.settings.get("num_envs") or episodes)
-        is_gymnasium = (self.env or envs.scored_in(run).env_id).startswith("gymnasium/")
-        options = ({"render_mode": "rgb_array"} if is_drawn and is_gymnasium else {}) | parse_env_options(
-            self.env_option
-        )
-        options |= {"num_workers": self.num_workers} if self.num_workers else {}
-        with envs.hinting_imports(envs.scored_in(run), self.modules):
-            made = envs.opened(self.folder.expanduser(), self.env, size, options)
+        with envs.importing(imported(self.modules), run.as_scored()):
+            made = envs.opened(folder, self.env, size, options)
         with made.env as env:
             check_spaces(env, run)
-            where = {"eval_env_id": made.env_id, "eval_env_options": made.options}
-            # The policy loads after the simulator has had the GPU.
-            yield (
-                within_bounds(env, run),
-                self.policy(not self.stochastic),
-                seed,
-                where | ({"changed": made.changed} if made.changed else {}),
-            )
+            yield made._replace(env=within_bounds(env, run)), seed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -87,8 +75,10 @@ class Evaluate(Replaying):
 
     def run(self) -> None:
         episodes = check_count("--episodes", self.episodes, most=MAX_EPISODES)
-        with self.opened(episodes, is_drawn=False) as (env, policy, seed, where):
-            print(json.dumps(without_nan(score(env, policy, seed, episodes)) | where, indent=2))
+        with self.opened(episodes, is_drawn=False) as (made, seed):
+            scores = without_nan(score(made.env, self.policy(not self.stochastic), seed, episodes))
+        scores |= {"eval_env_id": made.env_id, "eval_env_options": made.options}
+        print(json.dumps(scores | ({"changed": made.changed} if made.changed else {}), indent=2))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -105,12 +95,11 @@ class Record(Replaying):
     """Where to stop if some episode is still going."""
 
     def run(self) -> None:
-        path, options = (
-            self.out or self.folder / "video.mp4",
-            {"tile_size": self.tile_size, "fps": self.fps, "max_steps": self.max_steps},
-        )
-        with self.opened(check_count("--episodes", self.episodes, most=256), is_drawn=True) as (env, policy, seed, _):
-            video = fenv.run(fenv.record, env, policy, evaluation_key(seed), path, self.episodes, **options)
+        path = self.out or self.folder / "video.mp4"
+        options = {"tile_size": self.tile_size, "fps": self.fps, "max_steps": self.max_steps}
+        with self.opened(check_count("--episodes", self.episodes, most=256), is_drawn=True) as (made, seed):
+            policy = self.policy(not self.stochastic)
+            video = fenv.run(fenv.record, made.env, policy, evaluation_key(seed), path, self.episodes, **options)
         print(f"Wrote {video.num_frames} frames to {path}")
 
 

@@ -1,8 +1,8 @@
 """`fenv sweep`, and the text of its lists and ranges."""
 
 import dataclasses
-import itertools
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from .. import sweeps
@@ -11,8 +11,8 @@ from .flags import Count, OptionalCount, Pairs, Table, parse_value, split_pair
 from .jax_setup import use_cpu_devices, use_every_core
 from .train import Training
 
-_PASSED_ON = "samples sampler search_seed pbt_every metric stochastic eval_episodes max_members resume"
-_PASSED_ON += " confirm_seeds checkpoint_seconds preset"
+_PASSED_ON = "samples sampler search_seed pbt_every metric stochastic eval_episodes max_members"
+_PASSED_ON += " confirm_seeds checkpoint_seconds"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,40 +48,31 @@ class Sweep(Training):
 
     def run(self) -> None:
         use_every_core() if self.cpu_devices is None else use_cpu_devices(self.cpu_devices)
-        pairs = [split_pair("--vary", pair, "gamma=0.9,0.99") for pair in self.vary]
-        if twice := [name for name, _ in pairs if [other for other, _ in pairs].count(name) > 1]:
-            raise ValueError(f"--vary names {twice[0]} twice. Give all its values once, as in gamma=0.9,0.99.")
-        space = {name: _values(values) for name, values in (_dotted(self.space or {}) | dict(pairs)).items()}
-        agent, settings, options = self.words()
+        space = space_of(self.vary, self.space)
+        agent, given = self.words(_PASSED_ON.split())
         if "agent" in space:
             space["agent"] = [flags.agent_named(str(name)) for name in space["agent"]]
             for kind in space["agent"]:
-                settings |= flags.given_settings(self.settings, kind)
-        given: Any = {name: getattr(self, name) for name in _PASSED_ON.split()}
-        given |= {"settings": settings, "env_options": options, "out": self.out or True}
-        given["imports"] = [name.removesuffix(".py") for name in self.modules]
-        print(result := sweeps.sweep(agent, self.env, space, self.seeds, **given))
+                given["settings"] |= flags.given_settings(self.settings, kind)
+        print(result := sweeps.sweep(agent, self.env, space, self.seeds, out=self.out or True, **given))
         if result.best is None:
             raise FloatingPointError("Every member diverged. Try lower learning rates, or fenv.check_env on the env.")
         print(f"The best policy is in {result.folder}/best")
 
 
-def varied_agents(arguments: list[str], entries: dict[str, Any]) -> list[str]:
-    """Their settings are flags too."""
-    words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    pairs = [pair.partition("=") for flag, pair in itertools.pairwise(words) if flag == "--vary"]
-    given = [values for name, _, values in pairs if name.strip() == "agent"]
-    from_file = entries["vary"].get("agent") if isinstance(entries.get("vary"), dict) else None
-    if not isinstance(names := _values(given[-1] if given else from_file or []), list):
+def space_of(pairs: Sequence[str], from_file: Any) -> dict[str, Any]:
+    space = dict(from_file) if isinstance(from_file, dict) else {}
+    if isinstance(space.get("env"), dict):  # TOML reads `env.gravity = ...` as a table
+        space |= {f"env.{name}": values for name, values in space.pop("env").items()}
+    given: dict[str, str] = {}
+    for name, text in (split_pair("--vary", pair, "gamma=0.9,0.99") for pair in pairs):
+        if name in given:
+            raise ValueError(f"--vary names {name} twice. Give all its values once, as in gamma=0.9,0.99.")
+        given[name] = text
+    space = {name: _values(values) for name, values in (space | given).items()}
+    if "agent" in space and not (isinstance(space["agent"], list) and space["agent"]):
         raise ValueError("Agents are varied by a list of names, as in agent=ppo,sac.")
-    return names
-
-
-def _dotted(space: dict[str, Any]) -> dict[str, Any]:
-    """TOML reads `env.gravity = ...` as a table."""
-    nested = space["env"] if isinstance(space.get("env"), dict) else {}
-    flat = {name: values for name, values in space.items() if values is not nested}
-    return flat | {f"env.{name}": values for name, values in nested.items()}
+    return space
 
 
 def _values(given: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -41,14 +42,15 @@ class Training:
     settings: tyro.conf.Suppress[Any] = None
     default_agent: tyro.conf.Suppress[str] = "ppo"  # `agent`, or else what a stored run implies
 
-    def words(self) -> tuple[type[Agent] | None, dict[str, Any], dict[str, Any]]:
-        """The agent, if one is named, and the settings and env options that the flags and their file give."""
-        for name in self.modules:
-            flags.import_module(name)
+    def words(self, passed_on: Iterable[str]) -> tuple[type[Agent] | None, dict[str, Any]]:
+        """The agent, if one is named, and the keywords of `fit` or `sweep`, with the flags `passed_on` as they are."""
+        given = {name: getattr(self, name) for name in (*passed_on, "preset", "resume")}
+        given["imports"] = flags.imported(self.modules)
         agent_class = flags.agent_named(self.default_agent)
-        options = flags.parse_env_options(self.env_option, self.env_options)
-        options |= {"num_workers": self.num_workers} if self.num_workers else {}
-        return agent_class if self.agent else None, flags.given_settings(self.settings, agent_class), options
+        given["settings"] = flags.given_settings(self.settings, agent_class)
+        given["env_options"] = flags.parse_env_options(self.env_option, self.env_options)
+        given["env_options"] |= {"num_workers": self.num_workers} if self.num_workers else {}
+        return agent_class if self.agent else None, given
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,15 +88,11 @@ class Train(Training):
         job = self.coordinator, self.num_processes, self.process_id
         if distributed := self.distributed or job != (None, None, None):
             join_processes(*job)
-        agent, settings, options = self.words()
-        given = {name: getattr(self, name) for name in (*Reporting.__annotations__, "preset", "seed", "init_from")}
-        given |= {"settings": settings, "env_options": options, "tensorboard": self.tensorboard or None}
+        agent, given = self.words([*Reporting.__annotations__, "seed", "init_from"])
+        given["tensorboard"] = self.tensorboard or None
         given["eval_env_options"] = flags.parse_env_options(
             self.eval_env_option, self.eval_env_options, "--eval-env-option"
         )
-        given["imports"] = [name.removesuffix(".py") for name in self.modules]
-        result = fit(
-            agent, self.env, self.out, resume=self.resume, data_parallel=self.data_parallel or distributed, **given
-        )
+        result = fit(agent, self.env, self.out, data_parallel=self.data_parallel or distributed, **given)
         if jax.process_index() == 0:
             print(json.dumps(result.summary, indent=2))

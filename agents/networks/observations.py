@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -43,9 +44,13 @@ class Part:
     def is_image(self) -> bool:
         return bool(self.layout)
 
+    def within(self, tree: Any) -> Any:
+        """Its leaf of an observation. That of a space's `tree()` has the bounds that `space` leaves out."""
+        return functools.reduce(operator.getitem, self.path, tree)
+
     def read(self, obs: Any) -> jax.Array:
         try:
-            value = jnp.asarray(functools.reduce(lambda inner, key: inner[key], self.path, obs))
+            value = jnp.asarray(self.within(obs))
         except (KeyError, IndexError, TypeError, ValueError):
             wanted = f"{self.name!r}, an array" if self.path else "one array"
             raise ValueError(

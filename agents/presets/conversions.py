@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from .base import Preset
+from .batches import Preset
 
 _ACTIVATIONS = ("tanh", "relu", "elu", "swish")
 _ANY_STD = 1e-6, 1e6  # rsl_rl's default std_range

@@ -35,6 +35,41 @@ class Checkpoint(NamedTuple):
     def env_steps(self) -> int:
         return int(self.path.name)
 
+    def read(self, item: str, template: Any) -> Any:
+        """A pytree like `template`, which may hold shapes alone, with the values that are stored under `item`."""
+        nodes = [self._node(name, node) for name, node in _by_name({item: template}, _is_resizable).items()]
+        return jax.tree.unflatten(jax.tree.structure(template, _is_resizable), nodes)
+
+    def _node(self, name: str, node: Any) -> Any:
+        """One with a method `resized_like`, as a replay buffer has, may be stored in another size."""
+        if not _is_resizable(node):
+            return self._leaf(name, node)
+        wanted = _by_name({name: node})
+        shapes = {path: self.arrays.get(path, leaf).shape for path, leaf in wanted.items()}
+        leaves = [self._leaf(path, jax.ShapeDtypeStruct(shapes[path], leaf.dtype)) for path, leaf in wanted.items()]
+        stored = jax.tree.unflatten(jax.tree.structure(node), leaves)
+        return stored if all(shapes[path] == leaf.shape for path, leaf in wanted.items()) else stored.resized_like(node)
+
+    def _leaf(self, name: str, leaf: Any) -> Any:
+        if is_typed(leaf):
+            words = self._leaf(name, jax.eval_shape(jax.random.key_data, leaf))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(jnp.zeros((), leaf.dtype)))
+        array = self.arrays.get(name) if _is_stored(name, leaf) else np.zeros(leaf.shape)
+        if array is None or np.shape(array) != leaf.shape:
+            found = "is missing" if array is None else f"has shape {np.shape(array)}"
+            raise ValueError(
+                f"In {self.path}, {name} {found}, but config.json implies {leaf.shape}. "
+                "Use the env and the networks that the run was trained with."
+            )
+        if isinstance(array, np.memmap) and array.nbytes > _PIECE_BYTES:
+            return _load_in_pieces(array)
+        return jax.device_put(np.array(array, leaf.dtype))
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Those whose names start with `prefix`, without it."""
+    return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
+
 
 def _by_name(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
     """A flat dict of a pytree's leaves, under names such as `policy.params.log_std`."""
@@ -55,40 +90,6 @@ def to_arrays(tree: Any) -> Arrays:
     leaves = {name: leaf for name, leaf in _by_name(tree).items() if _is_stored(name, leaf)}
     arrays = {name: jax.random.key_data(leaf) if is_typed(leaf) else leaf for name, leaf in leaves.items()}
     return {name: array if _BUFFER.match(name) else np.asarray(array) for name, array in arrays.items()}
-
-
-def from_arrays(checkpoint: Checkpoint, template: Any) -> Any:
-    """A pytree like `template`, which may hold shapes alone, with the checkpoint's values.
-
-    A node with a method `resized_like`, as a replay buffer has, may be stored in another size.
-    """
-
-    def restore_node(name: str, node: Any) -> Any:
-        if not _is_resizable(node):
-            return restore(name, node)
-        wanted = _by_name({name: node})
-        shapes = {path: checkpoint.arrays.get(path, leaf).shape for path, leaf in wanted.items()}
-        leaves = [restore(path, jax.ShapeDtypeStruct(shapes[path], leaf.dtype)) for path, leaf in wanted.items()]
-        stored = jax.tree.unflatten(jax.tree.structure(node), leaves)
-        return stored if all(shapes[path] == leaf.shape for path, leaf in wanted.items()) else stored.resized_like(node)
-
-    def restore(name: str, leaf: Any) -> Any:
-        held_as = jax.eval_shape(jax.random.key_data, leaf) if is_typed(leaf) else leaf
-        array = checkpoint.arrays.get(name) if _is_stored(name, leaf) else np.zeros(held_as.shape)
-        if array is None or np.shape(array) != held_as.shape:
-            found = "is missing" if array is None else f"has shape {np.shape(array)}"
-            raise ValueError(
-                f"In {checkpoint.path}, {name} {found}, but config.json implies "
-                f"{held_as.shape}. Use the env and the networks that the run was trained with."
-            )
-        is_streamed = isinstance(array, np.memmap) and array.nbytes > _PIECE_BYTES
-        value = _load_in_pieces(array) if is_streamed else jax.device_put(np.array(array, held_as.dtype))
-        if not is_typed(leaf):
-            return value
-        return jax.random.wrap_key_data(value, impl=jax.random.key_impl(jnp.zeros((), leaf.dtype)))
-
-    nodes = [restore_node(*pair) for pair in _by_name(template, _is_resizable).items()]
-    return jax.tree.unflatten(jax.tree.structure(template, _is_resizable), nodes)
 
 
 def _pieces(array: Any) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:

@@ -56,19 +56,19 @@ class RunConfig(NamedTuple):
         may_be_a_subclass: Formats 1 and 2 call every agent "ppo".
     """
 
-    env_id: str
-    env_options: dict[str, Any]
-    seed: int
     agent: str
     settings: dict[str, Any]
     policy: dict[str, Any] | None
     observation_space: Space
     action_space: Space
-    reporting: Reporting
-    metadata: dict[str, Any]
-    changes: list[dict[str, Any]]
     env_description: dict[str, Any]
     teachers: dict[str, dict[str, Any]]
+    env_id: str = ""
+    env_options: dict[str, Any] = {}
+    seed: int = 0
+    reporting: Reporting = {}
+    metadata: dict[str, Any] = {}
+    changes: list[dict[str, Any]] = []
     env_identity: Identity = UNKNOWN
     agent_identity: Identity = UNKNOWN
     eval_identity: Identity | None = None
@@ -84,45 +84,29 @@ class RunConfig(NamedTuple):
     may_be_a_subclass: bool = False
 
     @classmethod
-    def of(
-        cls,
-        agent: Agent,
-        env: fenv.Env,
-        state: Any,
-        env_id: str = "",
-        options: Mapping[str, Any] | None = None,
-        seed: int = 0,
-        metadata: Mapping[str, Any] | None = None,
-        origin: Mapping[str, Any] | None = None,
-    ) -> Self:
-        """Only the shapes of `state` matter, and `origin` has more fields. This resets a simulator, and plays in it."""
-        declared, origin = settings_of(type(agent)), dict(origin or {})
+    def of(cls, agent: Agent, env: fenv.Env, state: Any, **given: Any) -> Self:
+        """Only the shapes of `state` matter, and `given` has more fields. This resets a simulator, and plays in it."""
+        declared = settings_of(type(agent))
         greedy, exploring = jax.eval_shape(lambda state: (agent.policy(state), agent.policy(state, False)), state)
         policy = _shape_of(greedy, exploring)
-        folders = origin.pop("teachers", {})
-        teachers = {name: getattr(agent, name) for name, one in declared.items() if one.kind is fenv.Policy}
+        records = given.pop("teachers", {})
+        teachers = {
+            name: records.get(name, {}) | {"weights": identity.weights_of(getattr(agent, name))}
+            for name, one in declared.items()
+            if one.kind is fenv.Policy and getattr(agent, name) is not None
+        }
         return cls(
-            env_id=env_id,
-            env_options=stored_options(options),
-            seed=seed,
             agent=name_of(type(agent)),
             settings={name: to_json(getattr(agent, name)) for name in declared},
             policy=policy,
             observation_space=env.observation_space,
             action_space=env.action_space,
-            reporting={},
-            metadata=as_json(metadata, "metadata"),
-            changes=[],
             env_description=description_of(env),
-            teachers={
-                name: folders.get(name, {}) | {"weights": identity.weights_of(teacher)}
-                for name, teacher in teachers.items()
-                if teacher is not None
-            },
+            teachers=teachers,
             env_identity=identity.of_env(env, policy),
             agent_identity=identity.of_agent(agent, env, greedy),
             defaults=own_defaults(type(agent)),
-            **origin,
+            **given,
         )
 
     @classmethod
@@ -151,6 +135,10 @@ class RunConfig(NamedTuple):
         return bool(self.kept_defaults) or self.idles_at_first
 
     @property
+    def is_env_known(self) -> bool:
+        return bool(self.env_id or self.env_identity.setup)
+
+    @property
     def names_eval_env(self) -> bool:
         return bool(self.reporting.get("eval_env") or self.reporting.get("eval_env_options"))
 
@@ -158,55 +146,62 @@ class RunConfig(NamedTuple):
     def is_scored_apart(self) -> bool:
         return self.names_eval_env or self.eval_identity is not None
 
-    def evaluation_options(self, env_options: dict[str, Any]) -> dict[str, Any]:
-        return evaluation_options(self.reporting, self.env_id, env_options)
+    @property
+    def sources(self) -> dict[str, Any]:
+        """The records of what it learnt from, beside its env."""
+        return self.teachers | {"init_from": self.init_from, "curriculum": self.curriculum}
+
+    def as_scored(self) -> Self:
+        """With its evaluation env in the place of its training env."""
+        if not self.names_eval_env:
+            return self
+        return self._replace(
+            env_id=self.reporting.get("eval_env") or self.env_id,
+            env_options=evaluation_options(self.reporting, self.env_id, self.env_options),
+            env_identity=self.eval_identity or UNKNOWN,
+            curriculum=None,
+        )
 
     def description(self) -> dict[str, Any]:
         """What an export says about the task."""
         return ({"env_id": self.env_id, "env_options": self.env_options} if self.env_id else {}) | self.env_description
 
-    def with_values_of(self, env: fenv.Env) -> Self:
-        """For an env that differs from this run's only in its leaves. It traces and plays nothing."""
-        values = identity.values_of(env)
-        outputs = {name: one for name, one in self.env_identity.outputs.items() if isinstance(one, str)}
-        return self._replace(env_identity=self.env_identity._replace(values=values, outputs=outputs))
-
     def task_differences(self, other: "RunConfig") -> Differences:
         """Between the envs that the two were scored in, apart from their ids and options."""
         mine, theirs = (run.eval_identity or run.env_identity for run in (self, other))
-        one, two = (None if run.is_scored_apart else run.curriculum for run in (self, other))
-        levels = {} if _is_same_source(one, two) else {"at the last level of": _labels(one, two)}
-        return _of_env(mine.differences(theirs)) | self._unknown_env(other) | levels
+        levels = [None if run.is_scored_apart else run.curriculum for run in (self, other)]
+        changed = _of_env(mine.differences(theirs)) | _of_source("at the last level of", *levels)
+        # Older formats do not say what a hand-built env was, so it cannot be taken for one of today's.
+        if not (self.env_id or other.env_id) and self.is_env_known != other.is_env_known:
+            changed["env recorded"] = self.is_env_known, other.is_env_known
+        return changed
 
     def training_differences(self, other: "RunConfig") -> Differences:
         """In what the two were trained on and by, apart from their ids, options and settings."""
         changed = _of_env(self.env_identity.differences(other.env_identity))
         changed |= self.agent_identity.differences(other.agent_identity)
-        sources = {name: (self.teachers.get(name), other.teachers.get(name)) for name in self.teachers}
-        sources |= {"init_from": (self.init_from, other.init_from), "curriculum": (self.curriculum, other.curriculum)}
-        return changed | {name: _labels(*pair) for name, pair in sources.items() if not _is_same_source(*pair)}
-
-    def _unknown_env(self, other: "RunConfig") -> Differences:
-        """Older formats do not say what a hand-built env was, so it cannot be taken for one of today's."""
-        is_known = [bool(run.env_identity.setup) for run in (self, other) if not run.env_id]
-        return {"env recorded": (is_known[0], is_known[1])} if len(set(is_known)) > 1 else {}
+        for name, source in self.sources.items():
+            changed |= _of_source(name, source, other.sources.get(name))
+        return changed
 
 
 def _of_env(changed: Differences) -> Differences:
     return {name if pair == identity.EDITED else f"env.{name}": pair for name, pair in changed.items()}
 
 
-def _is_same_source(one: dict[str, Any] | None, other: dict[str, Any] | None) -> bool:
+def _of_source(name: str, one: dict[str, Any] | None, other: dict[str, Any] | None) -> Differences:
     """A folder may move, so weights decide where both are known."""
     if one is None or other is None:
-        return one is other
-    known = {name for name in one.keys() & other.keys() if name == "every" or (one[name] and other[name])}
-    return all(one[name] == other[name] for name in known & {"weights"} or known - {"env_steps"})
+        is_same = one is other
+    else:
+        known = {key for key in one.keys() & other.keys() if key == "every" or (one[key] and other[key])}
+        is_same = all(one[key] == other[key] for key in known & {"weights"} or known - {"env_steps"})
+    first, second = (source and source_label(source) for source in (one, other))
+    return {} if is_same else {name: (first, "another" if first == second else second)}
 
 
-def _labels(*sources: dict[str, Any] | None) -> tuple[Any, Any]:
-    first, second = (source and (source.get("run") or source.get("name") or "a policy") for source in sources)
-    return first, "another" if first == second else second
+def source_label(source: dict[str, Any]) -> str:
+    return source.get("run") or source.get("name") or "unnamed"
 
 
 def _shape_of(greedy: fenv.Policy, exploring: fenv.Policy) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """A stored run's env. A folder is data: it may decide the env's values, but never what code runs."""
 
 import contextlib
+import importlib
 import json
 import os
 import re
@@ -48,7 +49,7 @@ class Opened(NamedTuple):
 
 
 def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict[str, Any]) -> Opened:
-    run = scored_in(runs.read(folder))
+    run = runs.read(folder).as_scored()
     is_named, env_id = env_id is not None, env_id_of(run, env_id, "with --env, or as env=")
     options = env_options_of(run, env_id, options)
     env = _made(run, env_id, num_envs or run.settings.get("num_envs"), options)
@@ -62,8 +63,7 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
                 f"{folder} ended at its curriculum's last level, which a folder cannot hold for a simulator. "
                 f"Name the env to play in, with the options of the level that you want: --env {env_id}, or env=."
             )
-        path = folder / runs.CHECKPOINTS
-        level = runs.newest_checkpoint(path, run.observation_space, with_buffer=False) if run.curriculum else None
+        level = runs.newest_checkpoint(folder / runs.CHECKPOINTS, run) if run.curriculum else None
         env, former, _ = remade(env, run, options, level)
         now = identity.of_env(former, run.policy) if former and run.env_identity.setup else None
         changed = list(run.env_identity.differences(now)) if now else []
@@ -76,18 +76,6 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
 def _made(run: RunConfig, env_id: str, num_envs: int | None, options: dict[str, Any]) -> fenv.Env:
     env = fenv.make(env_id, num_envs=num_envs, **options)
     return migrations.former_env(env) if run.idles_at_first else env
-
-
-def scored_in(run: RunConfig) -> RunConfig:
-    """`run`, with its evaluation env in the place of its training env."""
-    if not run.names_eval_env:
-        return run
-    return run._replace(
-        env_id=run.reporting.get("eval_env") or run.env_id,
-        env_options=run.evaluation_options(run.env_options),
-        env_identity=run.eval_identity or identity.UNKNOWN,
-        curriculum=None,
-    )
 
 
 class Remade(NamedTuple):
@@ -165,7 +153,10 @@ def env_options_of(run: RunConfig, env_id: str, given: dict[str, Any], flag: str
 
 
 @contextlib.contextmanager
-def hinting_imports(run: RunConfig | None, imported: Sequence[str]) -> Iterator[None]:
+def importing(imported: Sequence[str], run: RunConfig | None) -> Iterator[None]:
+    """Import the modules that register envs. If the env of a stored `run` is then unknown, say which it had."""
+    for name in imported:
+        importlib.import_module(name)
     try:
         yield
     except ValueError as error:

@@ -65,6 +65,9 @@ def export_onnx(
     if path.suffix != ".onnx" or not path.parent.is_dir():
         raise ValueError(f"Cannot write {path}: give a name that ends in .onnx, in a folder that exists.")
     runtime = import_extra("onnxruntime", "onnx")
+    import_extra("onnx", "onnx")
+    from .onnx import to_onnx
+
     key, (memories, carry) = jax.random.key(0), jax.tree.flatten(policy.init())
 
     def step(*arrays: jax.Array) -> dict[str, jax.Array]:
@@ -86,7 +89,7 @@ def export_onnx(
         raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
     with jax.default_matmul_precision("highest"):
         expected = jax.device_get(jax.jit(jax.vmap(act))(*examples))
-    model = _convert(act, examples, inputs, outputs)
+    model = to_onnx(act, {name: batch[0] for name, batch in zip(inputs, examples, strict=True)}, outputs)
     interface: dict[str, Any] = dict(description or {}) | {
         "inputs": _describe(inputs, examples),
         "outputs": _describe(outputs, expected),
@@ -108,13 +111,6 @@ def export_onnx(
     difference = max(map(_checked_difference, outputs, expected, actual))
     replace_file(path, serialized)
     return interface | {"checked_observations": len(examples[0]), "largest_difference": difference}
-
-
-def _convert(function: Any, examples: list[np.ndarray], inputs: list[str], outputs: list[str]) -> Any:
-    import_extra("onnx", "onnx")
-    from .onnx import to_onnx
-
-    return to_onnx(function, {name: batch[0] for name, batch in zip(inputs, examples, strict=True)}, outputs)
 
 
 def _named(root: str, tree: Any) -> dict[str, Any]:
@@ -141,13 +137,7 @@ def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any], whole
         return rng.normal(mean, np.sqrt(variance), shape).astype(dtype)
 
     carries = [rng.uniform(-1, 1, (count, *np.shape(leaf))).astype(jnp.result_type(leaf)) for leaf in memories]
-    bounded = {} if whole is None else _bounded_parts(whole)
-    return [*(_within(bounded.get(part.name), draw(part), rng) for part in parts), *carries]
-
-
-def _bounded_parts(whole: Space) -> dict[str, Space]:
-    """A `Part` leaves its bounds out."""
-    return {part.name: space for part, space in zip(parts_of(whole), jax.tree.leaves(whole.tree()), strict=True)}
+    return [*(_within(whole and part.within(whole.tree()), draw(part), rng) for part in parts), *carries]
 
 
 def _within(space: Space | None, values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

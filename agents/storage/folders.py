@@ -6,7 +6,9 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
+Stored = TypeVar("Stored")
 _SUBFOLDERS = ("checkpoints", "best", "best.draft", "waves", "tensorboard")
 
 
@@ -16,6 +18,14 @@ def check_free(folder: Path) -> None:
         is_ours = any((folder / name).exists() for name in ("config.json", "sweep.json"))
         resume = ", or add --resume to go on with it" if is_ours else ""
         raise FileExistsError(f"{folder} already exists and is not an empty folder. Choose another --out{resume}.")
+
+
+def to_resume(folder: Path | None, resume: bool, read: Callable[[Path], Stored | None]) -> Stored | None:
+    """What `read` finds in `folder`, if that is to be resumed. Otherwise the folder must be free."""
+    stored = read(folder) if folder and resume else None
+    if folder and not stored:
+        check_free(folder)
+    return stored
 
 
 def _file_name(stem: str) -> str:

@@ -66,6 +66,10 @@ class Identity(NamedTuple):
         data = {name: pair for name, pair in values.items() if not name.startswith("simulator.code ")}
         return data | ({} if data == values else {SIMULATOR_CODE: EDITED}) | self.edits(other)
 
+    def with_values(self, values: dict[str, Any]) -> "Identity":
+        """Of the same code. What a simulator played no longer holds."""
+        return self._replace(values=values, outputs={k: v for k, v in self.outputs.items() if isinstance(v, str)})
+
     def edits(self, other: "Identity") -> Differences:
         pair = (self.outputs, other.outputs) if self.setup == other.setup else (self.source, other.source)
         return {name: EDITED for name, sides in differing(*pair).items() if all(sides)}

@@ -1,33 +1,36 @@
-"""Where a run's metrics go: metrics.csv, TensorBoard, the user's callback and the learning curve."""
+"""Where a run's metrics go: metrics.csv, TensorBoard and the user's callback."""
 
 import csv
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..checks import import_extra
 from .files import csv_text, replace_file
-from .plots import plot_learning_curve
 
 Row = dict[str, Any]
-_FIRST_COLUMNS = (
-    "env_steps",
-    "seconds",
-    "episodes",
-    "episode_return",
-    "episode_length",
-    "success_once",
-    "success_at_end",
-)
+Log = dict[str, np.ndarray]  # for each metric, a value for each update
+OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
+_FIRST_COLUMNS = ("env_steps", "seconds", "episodes", *OF_EPISODES)
 
 
-def rows_of(log: Mapping[str, Any]) -> list[Row]:
-    """From a column for each metric to a row for each update. A flag becomes 0 or 1."""
+def rows_of(log: Log) -> list[Row]:
+    """A flag becomes 0 or 1."""
     names = [name for name in _FIRST_COLUMNS if name in log] + sorted(set(log) - set(_FIRST_COLUMNS))
-    return [
-        dict(zip(names, row, strict=True)) for row in zip(*((log[name] + 0).tolist() for name in names), strict=True)
-    ]
+    columns = [(log[name] + 0).tolist() for name in names]
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def log_of(rows: list[Row]) -> Log:
+    names = {name for row in rows for name in row}
+    return {name: np.array([row.get(name, math.nan) for row in rows]) for name in names}
+
+
+def without_missing(row: Row) -> Row:
+    return {name: value for name, value in row.items() if not math.isnan(value)}
 
 
 class MetricsLogger:
@@ -36,12 +39,13 @@ class MetricsLogger:
     def __init__(
         self, folder: Path, env_steps: int = 0, tensorboard: bool = False, callback: Callable[[Row], Any] | None = None
     ):
-        self._folder, self._path, self._callback = folder, folder / "metrics.csv", callback
+        self._path = folder / "metrics.csv"
+        self._callback = callback
         self.rows = [row for row in read_rows(folder) if row["env_steps"] <= env_steps]
         self._columns = list(self.rows[0]) if self.rows else []
         if self._path.exists():
             self._rewrite()
-        self._board = None
+        self._board: Any = None
         if tensorboard:
             writer = import_extra("tensorboardX", "tensorboard").SummaryWriter
             self._board = writer(str(folder.absolute() / "tensorboard"), purge_step=env_steps + 1, flush_secs=10)
@@ -54,18 +58,15 @@ class MetricsLogger:
         else:
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 file.write(csv_text(self._columns, rows, header=False))
-        for row in rows if self._board or self._callback else ():
-            present = {name: value for name, value in row.items() if not math.isnan(value)}
-            for name in present.keys() - {"env_steps"} if self._board else ():
-                self._board.add_scalar(name, present[name], row["env_steps"])  # type: ignore[union-attr]
+        for row in map(without_missing, rows) if self._board or self._callback else ():
+            for name in row.keys() - {"env_steps"} if self._board else ():
+                self._board.add_scalar(name, row[name], row["env_steps"])
             if self._callback:
-                self._callback(present)
+                self._callback(row)
 
-    def close(self, title: str) -> None:
+    def close(self) -> None:
         if self._board:
             self._board.close()
-        if self.rows:
-            plot_learning_curve(self.rows, title, self._folder / "learning_curve.png")
 
     def _rewrite(self) -> None:
         replace_file(self._path, csv_text(self._columns, self.rows) if self.rows else "")

@@ -15,7 +15,7 @@ from ..checks import suggest
 from ..networks.actor import Actor
 from ..registry import BUILT_IN, built_in
 from ..settings import from_json
-from . import checkpoints, runs
+from . import runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
 from .identity import Blank, of_policy
@@ -40,8 +40,7 @@ def load_policy(
             A warning says so if that code has changed.
     """
     run = runs.read(folder := Path(run_dir).expanduser())
-    path = folder / (runs.BEST if best else runs.CHECKPOINTS)
-    checkpoint = runs.newest_checkpoint(path, run.observation_space, with_buffer=False)
+    checkpoint = runs.newest_checkpoint(folder / (runs.BEST if best else runs.CHECKPOINTS), run)
     if checkpoint is None and best:
         raise FileNotFoundError(f"{folder} has no best policy: that is kept only by training with --eval-every.")
     if checkpoint is None:
@@ -53,12 +52,12 @@ def policy_in(run: RunConfig, checkpoint: Checkpoint, deterministic: bool, agent
     check_keywords(run, code)
     spaces, key = (run.observation_space, run.action_space), jax.random.key(0)
     if run.policy and (run.policy.get("explores", True) or deterministic) and agent is None:
-        greedy = checkpoints.from_arrays(checkpoint, {"policy": _actor_shapes(run.policy, *spaces, code)})["policy"]
+        greedy = checkpoint.read("policy", _actor_shapes(run.policy, *spaces, code))
         policy = greedy.replace(deterministic=deterministic)
     else:
         learner = (agent or stored_agent(run))(**from_json(run.settings, code))
         state = jax.eval_shape(lambda: without_envs(learner.init(fenv.wrappers.AutoReset(Blank(*spaces)), key)))
-        state = checkpoints.from_arrays(checkpoint, {"state": state})["state"]
+        state = checkpoint.read("state", state)
         greedy, policy = learner.policy(state), learner.policy(state, deterministic)
     if (code or agent) and (edits := run.agent_identity.edits(of_policy(greedy, spaces[0], code.values()))):
         warnings.warn(f"Since this run was trained, {' and '.join(edits)} changed.", stacklevel=3)
@@ -89,14 +88,9 @@ def teacher_at(folder: Path) -> tuple[fenv.Policy, dict[str, Any]]:
     return load_policy(folder), {"run": os.path.normpath(folder)} | record
 
 
-def teacher_of(run: RunConfig, name: str, held_in: Path | Checkpoint | None) -> tuple[fenv.Policy, dict[str, Any]]:
+def teacher_of(run: RunConfig, name: str, checkpoint: Checkpoint | None) -> tuple[fenv.Policy, dict[str, Any]]:
     """The teacher that `run` learnt from: its checkpoint's copy, or before the first, that of the teacher's folder."""
     record = run.teachers[name]
-    checkpoint: Any = (
-        runs.newest_checkpoint(Path(held_in, runs.CHECKPOINTS), run.observation_space, with_buffer=False)
-        if isinstance(held_in, Path)
-        else held_in
-    )
     if checkpoint and record.get("policy"):
         spaces = (fenv.spaces.from_json(record[key]) for key in ("observation_space", "action_space"))
         teacher: Any = _actor_shapes(record["policy"], next(spaces), next(spaces), {})
@@ -104,8 +98,7 @@ def teacher_of(run: RunConfig, name: str, held_in: Path | Checkpoint | None) -> 
         teacher, record = teacher_at(Path(record["run"]))
     else:
         raise FileNotFoundError(f"This run's {name} was in {record['run']}, which has moved. Give its folder again.")
-    item = f"state.{name}"
-    return checkpoints.from_arrays(checkpoint, {item: teacher})[item] if checkpoint else teacher, record
+    return checkpoint.read(f"state.{name}", teacher) if checkpoint else teacher, record
 
 
 def stored_agent(run: RunConfig) -> type[Agent]:

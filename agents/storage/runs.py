@@ -1,16 +1,13 @@
 """Run folders. docs/runs.md describes the format; reading one never runs code from it."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
-
-from fenv.spaces import Space
 
 from ..agent import Agent
 from . import checkpoints, migrations
 from .checkpoints import Checkpoint
 from .config import RunConfig
-from .files import read_json, without_nan, write_json
+from .files import read_json, write_json
 
 CHECKPOINTS, BEST, SUMMARY = "checkpoints", "best", "summary.json"
 
@@ -29,8 +26,9 @@ def write_config(folder: Path, run: RunConfig) -> None:
     write_json(folder / "config.json", run.config())
 
 
-def write_summary(folder: Path, summary: Mapping[str, Any]) -> None:
-    write_json(folder / SUMMARY, without_nan(summary))
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty while the run is unfinished."""
+    return read_json(folder / SUMMARY, dict) if (folder / SUMMARY).is_file() else {}
 
 
 def checkpoint_arrays(agent: Agent, state: Any) -> checkpoints.Arrays:
@@ -38,6 +36,7 @@ def checkpoint_arrays(agent: Agent, state: Any) -> checkpoints.Arrays:
     return checkpoints.to_arrays({"state": state, "policy": agent.policy(state)})
 
 
-def newest_checkpoint(folder: Path, observation_space: Space, with_buffer: bool = True) -> Checkpoint | None:
+def newest_checkpoint(folder: Path, run: RunConfig, with_buffer: bool = False) -> Checkpoint | None:
+    """In today's format. Only resuming needs the replay buffer."""
     checkpoint = checkpoints.newest(folder, with_buffer)
-    return checkpoint and migrations.current_checkpoint(checkpoint, observation_space)
+    return checkpoint and migrations.current_checkpoint(checkpoint, run.observation_space)

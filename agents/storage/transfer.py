@@ -1,8 +1,6 @@
 """Starting a new run from another's weights and normalisers."""
 
 import dataclasses
-import functools
-import operator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -19,6 +17,7 @@ from ..networks.observations import ObservationGroups, Part, image_names, parts_
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
+from .identity import weights_in
 
 # What must be equal for the same weights to mean the same, beyond their shapes and their inputs.
 POLICY_SHAPE = ("hidden_sizes", "activation", "layer_norm", "squash", "memory_size", "mask_keys")
@@ -49,11 +48,6 @@ def _parts(run: RunConfig, *roles: str) -> list[Part]:
 
 def _described(parts: list[Part]) -> str:
     return ", ".join(f"{part.name!r} of shape {part.space.shape} {part.layout}".strip() for part in parts)
-
-
-def _space(run: RunConfig, part: Part) -> Any:
-    """With its bounds, which a part leaves out."""
-    return functools.reduce(operator.getitem, part.path, run.observation_space.tree())
 
 
 def _keeps_bounds(old: Any, new: Any) -> bool:
@@ -88,9 +82,15 @@ class Source(NamedTuple):
     @classmethod
     def read(cls, folder: Path) -> Self:
         run = runs.read(folder)
-        if checkpoint := runs.newest_checkpoint(folder / runs.CHECKPOINTS, run.observation_space, with_buffer=False):
+        if checkpoint := runs.newest_checkpoint(folder / runs.CHECKPOINTS, run):
             return cls(folder, run, checkpoint)
         raise FileNotFoundError(f"{folder} has no checkpoint to start from.")
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What `RunConfig` holds of it."""
+        weights = weights_in(self.checkpoint.arrays, "policy.params.")
+        return {"run": str(self.folder), "env_steps": self.checkpoint.env_steps, "weights": weights}
 
     def has(self, field: str) -> bool:
         return any(f"{name}.".startswith(f"state.{field}.") for name in self.checkpoint.arrays)
@@ -114,9 +114,10 @@ class Source(NamedTuple):
             changed.append(f"{inputs}, but a module of your own takes the same inputs. Set actor_keys")
         elif not set(former) <= {predecessor(part, former, present) for part in present}:
             changed.append(f"{inputs}. {_MAY_GROW}")
+        former_spaces, spaces = self.run.observation_space.tree(), run.observation_space.tree()
         for part in present:
             old = predecessor(part, former, present)
-            if old and not _keeps_bounds(_space(self.run, old), _space(run, part)):
+            if old and not _keeps_bounds(old.within(former_spaces), part.within(spaces)):
                 changed.append(f"{inputs}, which begins with other bounds. {_MAY_GROW}")
             elif old and _has_moved(first := _elements(self.run, old), second := _elements(run, part)):
                 names = (list(dict.fromkeys(elements)) for elements in (first, second))
@@ -136,7 +137,7 @@ class Source(NamedTuple):
             elif name in agent.critic_fields and name not in skipped and self.has(name):
                 changes[name] = self._critic(f"state.{name}", value, state.actor.roles)
             elif name not in skipped and self.has(name):
-                changes[name] = self._read(f"state.{name}", value)
+                changes[name] = self.checkpoint.read(f"state.{name}", value)
         factor = min(1, _SHARE_OF_HISTORY * agent.total_steps / self.checkpoint.env_steps)
 
         def loosened(node: Any) -> Any:
@@ -144,14 +145,11 @@ class Source(NamedTuple):
 
         return state.replace(**jax.tree.map(loosened, changes, is_leaf=_is_normalizer))
 
-    def _read(self, name: str, template: Any) -> Any:
-        return checkpoints.from_arrays(self.checkpoint, {name: template})[name]
-
     def _network(self, name: str, fresh: Any, former: list[Part], present: list[Part]) -> Any:
         if former == present:
-            return self._read(name, fresh)
+            return self.checkpoint.read(name, fresh)
         arrays = grown(self.checkpoint.arrays, checkpoints.to_arrays({name: fresh}), former, present)
-        return checkpoints.from_arrays(self.checkpoint._replace(arrays=arrays), {name: fresh})[name]
+        return self.checkpoint._replace(arrays=arrays).read(name, fresh)
 
     def _critic(self, name: str, fresh: Any, roles: ObservationGroups) -> Any:
         """A critic may also lose inputs, since it only has to learn again. A user's module then starts afresh."""
@@ -174,17 +172,17 @@ class Source(NamedTuple):
             if old := of_actor or predecessor(part, every, fresh.roles.parts):
                 normalizers[part.name] = self._normalizer(old, normalizers[part.name])
         try:
-            head = fresh.head.acting_as(self._read("policy.head", fresh.head))
+            head = fresh.head.acting_as(self.checkpoint.read("policy.head", fresh.head))
         except ValueError as error:
             raise ValueError(f"Cannot start from {self.folder}. {error}") from None
         network = self._network("policy.params.network", fresh.params["network"], former, present)
-        params = self._read("policy.params", fresh.params | {"network": None}) | {"network": network}
+        params = self.checkpoint.read("policy.params", fresh.params | {"network": None}) | {"network": network}
         return fresh.replace(params=params, normalizers=normalizers, head=head)
 
     def _normalizer(self, part: Part, fresh: Normalizer) -> Normalizer:
         """A new element starts at its first value, as one that has not varied yet."""
         size = part.num_statistics
-        old = self._read(f"policy.normalizers.{part.name}", Normalizer.create((size,), True)).in_any_unit()
+        old = self.checkpoint.read(f"policy.normalizers.{part.name}", Normalizer.create((size,), True)).in_any_unit()
         if old.enabled != fresh.enabled:
             raise ValueError(
                 f"Cannot start from {self.folder}: normalize_observations or raw_keys differs for {part.name!r}."

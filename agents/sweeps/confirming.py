@@ -1,78 +1,75 @@
 """The best of many noisy scores is too high, so the winner is scored again on seeds that had no part in the choice."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import jax
-
-from ..statistics import SEEDS_FOR_INTERVAL
+from ..grouping import group_by
+from ..reports.statistics import SEEDS_FOR_INTERVAL
+from ..storage.metrics import Row
 from ..training.scoring import MAX_SEED
 from . import waves
-from .bases import Bases
-from .members import agent_at
+from .members import Request, agent_at
 from .plan import Plan
-from .planning import runs_of
-from .ranking import grouped_by
 from .results import SweepResult, stored_policy_scores
 from .resuming import differences
-from .space import Point, choice_of, condition_of, identity_of, named
+from .space import Point, choice_key, choice_of, condition_key, condition_of, identity_of, key_of, named
 from .stages import Stage
 from .waves import Member
 
 
-def will_confirm(count: int | None, points: list[Point], members: list[Member], is_population: bool) -> bool:
+def will_confirm(count: int | None, plan: Plan, members: list[Member]) -> bool:
     """Where fresh seeds could not repeat the winner's training, only its policy is scored again."""
     has_curriculum = any(member.env.has_curriculum for member in members)
-    if count and is_population:
+    if count and plan.pbt_every:
         raise ValueError("confirm_seeds trains fixed settings again, and PBT finds a schedule. Leave one out.")
     if count and has_curriculum:
         raise ValueError("This task has a curriculum, whose level fresh seeds would inherit. Leave confirm_seeds out.")
     if count is not None:
         return count > 0
-    return len(grouped_by(named(points), choice_of)) > 1 and not (is_population or has_curriculum)
+    return len(set(map(choice_key, plan.points))) > 1 and not (plan.pbt_every or has_curriculum)
 
 
-def policy_scores(search: Stage, result: SweepResult) -> dict[str, Any] | None:
+def policy_scores(search: Stage, result: SweepResult) -> Row | None:
     """The best member was chosen by its evaluation, so it plays other episodes for its summary."""
     if (member := result.best_member) is None or len(search.members) == 1:
         return None
     if stored := result.folder and stored_policy_scores(result.folder, member):
         return stored
     (seed,) = _fresh_seeds(search.plan.seeds, 1)
-    index, place = search.plan.place_of(member)
-    episodes = search.evaluate(index, result.wave_of(member), seed)
-    return result.summarize(jax.tree.map(lambda values: values[place], episodes)) | {"eval_seed": seed}
+    index, row = search.plan.place_of(member)
+    return search.plan.scores_in(search.loop(index).evaluate(result.waves[index], seed), row) | {"eval_seed": seed}
 
 
-def confirmation(search: Stage, points: list[Point], winner: Point, count: int | None, bases: Bases) -> Stage:
-    """The winner on fresh seeds, in the search's own envs and programs. Given a `count`, the default too."""
-    again = _winner_and_default(points, winner, bases) if count else _winning_points(points, winner)
+def confirmation(search: Stage, winner: int, count: int | None, request: Request) -> Stage:
+    """The point `winner` on fresh seeds, in the search's own envs and programs. Given a `count`, the default too."""
+    tried = search.members[:: len(search.plan.seeds)]
+    choice = choice_of(tried[winner].point)
+    if count:
+        again = _winner_and_default(choice, tried, request)
+    else:
+        won = [member for member in tried if choice_key(member.point) == identity_of(choice)]
+        again = [same[0] for same in group_by(won, lambda member: condition_key(member.point))]
     # More seeds than the search had, to earn an interval, while that trains no more members than it did.
     count = count or max(len(search.plan.seeds), min(SEEDS_FOR_INTERVAL, len(search.members) // len(again)))
     seeds = _fresh_seeds(search.plan.seeds, count)
-    pairs = itertools.product(_members_at(again, search, points, bases), seeds)
-    members = [member._replace(number=number, seed=seed) for number, (member, seed) in enumerate(pairs)]
+    pairs = enumerate(itertools.product(again, seeds))
+    members = [member._replace(number=number, seed=seed) for number, (member, seed) in pairs]
 
-    groups = waves.grouped(members)
-    common = {name: getattr(search.plan.runs[0], name) for name in ("metadata", "imports")}
-    runs, run_of_point = runs_of(groups, again, count, common, search.is_stored)
-    plan = search.plan._replace(
-        points=named(points + again)[len(points) :],
-        seeds=seeds,
-        shape=[len(again)],
-        runs=runs,
-        run_of_point=run_of_point,
-        wave_sizes=[_wave_size(group, search) for group in groups],
-    )
-    return Stage.of(plan, members, search.is_stored, search.waves)
+    def size_of(group: list[Member]) -> int:
+        like = waves.wave_like(group[0], search.waves)
+        return like.size if like else waves.wave_size(group, max(search.plan.wave_sizes), may_pad=True)
+
+    points = named([member.point for member in tried + again])[len(tried) :]
+    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)], confirms=True)
+    return Stage.of(plan, members, request.common, size_of, search.waves)
 
 
 def opened(stage: Stage, folder: Path) -> Stage:
     """Ready to train into `folder`. If that holds another confirmation, it is kept under a new name."""
     if (stored := Plan.read(folder)) and not differences(stored, stage, folder):
-        return stage.replanned(wave_sizes=stored.wave_sizes)
+        return stage.in_waves(stored.wave_sizes)
     if stored:
         names = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(1))
         folder.rename(next(name for name in names if not name.exists()))
@@ -81,49 +78,34 @@ def opened(stage: Stage, folder: Path) -> Stage:
     return stage
 
 
-def _wave_size(group: list[Member], search: Stage) -> int:
-    like = waves.wave_like(group[0], search.waves)
-    return like.size if like else waves.wave_size(group, max(search.plan.wave_sizes), may_pad=True)
-
-
 def _fresh_seeds(used: Sequence[int], count: int) -> list[int]:
-    later, taken = (seed % (MAX_SEED + 1) for seed in itertools.count(max(used) + 1)), set(used)
+    taken = set(used)
+    later = (seed % (MAX_SEED + 1) for seed in itertools.count(max(used) + 1))
     return list(itertools.islice((seed for seed in later if seed not in taken), count))
 
 
-def _winning_points(points: list[Point], winner: Point) -> list[Point]:
-    """The winner's settings, once in each condition in which they were tried."""
-    won = [point for point in points if identity_of(choice_of(point)) == identity_of(choice_of(winner))]
-    return [won[group[0]] for group in grouped_by(won, identity_of)]
-
-
-def _winner_and_default(points: list[Point], winner: Point, bases: Bases) -> list[Point]:
+def _winner_and_default(winner: Point, tried: list[Member], request: Request) -> list[Member]:
     """Both, in every condition. The default is the first agent with none of its settings changed."""
-    again, first = [], {"agent": points[0]["agent"]} if "agent" in winner else {}
-    for group in grouped_by(named(points), condition_of):
-        condition = condition_of(points[group[0]])
-        base = bases.default_at(condition | first, list(winner))
-        default = {name: getattr(base, name, value) for name, value in choice_of(winner).items()} | first
-        again += [choice_of(winner) | condition, default | condition][: 1 if default == choice_of(winner) else 2]
+    first = {"agent": tried[0].point["agent"]} if "agent" in winner else {}
+    of_agent = {key_of(member.point, "agent"): member for member in tried}
+    again = []
+    for peers in group_by(tried, lambda member: condition_key(member.point)):
+        condition, start = condition_of(peers[0].point), peers[0].start
+        # A stored run has some point's values for the swept settings, so their defaults come from the words alone.
+        words = dataclasses.replace(request, agent=request.agent or type(start.agent), env=start.env, stored=None)
+        base = words.start_at(condition | first).agent
+        default = {name: getattr(base, name, value) for name, value in winner.items()} | first
+        for choice in [winner] if default == winner else [winner, default]:
+            same_agent = [member for member in peers if key_of(member.point, "agent") == key_of(choice, "agent")]
+            same = [member for member in same_agent if choice_key(member.point) == identity_of(choice)]
+            kin = (same_agent or [of_agent[key_of(choice, "agent")]])[0]
+            again += same[:1] or [_untried(choice | condition, (same_agent or peers)[0], request, kin.number)]
     return again
 
 
-def _members_at(again: list[Point], search: Stage, points: list[Point], bases: Bases) -> list[Member]:
-    """One for each point. A point that the search did not try takes the env of the most similar one that it did."""
-
-    def keys(point: Point) -> list[str]:
-        parts = point, condition_of(point) | {"agent": point.get("agent")}, condition_of(point)
-        return [f"{level} {identity_of(part)}" for level, part in enumerate(parts)]
-
-    firsts = search.members[:: len(search.plan.seeds)]
-    known = {key: member for point, member in zip(points, firsts, strict=True) for key in keys(point)}
-
-    def member_at(point: Point) -> Member:
-        member = next(known[key] for key in keys(point) if key in known)
-        if keys(point)[0] in known:
-            return member
-        agent = agent_at(bases.at(point).agent, point)
-        agent = agent.replace(num_envs=agent.num_envs or member.agent.num_envs)
-        return member._replace(agent=agent.resolve(member.env))
-
-    return [member_at(point) for point in again]
+def _untried(point: Point, like: Member, request: Request, kin: int) -> Member:
+    """It takes the env of `like`, and in a resumed sweep the stored settings of the member `kin`."""
+    start = request.start_at(point, kin)
+    agent = agent_at(start.agent, point)
+    agent = agent.replace(num_envs=agent.num_envs or like.agent.num_envs).resolve(like.env)
+    return like._replace(point=point, agent=agent, start=start)

@@ -1,16 +1,15 @@
 """A sweep's plots."""
 
-import collections
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..storage.plots import COLORS, count_steps, panels, save_figure
-from .curves import plot_bands
-from .ranking import grouped_by
+from ..grouping import group_by
+from ..reports.plots import COLORS, count_steps, panels, plot_bands, save_figure
+from ..reports.tables import caption
 from .results import SweepResult
-from .space import Point, caption, choice_of, condition_of
+from .space import Point, choice_of, condition_key, condition_of, numbers_by
 
 
 def _name(part: Point) -> str:
@@ -23,7 +22,7 @@ def _name(part: Point) -> str:
 
 def _by_condition(result: SweepResult) -> bool:
     """Drawn conditions each have one point, and share a plot."""
-    return len(grouped_by(result.points, condition_of)) < len(result.points)
+    return len(set(map(condition_key, result.points))) < len(result.points)
 
 
 def plot_curves(result: SweepResult, title: str, path: Path) -> None:
@@ -44,12 +43,11 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
 
     Each condition has its own colour, and points that share a place stand side by side.
     """
-    rows, conditions = sorted(result.ranking, key=lambda row: row["point"]), grouped_by(result.points, condition_of)
+    rows = sorted(result.ranking, key=lambda row: row["point"])
+    scores = result.scores.reshape(len(rows), -1)
+    conditions = numbers_by(condition_key, result.points)
     is_coloured = _by_condition(result) and 1 < len(conditions) <= len(COLORS)
-    names, scores = (
-        list(choice_of(result.points[0]) if is_coloured else result.points[0]),
-        result.scores.reshape(len(rows), -1),
-    )
+    names = list(choice_of(result.points[0]) if is_coloured else result.points[0])
     iqm, low, high = (np.array([row[name] for row in rows]) for name in ("iqm", "low", "high"))
     figure, all_axes = panels(title, len(names) or 1, width=5)
     for axes, name in zip(all_axes, names, strict=False):
@@ -87,12 +85,10 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)
-    places, counts = {value: place for place, value in enumerate(distinct)}, collections.Counter(values)
-    seen, positions = collections.Counter[Any](), []
-    for value in values:
-        positions.append(places[value] + 0.6 * ((seen[value] + 0.5) / counts[value] - 0.5))
-        seen[value] += 1
-    return np.array(positions)
+    positions = np.zeros(len(values))
+    for same in group_by(range(len(values)), values.__getitem__):
+        positions[same] = distinct.index(values[same[0]]) + np.linspace(-0.3, 0.3, 2 * len(same) + 1)[1::2]
+    return positions
 
 
 def plot_lineage(result: SweepResult, title: str, path: Path) -> None:

@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
+from ..reports.tables import curve_rows, write_table
 from ..storage.files import without_nan, write_json
-from .curves import curve_rows
 from .figures import plot_curves, plot_lineage, plot_scores
 from .results import POLICY_SCORES, SweepResult
 from .space import condition_of
-from .tables import write_table
 
 
 def write_best(folder: Path, result: SweepResult) -> None:

@@ -1,8 +1,11 @@
-"""From a sweep's points to its members: an agent, an env and a seed each."""
+"""From the words of a sweep to its members: an agent, an env and a seed each."""
 
-import collections
 import contextlib
+import dataclasses
+import functools
 import math
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,93 +13,139 @@ import jax
 import fenv
 
 from ..agent import Agent
-from ..checks import suggest
+from ..grouping import group_by
+from ..registry import name_of
 from ..settings import settings_of
+from ..storage import migrations
+from ..storage.config import RunConfig
+from ..storage.resuming import with_saved_settings
 from ..training.curriculum import check_level
-from ..training.merging import Start
+from ..training.merging import Start, class_of, merged
 from . import waves
-from .bases import Bases, base_key
-from .ranking import grouped_by
-from .space import ENV_PREFIX, MAX_MEMBERS, Point, choice_of, env_settings, identity_of
+from .plan import Plan
+from .space import MAX_MEMBERS, Point, condition_key, env_settings, identity_of, key_of
 from .waves import Member
 
 _SIMULATOR_ENVS = 8192
-_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged"
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The words that `fit` takes too. `stored` is the sweep that is resumed, from `folder`.
+
+    `first_agent` sets the budget of those that it is compared with. `common` has fields for every member's run.
+    """
+
+    agent: Any
+    env: fenv.Env | str | None
+    settings: Mapping[str, Any]
+    env_options: Mapping[str, Any]
+    preset: str | None
+    first_agent: Any
+    common: dict[str, Any]
+    stored: Plan | None
+    folder: Path | None
+
+    def start_at(self, point: Point, member: int = 0) -> Start:
+        """What `fit` would start from, before the point's own settings apply. A preset may depend on `num_envs`."""
+        agent, env = point.get("agent", self.agent), point.get("env", self.env)
+        if isinstance(self.agent, Agent) and agent in (type(self.agent), name_of(type(self.agent))):
+            agent = self.agent
+        run = self.stored.base_of(member) if self.stored else None
+        kind = class_of(agent, run)
+        settings = _settings_for(kind, self.settings) | {name: point[name] for name in point.keys() & {"num_envs"}}
+        options = {**self.env_options, **({} if isinstance(env, fenv.Env) else env_settings(point))}
+        if run and self.stored:
+            checkpoint = functools.partial(self.stored.checkpoint_of, self.folder, member)
+            return merged(agent, env, settings, options, self.preset, _unresolved(run, kind), checkpoint)
+        # Presets differ in length, and compared agents must not.
+        if "agent" in point and not isinstance(agent, Agent) and agent != self.first_agent:
+            settings = {"total_steps": self.start_at(point | {"agent": self.first_agent}).agent.total_steps} | settings
+        return merged(agent, env, settings, options, self.preset)
+
+
+def _settings_for(kind: type[Agent], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Where agents are compared, a setting applies to those that have it."""
+    return {name: value for name, value in values.items() if name in settings_of(kind)}
 
 
 def agent_at(agent: Agent, point: Point) -> Agent:
-    """Where agents are compared, a setting applies to those that have it."""
-    return agent.replace(**{name: value for name, value in point.items() if name in settings_of(type(agent))})
+    return agent.replace(**_settings_for(type(agent), point))
 
 
-def check_names(names: Any, agents: list[Agent]) -> None:
-    known = {name for agent in agents for name, one in settings_of(type(agent)).items() if not one.is_code}
-    for name in choice_of(dict.fromkeys(names)).keys() - known - {"agent"}:
-        raise ValueError(
-            f"Cannot sweep {name!r}.{suggest(str(name), known)} "
-            f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
-        )
-    if taken := sorted(set(_COLUMNS.split()) & set(names)):
-        raise ValueError(f"Cannot sweep {taken[0]!r}, since a sweep's tables have such a column. Rename the setting.")
+def _unresolved(run: RunConfig, kind: type[Agent]) -> RunConfig:
+    """Without the automatic settings, which followed from one point. Each member inherits its own."""
+    fixed = {
+        name for name, one in settings_of(kind).items() if one.default is None and not (one.may_change or one.is_code)
+    }
+    return run._replace(settings=run.settings | dict.fromkeys(fixed - {"num_envs"}))
 
 
 def members_of(
-    stack: contextlib.ExitStack, bases: Bases, points: list[Point], seeds: list[int], max_members: int | None
+    stack: contextlib.ExitStack, request: Request, points: list[Point], seeds: list[int], max_members: int | None
 ) -> list[Member]:
     """In the order of the points, and within each of the seeds. Simulators stay open as long as `stack`."""
-    starts = {key: bases.at(point) for key, point in {base_key(point): point for point in points}.items()}
-    members: list[Member] = []
-    for group in grouped_by(points, lambda point: [identity_of({name: point.get(name)}) for name in ("agent", "env")]):
-        own = {number: starts[base_key(points[number])] for number in group}
-        agents = {number: _sized(agent_at(start.agent, points[number]), start) for number, start in own.items()}
-        at_a_time = _at_a_time([*agents.values()], len(seeds), max_members)
-        for number, env in _envs(stack, own, agents, points, len(seeds), max_members).items():
-            if (agent := agents[number]).num_envs is None:
-                simulated = env.unwrapped.num_envs
-                share = waves.share_of_simulator(simulated, at_a_time) if simulated else env.num_envs
-                agent = agent.replace(num_envs=share or agent.default_num_envs)
-            members += [Member(number * len(seeds) + i, agent, env, seed, own[number]) for i, seed in enumerate(seeds)]
-    return sorted(members, key=lambda member: member.number)
+    starts: dict[str, Start] = {}
+    drafts: list[Member] = []  # without their envs
+    for point in points:
+        key = condition_key(point, "agent", "num_envs")
+        start = starts[key] = starts.get(key) or request.start_at(point, len(drafts))
+        start = start._replace(agent=agent_at(start.agent, point))
+        agent = start.agent.replace(num_envs=start.num_envs()) if start.env_id else start.agent
+        for seed in seeds:
+            drafts.append(Member(len(drafts), point, seed, agent, start.env, starts[key]))  # type: ignore[arg-type]
+    alike = group_by(drafts, lambda member: key_of(member.point, "agent", "env"))
+    members = [member for group in alike for member in _with_envs(stack, group, max_members)]
+    resolved = [member for group in waves.grouped(members) for member in _resolved(group, request.stored)]
+    return sorted(resolved, key=lambda member: member.number)
 
 
-def _sized(agent: Agent, start: Start) -> Agent:
-    """An env that is already built decides the batch. For an id, the agent does."""
-    return agent.replace(num_envs=agent.default_num_envs) if start.env_id and not agent.num_envs else agent
-
-
-def _at_a_time(agents: list[Agent], num_seeds: int, max_members: int | None) -> int:
-    alike = collections.Counter(jax.tree.structure(agent) for agent in agents)
-    return waves.evenly(num_seeds * max(alike.values()), max_members or MAX_MEMBERS)
-
-
-def _envs(
-    stack: contextlib.ExitStack,
-    starts: dict[int, Start],
-    agents: dict[int, Agent],
-    points: list[Point],
-    num_seeds: int,
-    max_members: int | None,
-) -> dict[int, fenv.Env]:
-    """Each point's env. A factory may derive one value from another, so it is called for each condition."""
-    envs, native_size = dict[int, fenv.Env](), None
-    numbers, conditions = list(starts), [env_settings(points[n]) | start.env_options for n, start in starts.items()]
-    for group in grouped_by(conditions, identity_of):
-        own, start = [numbers[index] for index in group], starts[numbers[group[0]]]
+def _with_envs(stack: contextlib.ExitStack, drafts: list[Member], max_members: int | None) -> list[Member]:
+    """A factory may derive one value from another, so it is called for each condition."""
+    members, native_size = [], None
+    at_a_time = _at_a_time(drafts, max_members)
+    for group in group_by(drafts, lambda one: identity_of(env_settings(one.point) | one.start.env_options)):
+        start = group[0].start
         if isinstance(start.env, str):
-            size = native_size or _simulator_size([agents[number] for number in own], num_seeds, max_members)
-            env = stack.enter_context(fenv.make(start.env, num_envs=size, **start.env_options))
+            size = native_size or _simulator_size(group, max_members)
+            env = start.open(stack, size)
             native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
             check_level(start.env)
-            env = fenv.with_options(start.env, conditions[group[0]])
-        envs |= dict.fromkeys(own, start.adjusted(env))
-    return envs
+            env = start.adjusted(fenv.with_options(start.env, env_settings(group[0].point)))
+        members += [member._replace(env=env, agent=_sized(member.agent, env, at_a_time)) for member in group]
+    return members
 
 
-def _simulator_size(agents: list[Agent], num_seeds: int, max_members: int | None) -> int:
+def _sized(agent: Agent, env: fenv.Env, at_a_time: int) -> Agent:
+    """An env that is already built decides the batch, unless the agent does."""
+    if agent.num_envs:
+        return agent
+    simulated = env.unwrapped.num_envs
+    share = waves.share_of_simulator(simulated, at_a_time) if simulated else env.num_envs
+    return agent.replace(num_envs=share or agent.default_num_envs)
+
+
+def _at_a_time(members: list[Member], max_members: int | None) -> int:
+    alike = group_by(members, lambda member: jax.tree.structure(member.agent))
+    return waves.evenly(max(map(len, alike)), max_members or MAX_MEMBERS)
+
+
+def _simulator_size(members: list[Member], max_members: int | None) -> int:
     """Room for a wave. It is fixed before anything can be measured, so it has a limit, which `max_members` lifts."""
-    counts, members = {agent.num_envs or 1 for agent in agents}, _at_a_time(agents, num_seeds, max_members)
+    counts = {member.agent.num_envs or 1 for member in members}
     limit = max(_SIMULATOR_ENVS, *counts)
     # If no size suits every count, a simulator is refused later with the reason. A native env takes any.
     each = math.lcm(*counts) if math.lcm(*counts) <= limit else max(counts)
-    return each * (members if max_members else waves.evenly(members, limit // each))
+    together = _at_a_time(members, max_members)
+    return each * (together if max_members else waves.evenly(together, limit // each))
+
+
+def _resolved(group: list[Member], stored: Plan | None) -> list[Member]:
+    """With automatic settings spelt out: as a stored sweep had them, or else once for these like members."""
+    agent = group[0].agent
+    if stored:
+        agent = with_saved_settings(agent, migrations.inheritable(stored.run_of(group[0].number)))
+    agent = agent.resolve(group[0].env)
+    shapes = {name: getattr(agent, name) for name, one in settings_of(type(agent)).items() if one.static}
+    return [member._replace(agent=member.agent.replace(**shapes)) for member in group]

@@ -1,5 +1,9 @@
 """The step of population-based training that replaces a population's worst members."""
 
+import math
+from collections.abc import Mapping
+from typing import Self
+
 import jax
 import jax.numpy as jnp
 
@@ -8,6 +12,9 @@ import fenv
 from ..agent import Agent, Metrics, envs_in, without_envs
 from ..settings import settings_of
 from ..training.programs import Population
+from .plan import Plan
+from .space import Range, Space
+from .waves import Wave
 
 _FACTORS = (0.8, 1.25)
 _FIRST_STEP = 0.05  # from 0, as a share of the way to the farther bound
@@ -24,6 +31,31 @@ class PopulationBasedTraining(fenv.Struct):
     episodes: int
     bounds: dict[str, tuple[float, float]]
     key: jax.Array
+
+    @classmethod
+    def of(cls, space: Space, plan: Plan, waves: list[Wave], waits: bool) -> Self:
+        wave, points = waves[0], plan.points
+        agent, env = wave.members[0].agent, wave.members[0].env
+        evolving = [name for name, one in settings_of(type(agent)).items() if one.may_evolve]
+        if fixed := [name for name in points[0] if name not in evolving]:
+            raise ValueError(f"Population-based training cannot evolve {fixed}, only {evolving}.")
+        if len(waves) > 1 or wave.size != len(wave.members) or wave.size < 2:
+            raise ValueError(
+                f"Population-based training needs 2 or more members that fill one wave, but a wave holds {wave.size} "
+                f"of the {len(points) * len(plan.seeds)}. Change the population, num_envs or max_members."
+            )
+        every = max(1, round((plan.pbt_every or 0) / math.prod(agent.batch_shape(env))))
+        if every >= agent.num_updates(env):
+            raise ValueError(f"pbt_every is {plan.pbt_every:,}, but must be below total_steps for any replacement.")
+        bounds = {}
+        for name in points[0]:
+            given = space[name] if isinstance(space, Mapping) else None
+            values = (given.low, given.high) if isinstance(given, Range) else [point[name] for point in points]
+            if min(values) == max(values) and waits:
+                raise ValueError(f"{name} has one value, so it cannot evolve. Give a range, or set it on the agent.")
+            bounds[name] = float(min(values)), float(max(values))
+        episodes = agent.batch_shape(env)[1] if waits else 0
+        return cls(every, agent.num_updates(env), episodes, bounds, jax.random.key(plan.search_seed))
 
     def step(self, population: Population, metrics: Metrics) -> tuple[Population, Metrics]:
         """The population to go on with. The metrics gain its settings, and whose weights each member now has."""

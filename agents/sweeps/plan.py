@@ -1,14 +1,20 @@
 """sweep.json: what a sweep trains, and in which wave. docs/sweeps.md describes the format."""
 
-from collections.abc import Mapping
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import fenv
+
 from ..settings import to_json
+from ..storage import runs
+from ..storage.checkpoints import Arrays, Checkpoint, under
 from ..storage.config import RunConfig
 from ..storage.files import read_json, write_json
 from ..storage.identity import Differences
-from .migrations import current_plan
+from ..storage.metrics import Log, Row
+from ..storage.migrations import current_plan
+from ..training.scoring import summarize
 from .space import Point, env_settings
 
 FORMAT_VERSION = 3
@@ -26,10 +32,11 @@ class Plan(NamedTuple):
     stochastic: bool
     eval_episodes: int
     shape: list[int]  # of the points
-    runs: list[RunConfig]  # what points have in common
-    run_of_point: list[int]
-    wave_sizes: list[int]  # for each group of members. They hold even on a machine with another memory
-    waves: list[list[int]]  # the members of each
+    runs: list[RunConfig] = []  # what points have in common
+    run_of_point: list[int] = []
+    wave_sizes: list[int] = []  # for each group of members. They hold even on a machine with another memory
+    waves: list[list[int]] = []  # the members of each
+    confirms: bool = False  # whether it trains another sweep's winner again
     pbt_waits: bool = True  # for an episode in each env. Before format 3, selections did not
 
     @classmethod
@@ -40,7 +47,7 @@ class Plan(NamedTuple):
             plan = current_plan(plan)
             plan["points"] = [{name: _from_json(value) for name, value in one.items()} for one in plan["points"]]
             plan["runs"] = [RunConfig.from_config(run) for run in plan["runs"]]
-            return cls(*(plan[name] for name in cls._fields))
+            return cls(**{name: plan[name] for name in cls._fields if name in plan})
 
         return read_json(path, parse) if (path := folder / "sweep.json").is_file() else None
 
@@ -49,10 +56,13 @@ class Plan(NamedTuple):
         plain = {"points": points, "runs": [run.config() for run in self.runs]}
         write_json(folder / "sweep.json", {"sweep_format_version": FORMAT_VERSION, **self._asdict(), **plain})
 
+    def base_of(self, member: int) -> RunConfig:
+        return self.runs[self.run_of_point[member // len(self.seeds)]]
+
     def run_of(self, member: int, evolved: Point | None = None) -> RunConfig:
         """The run that trains one member alone."""
         number, place = divmod(member, len(self.seeds))
-        run, point = self.runs[self.run_of_point[number]], evolved or self.points[number]
+        run, point = self.base_of(member), evolved or self.points[number]
         settings = run.settings | {name: to_json(value) for name, value in point.items() if name in run.settings}
         options = {name: to_json(value) for name, value in env_settings(point).items() if run.env_id}
         own: dict[str, Any] = {"seed": self.seeds[place], "reporting": {"eval_episodes": self.eval_episodes}}
@@ -62,9 +72,39 @@ class Plan(NamedTuple):
         """Its wave, and its row in that."""
         return next((index, numbers.index(member)) for index, numbers in enumerate(self.waves) if member in numbers)
 
-    def search_differences(self, given: Mapping[str, Any]) -> Differences:
-        pairs = {name: (getattr(self, name), given[name]) for name in _SEARCH}
+    def stored_wave(self, folder: Path, index: int) -> Checkpoint | None:
+        return runs.newest_checkpoint(wave_folder(folder, index), self.base_of(self.waves[index][0]))
+
+    def checkpoint_of(self, folder: Any, member: int) -> Checkpoint | None:
+        """None if its wave has not been saved yet."""
+        index, row = self.place_of(member)
+        wave = self.stored_wave(folder, index)
+        return wave and Checkpoint(wave.path, as_run(wave.arrays, row))
+
+    def scores_in(self, wave: Arrays, row: int) -> Row:
+        """One member's, from the episodes in a finished wave."""
+        episodes: Any = {name: values[row] for name, values in under("evaluation.", wave).items()}
+        scores = summarize(fenv.Evaluation(*(episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation))))
+        return scores | ({"eval_stochastic": True} if self.stochastic else {})
+
+    def search_differences(self, given: Self) -> Differences:
+        pairs = {name: (getattr(self, name), getattr(given, name)) for name in _SEARCH}
         return {name: (old, new) for name, (old, new) in pairs.items() if old != new}
+
+
+def is_finished(wave: Checkpoint) -> bool:
+    return "evaluation.returns" in wave.arrays
+
+
+def as_run(wave: Arrays, row: int) -> Arrays:
+    """One member's arrays, as a run's checkpoint has them."""
+    own = {name: values[row, ...] for name, values in wave.items() if name.startswith(("population.state.", "policy."))}
+    return {name.removeprefix("population."): values for name, values in own.items()}
+
+
+def member_log(log: Log, row: int) -> Log:
+    """One member's. The steps and the seconds are the same for all."""
+    return {name: values[:, row] if values.ndim > 1 else values for name, values in log.items()}
 
 
 def wave_folder(folder: Path, index: int) -> Path:

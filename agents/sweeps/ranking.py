@@ -5,18 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from ..statistics import estimate
-from .space import Point, choice_of, condition_of
-
-Row = dict[str, Any]
-
-
-def grouped_by(points: Sequence[Point], part: Any) -> list[list[int]]:
-    """The numbers of the points that have the same `part`, in order of first appearance."""
-    groups: dict[str, list[int]] = {}
-    for number, point in enumerate(points):
-        groups.setdefault(repr(part(point)), []).append(number)
-    return list(groups.values())
+from ..reports.statistics import estimate
+from ..storage.metrics import Row
+from .space import Point, choice_key, choice_of, condition_key, condition_of, numbers_by
 
 
 def _ranked(rows: list[Row]) -> list[Row]:
@@ -28,15 +19,15 @@ def _ranked(rows: list[Row]) -> list[Row]:
 def rank(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
     """A row for each point, ranked within its condition. `scores` is `[points, seeds]`."""
     rows = [{"point": number, **point, **estimate(scores[[number]])} for number, point in enumerate(points)]
-    return [row for group in grouped_by(points, condition_of) for row in _ranked([rows[number] for number in group])]
+    return [row for group in numbers_by(condition_key, points) for row in _ranked([rows[number] for number in group])]
 
 
 def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
     """A row for each choice of settings, over all conditions. `point` is its first."""
-    conditions, choices = grouped_by(points, condition_of), grouped_by(points, choice_of)
+    conditions, choices = numbers_by(condition_key, points), numbers_by(choice_key, points)
     if len(conditions) > 1 and np.isfinite(scores).any():
-        is_crossed = all(len({repr(choice_of(points[i])) for i in group}) == len(choices) for group in conditions)
-        envs = grouped_by(points, lambda point: point.get("env"))
+        is_crossed = all(len({choice_key(points[i]) for i in group}) == len(choices) for group in conditions)
+        envs = numbers_by(lambda point: point.get("env"), points)
         scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
         scores = scores if is_crossed else _residuals(scores, points)
     rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]

@@ -1,6 +1,5 @@
 """What a sweep found, worked out from the arrays that its waves left. A live sweep and a stored one are read alike."""
 
-import dataclasses
 import functools
 import math
 import os
@@ -8,25 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 import fenv
 
 from ..agent import Agent
-from ..statistics import area_under_curve, estimate
-from ..storage import checkpoints, runs
-from ..storage.checkpoints import Arrays, Checkpoint
+from ..grouping import group_by
+from ..reports.results import Result
+from ..reports.statistics import area_under_curve, estimate
+from ..reports.tables import as_table, label
+from ..storage.checkpoints import Arrays, Checkpoint, under
 from ..storage.config import RunConfig
 from ..storage.files import read_json
-from ..storage.folders import check_free
-from ..storage.metrics import MetricsLogger, rows_of
+from ..storage.metrics import Row
 from ..storage.policies import check_keywords, policy_in
-from ..training.scoring import summarize
-from .plan import Plan, wave_folder
-from .ranking import Row, rank, rank_across
-from .space import Point, choice_of, condition_of, identity_of, label
-from .tables import as_table
+from .plan import Plan, as_run, is_finished, member_log
+from .ranking import rank, rank_across
+from .space import Point, choice_of, condition_key, condition_of
 
 CONFIRMATION, POLICY_SCORES = "confirmation", "best.json"
 
@@ -51,21 +48,17 @@ class SweepResult:
         folder: Where all this was written, if anywhere.
     """
 
-    scores: np.ndarray
-    points: list[Point]
-    best: Point | None
-    curves: list[dict[str, np.ndarray]]
-    lineage: list[Row]
-    folder: Path | None
     policy_scores: dict[str, Any] | None = None
     confirmation: "SweepResult | None" = None
-    _is_confirmation = False
 
     def __init__(self, plan: Plan, waves: list[Arrays], folder: Path | None, live_policy: Callable | None = None):
-        self.folder, self._plan, self._live_policy = folder, plan, live_policy
+        self.folder = folder
+        self.waves = waves
+        self._plan = plan
+        self._live_policy = live_policy
         places = {number: (waves[i], row) for i, numbers in enumerate(plan.waves) for row, number in enumerate(numbers)}
         self._places = [places[number] for number in range(len(places))]
-        self.curves = [self._part(member, "log.") for member in range(len(places))]
+        self.curves = [member_log(under("log.", wave), row) for wave, row in self._places]
         self._seconds = [curve.pop("seconds") for curve in self.curves]
         self.members = [self._row(member) for member in range(len(places))]
         self.lineage = self._lineage()
@@ -83,9 +76,6 @@ class SweepResult:
         ]
         self.best_member = won[0] * shape[-1] + int(np.nanargmax(by_point[won[0]])) if won else None
 
-    def confirm(self, confirmation: "SweepResult") -> None:
-        self.confirmation, confirmation._is_confirmation = confirmation, True
-
     @property
     def ranking(self) -> list[Row]:
         fresh = {row["point"]: row["iqm"] for row in self.fresh_rows}
@@ -101,13 +91,12 @@ class SweepResult:
             return [] if score is None else [{"point": self.best_member, **estimate(np.array([[score]], float))}]
         if not (again := self.confirmation):
             return []
-        winner = choice_of(again.points[0])
-        won = [row for row in again.ranking if choice_of(again.points[row["point"]]) == winner]
-        fresh = {identity_of(condition_of(row)): row for row in won}
+        won = [row for row in again.ranking if choice_of(again.points[row["point"]]) == self.best]
+        fresh = {condition_key(row): row for row in won}
         return [
-            fresh[condition] | {"point": number}
+            fresh[condition_key(point)] | {"point": number}
             for number, point in enumerate(self.points)
-            if choice_of(point) == self.best and (condition := identity_of(condition_of(point))) in fresh
+            if choice_of(point) == self.best and condition_key(point) in fresh
         ]
 
     @property
@@ -120,9 +109,6 @@ class SweepResult:
     def _has_choice(self) -> bool:
         return len(self.overall) > 1 or bool(self._plan.pbt_every)
 
-    def wave_of(self, member: int) -> Arrays:
-        return self._places[member][0]
-
     @functools.cached_property
     def policy(self) -> fenv.Policy | None:
         """That of the best seed at the `best` settings."""
@@ -132,7 +118,8 @@ class SweepResult:
         self, member: int, deterministic: bool = True, *, agent: type[Agent] | None = None, **code: Any
     ) -> fenv.Policy:
         """One member's policy. For a stored sweep, `agent` and `code` are as in `load_policy`."""
-        run, checkpoint = self.run_of(member), self._checkpoint(member)
+        run = self.run_of(member)
+        checkpoint = Checkpoint(Path(self.folder or "", "waves"), as_run(*self._places[member]))
         if self._live_policy is None:
             return policy_in(run, checkpoint, deterministic, agent, code)
         check_keywords(run, code)
@@ -148,34 +135,37 @@ class SweepResult:
         changes = []
         for copy in reversed(self.lineage):
             if copy["member"] == member:
-                curve = self.curves[member := copy["parent"]]
-                update = np.searchsorted(curve["env_steps"], copy["env_steps"])
-                former = {name: _short(curve[f"setting/{name}"][update]) for name in self._plan.points[0]}
-                changes.append({"env_steps": copy["env_steps"], "former": former})
+                member = copy["parent"]
+                update = np.searchsorted(self.curves[member]["env_steps"], copy["env_steps"])
+                changes.append({"env_steps": copy["env_steps"], "former": self._evolved(member, update)})
         return changes[::-1]
 
     def save_run(self, member: int, out: str | os.PathLike) -> Path:
         """Write one member as an ordinary run folder, which can be evaluated, exported or trained further."""
-        run, folder = self.run_of(member), Path(out).expanduser()
-        check_free(folder)
-        checkpoints.remove(draft := folder.with_name(f"{folder.name}.draft"))
-        draft.mkdir(parents=True)
-        runs.write_config(draft, run)
-        last = (rows := rows_of(self.curves[member] | {"seconds": self._seconds[member]}))[-1]
-        checkpoints.save(draft / runs.CHECKPOINTS, last["env_steps"], self._checkpoint(member).arrays)
-        (logger := MetricsLogger(draft)).add(rows)
-        logger.close(run.env_id)
-        scores = (member == self.best_member and self.policy_scores) or self._evaluation(member)
-        summary = {"env_id": run.env_id, "env_steps": last["env_steps"], **scores}
-        summary |= {"eval_env_id": run.env_id, "eval_env_options": run.env_options, "stopped_early": False}
-        runs.write_summary(draft, summary | {"seconds": round(last["seconds"], 1)})
-        return draft.replace(folder)
+        result = self._result(member)
+        if member == self.best_member and self.policy_scores:
+            result = result._replace(scores=self.policy_scores)
+        return result.write(Path(out).expanduser(), as_run(*self._places[member]))
+
+    def distinct_results(self) -> list[Result]:
+        """An agent may lack a setting that was varied, and so be trained twice with the same."""
+        results = [self._result(member) for member in range(len(self.members))]
+
+        def key(row: Row) -> str:
+            return repr([condition_key(row, "agent", "seed"), results[row["member"]].config.settings])
+
+        return [results[same[0]["member"]] for same in group_by(self.members, key)]
+
+    def _result(self, member: int) -> Result:
+        run = self.run_of(member)
+        log = self.curves[member] | {"seconds": self._seconds[member]}
+        return Result(f"member {member} of {self.folder}", run, log, self._evaluation(member), self._plan.stochastic)
 
     def __repr__(self) -> str:
         parts = [as_table(self.ranking)]
         if condition_of(self.points[0]) and choice_of(self.points[0]):
             parts.append(f"Over all conditions, with scores relative to each one's:\n{as_table(self.overall)}")
-        if self._has_choice and self.best is not None and not self._is_confirmation:
+        if self._has_choice and self.best is not None and not self._plan.confirms:
             parts[0] = f"The search. These scores chose the winner, so its iqm here is too high:\n{parts[0]}"
             parts.append(self._verdict())
         return "\n\n".join(parts)
@@ -195,27 +185,16 @@ class SweepResult:
         name = self._plan.metric if self._plan.metric in scores else "eval_return_mean"
         return f"{winner}\nOn fresh episodes, the best policy's {name} is {label(scores[name])}."
 
-    def _part(self, member: int, prefix: str) -> Arrays:
-        """One member's share of the arrays under `prefix`. The log's first axis is the updates'."""
-        (arrays, row), is_log = self._places[member], prefix == "log."
-        own = {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
-        return {name: (x[:, row] if x.ndim > 1 else x) if is_log else x[row, ...] for name, x in own.items()}
-
-    def _checkpoint(self, member: int) -> Checkpoint:
-        return _checkpoint_of(Path(self.folder or "", "waves"), *self._places[member])
+    def _evolved(self, member: int, update: Any) -> Point:
+        """With PBT, its settings after that update."""
+        return {name: float(f"{self.curves[member][f'setting/{name}'][update]:.6g}") for name in self._plan.points[0]}
 
     def _point(self, member: int) -> Point:
-        point, curve = self._plan.points[member // len(self._plan.seeds)], self.curves[member]
-        return {name: _short(curve[f"setting/{name}"][-1]) for name in point} if self._plan.pbt_every else point
+        return self._evolved(member, -1) if self._plan.pbt_every else self._plan.points[member // len(self._plan.seeds)]
 
-    def _evaluation(self, member: int) -> dict[str, Any]:
-        if self._part(member, "population.diverged")[""]:
-            return {}
-        arrays, row = self._places[member]
-        return self.summarize(jax.tree.map(lambda values: values[row], episodes_in(arrays)))
-
-    def summarize(self, episodes: fenv.Evaluation) -> dict[str, Any]:
-        return summarize(episodes) | ({"eval_stochastic": True} if self._plan.stochastic else {})
+    def _evaluation(self, member: int) -> Row:
+        wave, row = self._places[member]
+        return {} if wave["population.diverged"][row] else self._plan.scores_in(wave, row)
 
     def _row(self, member: int) -> Row:
         scores, seeds = self._evaluation(member), self._plan.seeds
@@ -227,52 +206,28 @@ class SweepResult:
         """A row for each time that a member took over another's weights, with the settings that it went on with."""
         rows = [
             {"env_steps": int(curve["env_steps"][update]), "member": member, "parent": int(curve["parent"][update])}
-            | {name: _short(curve[f"setting/{name}"][update]) for name in self._plan.points[0]}
+            | self._evolved(member, update)
             for member, curve in enumerate(self.curves if self._plan.pbt_every else ())
             for update in np.flatnonzero(curve["parent"] != member)
         ]
         return sorted(rows, key=lambda row: row["env_steps"])
 
 
-def _short(value: Any) -> float:
-    return float(f"{value:.6g}")
-
-
-def episodes_in(wave: Arrays) -> fenv.Evaluation:
-    fields: Any = [wave.get(f"evaluation.{one.name}") for one in dataclasses.fields(fenv.Evaluation)]
-    return fenv.Evaluation(*fields)
-
-
-def _checkpoint_of(path: Path, wave: Arrays, row: int) -> Checkpoint:
-    """One member's, as a run would have it."""
-    own = {name: values[row, ...] for name, values in wave.items() if name.startswith(("population.state.", "policy."))}
-    return Checkpoint(path, {name.removeprefix("population."): values for name, values in own.items()})
-
-
-def member_checkpoint(folder: Path, plan: Plan, member: int) -> Checkpoint | None:
-    """None if its wave has not been saved yet."""
-    index, row = plan.place_of(member)
-    wave = runs.newest_checkpoint(wave_folder(folder, index), plan.run_of(member).observation_space, with_buffer=False)
-    return wave and _checkpoint_of(wave.path, wave.arrays, row)
-
-
 def load_sweep(folder: str | os.PathLike) -> SweepResult:
     """A finished sweep's tables, curves and policies. It needs no env, and runs no code from the folder."""
     if not (plan := Plan.read(folder := Path(folder).expanduser())):
         raise FileNotFoundError(f"{folder} has no sweep.json. Give a folder that `fenv sweep` wrote.")
-    waves = []
-    for index, members in enumerate(plan.waves):
-        run = plan.run_of(members[0])
-        stored = runs.newest_checkpoint(wave_folder(folder, index), run.observation_space, with_buffer=False)
-        if not (stored and "evaluation.returns" in stored.arrays):
-            raise FileNotFoundError(f"{folder} is unfinished. Repeat its command with --resume.")
-        updates = np.arange(1, len(stored.arrays["log.seconds"]) + 1, dtype=np.int64)
-        waves.append({"log.env_steps": updates * (stored.env_steps // len(updates))} | stored.arrays)
-    result = SweepResult(plan, waves, folder)
+    waves = [plan.stored_wave(folder, index) for index in range(len(plan.waves))]
+    if not all(wave and is_finished(wave) for wave in waves):
+        raise FileNotFoundError(f"{folder} is unfinished. Repeat its command with --resume.")
+    result = SweepResult(plan, [wave.arrays for wave in waves if wave], folder)
     result.policy_scores = stored_policy_scores(folder, result.best_member)
-    if (folder / CONFIRMATION / "results.csv").exists():
-        result.confirm(load_sweep(folder / CONFIRMATION))
+    result.confirmation = stored_confirmation(folder)
     return result
+
+
+def stored_confirmation(folder: Path) -> SweepResult | None:
+    return load_sweep(folder / CONFIRMATION) if (folder / CONFIRMATION / "results.csv").exists() else None
 
 
 def stored_policy_scores(folder: Path, member: int | None) -> dict[str, Any] | None:

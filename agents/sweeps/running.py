@@ -15,14 +15,14 @@ import fenv
 
 from ..agent import without_envs
 from ..storage import checkpoints, resuming, runs
-from ..storage.checkpoints import Arrays, Checkpoint
-from ..storage.metrics import rows_of
+from ..storage.checkpoints import Arrays, Checkpoint, under
+from ..storage.metrics import Log, rows_of, without_missing
 from ..training import scoring
-from ..training.loop import Log, Loop
+from ..training.loop import Loop
 from ..training.programs import AXIS, Members, Population
 from ..training.trainer import Trainer
 from .pbt import PopulationBasedTraining
-from .plan import Plan
+from .plan import Plan, is_finished, member_log
 from .waves import Wave
 
 
@@ -48,89 +48,83 @@ def play(members: Members, population: Population, deterministic: bool, *batch: 
 
 
 class WaveLoop(Loop):
-    def __init__(self, wave: Wave, pbt: PopulationBasedTraining | None, checkpoint_seconds: float = math.inf):
-        super().__init__(trainer_of(wave, pbt), checkpoint_seconds)
-        self.wave, self._chunks = wave, list[Log]()
+    def __init__(self, wave: Wave, plan: Plan, pbt: PopulationBasedTraining | None, seconds: float = math.inf):
+        super().__init__(trainer_of(wave, pbt), seconds)
+        self.wave = wave
+        self._plan = plan
+        self._chunks: list[Log] = []
 
-    def finish(self, plan: Plan, folder: Path | None, bar: tqdm, callback: Callable | None) -> Arrays:
+    def finish(self, folder: Path | None, bar: tqdm, callback: Callable | None) -> Arrays:
         """Train and evaluate, or read what of that `folder` holds. Returns what the wave's last checkpoint has."""
-        self._plan, self._folder, self._bar, self._callback = plan, folder, bar, callback
-        stored = runs.newest_checkpoint(folder, self.trainer.env.observation_space) if folder else None
+        self._folder, self._bar, self._callback = folder, bar, callback
+        stored = folder and runs.newest_checkpoint(folder, self._plan.base_of(self.wave.members[0].number), True)
         if folder:
             checkpoints.set_aside_after(folder, stored.env_steps if stored else 0)
         self.start_at(0, 0)
         if stored:
             self._restore_log(stored)
-        if stored and "evaluation.returns" in stored.arrays:
-            return stored.arrays | {"log.env_steps": self._log["env_steps"]}
+        if stored and is_finished(stored):
+            return stored.arrays
         self.population = self._restore(stored) if stored else self.trainer.init()
         self.train()
 
         learnt = jax.device_get(self.population.replace(state=without_envs(self.population.state)))
         del self.population  # the next wave needs the device
-        evaluation = self._evaluate(plan, self.trainer.seeds, learnt)
         policy = jax.vmap(lambda agent, state: agent.policy(state))(learnt.agent, learnt.state)
-        arrays = checkpoints.to_arrays(
-            {"population": learnt, "log": self._log, "evaluation": evaluation, "policy": policy}
-        )
+        arrays = checkpoints.to_arrays({"population": learnt, "log": self._log, "policy": policy})
+        arrays |= self._play(learnt, self.trainer.seeds)
         if folder:  # one step on, so that it never overwrites the last checkpoint
-            checkpoints.save(folder, self.done * self.batch + 1, arrays, keep=1)
+            checkpoints.save(folder, self.env_steps + 1, arrays, keep=1)
         return arrays
 
-    def evaluate_again(self, plan: Plan, arrays: Arrays, seed: int | None) -> fenv.Evaluation:
+    def evaluate(self, arrays: Arrays, seed: int | None = None) -> Arrays:
         """The policies in `arrays`, which `finish` returned, on their own episodes or those of another seed."""
         learnt = self._population_in(Checkpoint(Path("waves"), arrays), without_envs(self.trainer.shapes.state))
         seeds = self.trainer.seeds if seed is None else np.full_like(self.trainer.seeds, seed)
-        return self._evaluate(plan, seeds, jax.device_get(learnt))
+        return self._play(jax.device_get(learnt), seeds)
 
-    def _evaluate(self, plan: Plan, seeds: np.ndarray, learnt: Population) -> fenv.Evaluation:
+    def _play(self, learnt: Population, seeds: np.ndarray) -> Arrays:
         agent, env = self.trainer.agent, self.trainer.env
         # An evaluation drives its own compiled steps, which `shard_map` cannot hold, so it uses one device.
         members = Members(env, self.trainer.env_leaves, seeds, mesh=None)
-        play_batch = functools.partial(play, members, learnt, not plan.stochastic)
+        play_batch = functools.partial(play, members, learnt, not self._plan.stochastic)
         size = agent.batch_shape(env)[1] if env.unwrapped.num_envs else None
-        return scoring.play_all(play_batch, [member.env for member in self.wave.members], plan.eval_episodes, size)
+        envs = [member.env for member in self.wave.members]
+        return checkpoints.to_arrays({"evaluation": scoring.play_all(play_batch, envs, self._plan.eval_episodes, size)})
 
     def report(self, log: Log) -> None:
         self._chunks.append(log)
         self._bar.update(len(log["seconds"]) * self.batch * len(self.wave.members))
         for place, member in enumerate(self.wave.members if self._callback else ()):
-            who = {
-                "member": member.number,
-                **self._plan.points[member.number // len(self._plan.seeds)],
-                "seed": member.seed,
-            }
-            for row in rows_of({name: values[:, place] if values.ndim > 1 else values for name, values in log.items()}):
-                self._callback(who | {name: value for name, value in row.items() if not np.isnan(value)})  # type: ignore[misc]
+            point = self._plan.points[member.number // len(self._plan.seeds)]
+            for row in rows_of(member_log(log, place)):
+                self._callback({"member": member.number, **point, "seed": member.seed, **without_missing(row)})  # type: ignore[misc]
 
     def save(self) -> None:
         if self._folder:
             state = resuming.storable(self.population.state, self.trainer.env.is_pure)
             arrays = checkpoints.to_arrays({"population": self.population.replace(state=state), "log": self._log})
-            checkpoints.save(self._folder, self.done * self.batch, arrays)
+            checkpoints.save(self._folder, self.env_steps, arrays)
 
     @property
     def _log(self) -> Log:
-        if len(self._chunks) > 1:
-            self._chunks = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._chunks)]
+        self._chunks = [jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._chunks)]
         return self._chunks[0]
 
     def _restore_log(self, stored: Checkpoint) -> None:
-        log = {name.removeprefix("log."): values for name, values in stored.arrays.items() if name.startswith("log.")}
+        log = under("log.", stored.arrays)
+        self._chunks = [log]
         self.start_at(len(log["seconds"]), float(log["seconds"][-1]))
-        self._chunks = [log | {"env_steps": self.batch * np.arange(1, self.done + 1, dtype=np.int64)}]
-        steps = self.done * self.batch * len(self.wave.members)
         for counter in ("n", "last_print_n", "initial"):  # `update` would count these steps towards the speed
-            setattr(self._bar, counter, getattr(self._bar, counter, 0) + steps)
+            setattr(self._bar, counter, getattr(self._bar, counter, 0) + self.env_steps * len(self.wave.members))
 
     def _population_in(self, stored: Checkpoint, state: Any) -> Population:
         # A setting that is newer than the checkpoint has the sweep's value.
         stored = stored._replace(arrays=checkpoints.to_arrays({"population.agent": self.trainer.agent}) | stored.arrays)
-        return checkpoints.from_arrays(stored, {"population": self.trainer.shapes.replace(state=state)})["population"]
+        return stored.read("population", self.trainer.shapes.replace(state=state))
 
     def _restore(self, stored: Checkpoint) -> Population:
-        population = self._population_in(stored, None)
-        state, missing = resuming.restored(
-            stored, "population.state", self.trainer.shapes.state, self.trainer.env.is_pure
-        )
-        return self.trainer.restart(self.trainer.spread(population.replace(state=state)), missing)
+        shapes, is_pure = self.trainer.shapes.state, self.trainer.env.is_pure
+        state, missing = resuming.restored(stored, "population.state", shapes, is_pure)
+        population = self._population_in(stored, None).replace(state=state)
+        return self.trainer.restart(self.trainer.spread(population), missing)

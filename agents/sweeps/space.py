@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +13,8 @@ import numpy as np
 import fenv
 
 from ..agent import Agent
-from ..checks import check_count
+from ..checks import check_choice, check_count
+from ..grouping import group_by
 from ..registry import name_of
 
 MAX_MEMBERS = 2**16
@@ -44,12 +45,9 @@ class Range:
 
 
 def points_of(
-    space: Space, whole: Container[str], samples: int | None, sampler: str, seed: int, num_seeds: int = 1
+    space: Space, samples: int | None, sampler: str, seed: int, num_seeds: int = 1
 ) -> tuple[list[Point], tuple[int, ...]]:
-    """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges.
-
-    A draw for a name in `whole` is rounded.
-    """
+    """The points, and the shape that they fill: an axis for each list, then one for the draws from all ranges."""
     if not isinstance(space, Mapping):
         points = _listed(space)
         _check_size(len(points) * num_seeds)
@@ -62,7 +60,7 @@ def points_of(
     counts = [check_count("samples", samples, most=MAX_MEMBERS)] if ranges else []
     shape = (*map(len, grid.values()), *counts)
     _check_size(math.prod(shape) * num_seeds)
-    draws = _draws(ranges, whole, counts[0], sampler, seed) if ranges else [{}]
+    draws = _draws(ranges, counts[0], sampler, seed) if ranges else [{}]
     points = [
         dict(zip(grid, values, strict=True)) | draw for values in itertools.product(*grid.values()) for draw in draws
     ]
@@ -95,9 +93,8 @@ def _as_list(name: str, values: Any) -> list[Any]:
     return [_plain(value) for value in values]
 
 
-def _draws(ranges: dict[str, Range], whole: Container[str], count: int, sampler: str, seed: int) -> list[Point]:
-    if sampler not in SAMPLERS:
-        raise ValueError(f"sampler is {sampler!r}, but must be one of {SAMPLERS}.")
+def _draws(ranges: dict[str, Range], count: int, sampler: str, seed: int) -> list[Point]:
+    check_choice("sampler", sampler, SAMPLERS)
     if sampler == "random":
         shares = np.random.default_rng(seed).random((count, len(ranges)))
     else:
@@ -106,18 +103,11 @@ def _draws(ranges: dict[str, Range], whole: Container[str], count: int, sampler:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # it prefers powers of 2
             shares = qmc.Sobol(len(ranges), seed=seed).random(count)
 
-    drawn = [{name: ranges[name].at(share) for name, share in zip(ranges, row, strict=True)} for row in shares]
-    return [{name: round(value) if name in whole else value for name, value in point.items()} for point in drawn]
+    return [{name: ranges[name].at(share) for name, share in zip(ranges, row, strict=True)} for row in shares]
 
 
 def env_settings(point: Point) -> dict[str, Any]:
     return {name.removeprefix(ENV_PREFIX): value for name, value in point.items() if name.startswith(ENV_PREFIX)}
-
-
-def caption(value: Any) -> str:
-    """As `label`, but layer sizes read as they do in a paper."""
-    is_sizes = isinstance(value, tuple | list) and all(isinstance(size, int) for size in value)
-    return label(value).replace(" ", "x") if is_sizes else label(value)
 
 
 def condition_of(point: Point) -> Point:
@@ -133,6 +123,24 @@ def identity_of(point: Point) -> str:
     return repr(sorted((name, id(x) if isinstance(x, Agent | fenv.Env) else x) for name, x in point.items()))
 
 
+def key_of(point: Point, *names: str) -> str:
+    """Equal for points that agree in these names."""
+    return identity_of({name: point.get(name) for name in names})
+
+
+def condition_key(point: Point, *more: str) -> str:
+    return key_of(point, *condition_of(point), *more)
+
+
+def choice_key(point: Point) -> str:
+    return identity_of(choice_of(point))
+
+
+def numbers_by(key: Callable[[Point], Any], points: Sequence[Point]) -> list[list[int]]:
+    """The numbers of the points that have the same `key`."""
+    return group_by(range(len(points)), lambda number: key(points[number]))
+
+
 def named(points: list[Point]) -> list[Point]:
     """With names in place of agents and envs. A second of the same name gets a number."""
     names: dict[int, str] = {}
@@ -146,9 +154,3 @@ def named(points: list[Point]) -> list[Point]:
         return names.get(id(value), value)
 
     return [{key: name(value) for key, value in point.items()} for point in points]
-
-
-def label(value: Any) -> str:
-    if isinstance(value, float):
-        return "-" if math.isnan(value) else f"{value:.6g}"
-    return " ".join(map(str, value)) or "()" if isinstance(value, tuple | list) else str(value)

@@ -1,24 +1,28 @@
 """A stage of a sweep is members that train in waves, into one folder: the search, and then its confirmation."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import jax
+
 import fenv
 
-from ..storage import checkpoints
-from ..storage.checkpoints import Arrays
+from ..agent import without_envs
+from ..grouping import group_by
+from ..settings import to_json
+from ..storage import identity
+from ..storage.checkpoints import Checkpoint
+from ..storage.config import RunConfig, description_of, stored_options
 from ..training.loop import progress_bar
 from . import waves
 from .members import agent_at
 from .pbt import PopulationBasedTraining
 from .plan import Plan, wave_folder
-from .planning import state_shapes
 from .results import SweepResult
-from .running import WaveLoop, trainer_of
-from .space import Point
+from .running import WaveLoop
+from .space import Point, condition_key, key_of
 from .waves import Member, Wave
 
 
@@ -26,42 +30,68 @@ from .waves import Member, Wave
 class Stage:
     plan: Plan
     members: list[Member]
-    waves: list[Wave]
-    is_stored: bool
-    earlier: Sequence[Wave]
+    waves: list[Wave] = dataclasses.field(default_factory=list)
+    earlier: Sequence[Wave] = ()  # whose programs it reuses
     pbt: PopulationBasedTraining | None = None
 
     @classmethod
-    def of(cls, plan: Plan, members: list[Member], is_stored: bool, earlier: Sequence[Wave] = ()) -> Self:
-        """In waves of the plan's sizes. Those that can reuse the program of an `earlier` one do."""
-        groups = zip(waves.grouped(members), plan.wave_sizes, strict=True)
-        schedule = [wave for group, size in groups for wave in waves.waves_of(group, size, earlier)]
+    def of(
+        cls, plan: Plan, members: list[Member], common: dict[str, Any], size_of: Callable, earlier: Sequence[Wave] = ()
+    ) -> Self:
+        """This fills in the plan's runs and waves. `size_of` gives the wave size of a group of like members."""
+        groups = waves.grouped(members)
+        sizes = [size_of(group) for group in groups]
+        runs, run_of_member = list[RunConfig](), dict[int, int]()
+        for group in groups:
+            for alike, run in _runs_of(group, common):
+                run_of_member |= dict.fromkeys((member.number for member in alike), len(runs))
+                runs.append(run)
+        run_of_point = [run_of_member[member.number] for member in members[:: len(plan.seeds)]]
+        return cls(plan._replace(runs=runs, run_of_point=run_of_point), members, earlier=earlier).in_waves(sizes)
+
+    def in_waves(self, sizes: list[int]) -> Self:
+        groups = zip(waves.grouped(self.members), sizes, strict=True)
+        schedule = [wave for group, size in groups for wave in waves.waves_of(group, size, self.earlier)]
         waves.check_curricula(schedule)
         numbers = [[member.number for member in wave.members] for wave in schedule]
-        return cls(plan._replace(waves=numbers), members, schedule, is_stored, earlier)
+        return dataclasses.replace(self, plan=self.plan._replace(wave_sizes=sizes, waves=numbers), waves=schedule)
 
-    def replanned(self, **changes: Any) -> Self:
-        return self.of(self.plan._replace(**changes), self.members, self.is_stored, self.earlier)
-
-    def shapes(self) -> Any:
-        """Of the first wave's population. This raises what training would, before anything is written."""
-        return trainer_of(self.waves[0], self.pbt).shapes
+    def loop(self, index: int) -> WaveLoop:
+        return WaveLoop(self.waves[index], self.plan, self.pbt)
 
     def train(self, folder: Path | None, seconds: float, progress: bool, callback: Callable | None) -> SweepResult:
         """Train and evaluate whatever `folder` does not hold yet, with a checkpoint after so many `seconds`."""
-        loops = [WaveLoop(wave, self.pbt, seconds) for wave in self.waves]
+        loops = [WaveLoop(wave, self.plan, self.pbt, seconds) for wave in self.waves]
         with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
-            arrays = [
-                loop.finish(self.plan, folder and wave_folder(folder, index), bar, callback)
-                for index, loop in enumerate(loops)
-            ]
-        return SweepResult(self.plan, arrays, folder, functools.partial(_live_policy, self.members))
+            arrays = [loop.finish(folder and wave_folder(folder, i), bar, callback) for i, loop in enumerate(loops)]
+        return SweepResult(self.plan, arrays, folder, self._policy_of)
 
-    def evaluate(self, index: int, arrays: Arrays, seed: int | None = None) -> fenv.Evaluation:
-        """A finished wave's episodes, from its `arrays`: the same again, or those of another `seed`."""
-        return WaveLoop(self.waves[index], self.pbt).evaluate_again(self.plan, arrays, seed)
+    def _policy_of(self, number: int, point: Point, checkpoint: Checkpoint, deterministic: bool) -> fenv.Policy:
+        member = self.members[number]
+        return agent_at(member.agent, point).policy(checkpoint.read("state", _state_shapes(member)), deterministic)
 
 
-def _live_policy(members: list[Member], number: int, point: Point, checkpoint: Any, deterministic: bool) -> fenv.Policy:
-    state = checkpoints.from_arrays(checkpoint, {"state": state_shapes(members[number])})["state"]
-    return agent_at(members[number].agent, point).policy(state, deterministic)
+def _runs_of(group: list[Member], common: dict[str, Any]) -> list[tuple[list[Member], RunConfig]]:
+    """A run for the members that differ only in their seeds and their points' own settings."""
+    traced: dict[str, RunConfig] = {}
+    runs = []
+    for alike in group_by(group, lambda member: condition_key(member.point, "agent")):
+        _, point, _, agent, env, start = member = alike[0]
+        # Envs that share a program differ only in their values, so their code is traced once.
+        if run := traced.get(code := key_of(point, "agent", "env")):
+            run = run._replace(
+                settings={name: to_json(getattr(agent, name)) for name in run.settings},
+                observation_space=env.observation_space,
+                action_space=env.action_space,
+                env_description=description_of(env),
+                env_identity=run.env_identity.with_values(identity.values_of(env)),
+            )
+        else:
+            run = traced[code] = RunConfig.of(agent, env, _state_shapes(member), env_id=start.env_id, **start.origin)
+        options: Any = {} if "env_options" in common else {"env_options": stored_options(start.env_options)}
+        runs.append((alike, run._replace(**common, **options)))
+    return runs
+
+
+def _state_shapes(member: Member) -> Any:
+    return jax.eval_shape(lambda: without_envs(member.agent.init(member.env, jax.random.key(0))))

@@ -3,9 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import importlib
 import os
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -17,26 +17,27 @@ import fenv
 
 from .. import registry
 from ..agent import Agent
-from ..checks import check_count
+from ..checks import check_choice, check_count, suggest
+from ..reports.statistics import METRICS
 from ..settings import settings_of
-from ..statistics import METRICS
+from ..storage import folders
 from ..storage.config import as_json
-from ..storage.envs import hinting_imports
-from ..storage.folders import check_free, claim_default, latest_default, writing
+from ..storage.envs import importing
 from ..storage.resuming import refuse
 from ..training.arguments import announce, check_seconds
+from ..training.merging import check_settings, class_of
 from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import confirming, resuming, waves
-from .bases import Bases
 from .folders import write_best, write_results
-from .members import check_names, members_of
+from .members import Request, members_of
+from .pbt import PopulationBasedTraining
 from .plan import Plan
-from .planning import population_training, resolved, runs_of
-from .results import CONFIRMATION, SweepResult, load_sweep
-from .space import MAX_MEMBERS, Point, Space, named, points_of
+from .results import CONFIRMATION, SweepResult, stored_confirmation
+from .space import ENV_PREFIX, MAX_MEMBERS, Point, Range, Space, choice_of, named, points_of
 from .stages import Stage
 from .waves import Member
 
+_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged"
 _SEEDS = 3
 
 
@@ -99,122 +100,117 @@ def sweep(
         progress: Say what is trained and where, and show a progress bar.
         metadata: Anything to keep in sweep.json.
     """
-    arguments: Any = dict(locals())
-    for name in imports:
-        importlib.import_module(name)
-    folder, stored = _stored_sweep(out, resume)
-    seeds = _seed_list((stored.seeds if stored else _SEEDS) if seeds is None else seeds)
-    search = _checked_search(search_seed, pbt_every, metric, stochastic, eval_episodes)
+    given = types.SimpleNamespace(**locals())
+    if resume and out is None:
+        raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
+    folder = None if out is None or out is True else Path(out).expanduser()
+    stored = folders.to_resume(folder, resume, Plan.read)
     max_members = None if max_members is None else check_count("max_members", max_members, most=MAX_MEMBERS)
     if confirm_seeds is not None:
         confirm_seeds = check_count("confirm_seeds", confirm_seeds, least=0, most=MAX_MEMBERS)
     check_seconds(checkpoint_seconds)
-    base: Any = None if agent is registry.preset else agent
-    bases = Bases(base, env, space, settings or {}, env_options or {}, preset, stored, folder)
-    points, shape = _points(bases, samples, sampler, search["search_seed"], len(seeds))
-    search |= {"seeds": seeds, "points": named(points), "shape": list(shape)}
-    if folder and stored:
-        refuse(folder, stored.search_differences(search))
-    common = {"metadata": as_json(metadata, "metadata"), "imports": tuple(imports)}
 
-    with contextlib.ExitStack() as stack, hinting_imports(stored.runs[0] if stored else None, imports):
-        # Whatever can be wrong with the request shows here, before anything is written.
-        members = resolved(members_of(stack, bases, points, seeds, max_members), stored)
-        is_confirmed = confirming.will_confirm(confirm_seeds, points, members, bool(pbt_every))
-        stage = _search(search, points, members, common, max_members, is_confirmed, is_stored=out is not None)
+    with contextlib.ExitStack() as stack, importing(imports, stored.runs[0] if stored else None):
+        request, plan, points = _planned(given, folder, stored)
+        members = members_of(stack, request, points, plan.seeds, max_members)
+        is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
+        stage = Stage.of(plan, members, request.common, functools.partial(_wave_size, plan, max_members, is_confirmed))
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
         stem = f"{title or 'envs'}-sweep"
         if out is True and resume:
-            folder = latest_default(stem, functools.partial(resuming.is_same, stage=stage))
+            folder = folders.latest_default(stem, functools.partial(resuming.is_same, stage))
             stored = Plan.read(folder) if folder else None
             if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
-                arguments["out"] = folder
-                return sweep(**arguments)
+                given.out = folder
+                return sweep(**vars(given))
         if folder and stored:
-            stack.enter_context(writing(folder, is_new=False))
+            stack.enter_context(folders.writing(folder, is_new=False))
             stage = resuming.resumed(stage, stored, folder)
         if pbt_every:
-            stage = dataclasses.replace(stage, pbt=population_training(space, stage.plan, stage.waves))
-        policy = jax.eval_shape(members[0].agent.policy, stage.shapes().state)
+            pbt = PopulationBasedTraining.of(space, plan, stage.waves, (stored or plan).pbt_waits)
+            stage = dataclasses.replace(stage, pbt=pbt)
+        policy = jax.eval_shape(members[0].agent.policy, stage.loop(0).trainer.shapes.state)
+
+        # Whatever can be wrong with a new sweep has shown by now, before anything is written.
         if folder and stored:
             resuming.check_scores(stage, stored, folder)
         elif out is not None:
-            stack.enter_context(writing(folder := folder or claim_default(stem), is_new=True))
+            stack.enter_context(folders.writing(folder := folder or folders.claim_default(stem), is_new=True))
             stage.plan.write(folder)
-
         start = f"Sweeping {len(members)} members in {len(stage.waves)} wave{'s' * (len(stage.waves) > 1)}"
         announce(start + (f" into {folder}" if folder else ""), stage.plan.runs[0], members[0].env, policy, progress)
         result = stage.train(folder, checkpoint_seconds, progress, callback)
         result.policy_scores = confirming.policy_scores(stage, result)
         if folder:
             write_best(folder, result)
-        if folder and not confirm_seeds and (folder / CONFIRMATION / "results.csv").exists():
-            result.confirm(load_sweep(folder / CONFIRMATION))
-        elif is_confirmed and result.best is not None:
-            again = confirming.confirmation(stage, points, points[result.overall[0]["point"]], confirm_seeds, bases)
-            result.confirm(_confirmed(again, folder and folder / CONFIRMATION, title, checkpoint_seconds, progress))
+            result.confirmation = None if confirm_seeds else stored_confirmation(folder)
+        if is_confirmed and result.best is not None and not result.confirmation:
+            again = confirming.confirmation(stage, result.overall[0]["point"], confirm_seeds, request)
+            result.confirmation = _confirmed(again, folder and folder / CONFIRMATION, title, given)
         if folder:
             write_results(folder, result, metric, title)
     return result
 
 
-def _stored_sweep(out: Any, resume: bool) -> tuple[Path | None, Plan | None]:
-    if resume and out is None:
-        raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
-    folder = None if out is None or out is True else Path(out).expanduser()
-    stored = Plan.read(folder) if resume and folder else None
-    if folder and not stored:
-        check_free(folder)
-    return folder, stored
+def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Request, Plan, list[Point]]:
+    """`sweep`'s arguments, checked. No env is made yet."""
+    agent = None if given.agent is registry.preset else given.agent
+    seeds = _seed_list((stored.seeds if stored else _SEEDS) if given.seeds is None else given.seeds)
+    search_seed = check_count("search_seed", given.search_seed, least=0, most=MAX_SEED)
+    points, shape = points_of(given.space, given.samples, given.sampler, search_seed, len(seeds))
+    kinds = {class_of(point.get("agent", agent), stored.runs[0] if stored else None) for point in points}
+    check_settings(given.settings or {}, kinds)
+    points = _checked_points(points, given.space, kinds)
+    check_choice("metric", given.metric, METRICS)
+    plan = Plan(
+        points=named(points),
+        seeds=seeds,
+        search_seed=search_seed,
+        pbt_every=check_count("pbt_every", given.pbt_every) if given.pbt_every else None,
+        metric=given.metric,
+        stochastic=bool(given.stochastic),
+        eval_episodes=check_count("eval_episodes", given.eval_episodes, most=MAX_EPISODES),
+        shape=list(shape),
+    )
+    if folder and stored:
+        refuse(folder, stored.search_differences(plan))
+    common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
+    if given.out is None:  # so the env's options need not be JSON
+        common["env_options"] = {}
+    first = agent if isinstance(agent, Agent) else points[0].get("agent")
+    words = given.settings or {}, given.env_options or {}, given.preset
+    return Request(agent, given.env, *words, first, common, stored, folder), plan, points
 
 
-def _checked_search(seed: int, pbt_every: int | None, metric: str, stochastic: bool, episodes: int) -> dict[str, Any]:
-    if metric not in METRICS:
-        raise ValueError(f"metric is {metric!r}, but must be one of {METRICS}.")
-    return {
-        "search_seed": check_count("search_seed", seed, most=MAX_SEED, least=0),
-        "pbt_every": check_count("pbt_every", pbt_every, most=2**53) if pbt_every else None,
-        "metric": metric,
-        "stochastic": bool(stochastic),
-        "eval_episodes": check_count("eval_episodes", episodes, most=MAX_EPISODES),
-    }
+def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) -> list[Point]:
+    """With the draws for counts rounded."""
+    declared = {name: one for kind in kinds for name, one in settings_of(kind).items() if not one.is_code}
+    for name in choice_of(points[0]).keys() - declared.keys() - {"agent"}:
+        raise ValueError(
+            f"Cannot sweep {name!r}.{suggest(str(name), declared)} "
+            f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
+        )
+    for name in points[0].keys() & _COLUMNS.split():
+        raise ValueError(f"Cannot sweep {name!r}, since a sweep's tables have such a column. Rename the setting.")
+    counts = {"env.max_episode_steps", "env.frame_skip", *(name for name, one in declared.items() if one.kind is int)}
+    drawn = [name for name in counts if isinstance(space, Mapping) and isinstance(space.get(name), Range)]
+    return [point | {name: round(point[name]) for name in drawn} for point in points]
 
 
-def _points(bases: Bases, samples: int | None, sampler: str, seed: int, num_seeds: int) -> tuple[list[Point], Any]:
-    whole = {name for agent in bases.agents for name, one in settings_of(type(agent)).items() if one.kind is int}
-    whole |= {"env.max_episode_steps", "env.frame_skip"}
-    points, shape = points_of(bases.space, whole, samples, sampler, seed, num_seeds)
-    check_names(points[0], bases.agents)
-    return points, shape
+def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: list[Member]) -> int:
+    _check_metric(plan.metric, group[0].env)
+    may_pad = not plan.pbt_every  # the copies that pad a wave must not evolve
+    return waves.wave_size(group, max_members, may_pad, is_confirmed)
 
 
-def _search(
-    search: dict[str, Any],
-    points: list[Point],
-    members: list[Member],
-    common: dict[str, Any],
-    max_members: int | None,
-    is_confirmed: bool,
-    is_stored: bool,
-) -> Stage:
-    groups = waves.grouped(members)
-    for group in groups:
-        _check_metric(search["metric"], group[0].env)
-    may_pad = not search["pbt_every"]  # the copies that pad a wave must not evolve
-    sizes = [waves.wave_size(group, max_members, may_pad, is_confirmed) for group in groups]
-    runs, run_of_point = runs_of(groups, points, len(search["seeds"]), common, is_stored)
-    plan = Plan(**search, runs=runs, run_of_point=run_of_point, wave_sizes=sizes, waves=[])
-    return Stage.of(plan, members, is_stored)
-
-
-def _confirmed(stage: Stage, folder: Path | None, title: str, checkpoint_seconds: float, progress: bool) -> SweepResult:
+def _confirmed(stage: Stage, folder: Path | None, title: str, given: Any) -> SweepResult:
     stage = confirming.opened(stage, folder) if folder else stage
-    if progress:
+    if given.progress:
         print(f"Training the winner again on {len(stage.plan.seeds)} fresh seeds", file=sys.stderr)
-    result = stage.train(folder, checkpoint_seconds, progress, None)
+    result = stage.train(folder, given.checkpoint_seconds, given.progress, None)
     if folder:
-        write_results(folder, result, stage.plan.metric, title)
+        write_results(folder, result, given.metric, title)
     return result
 
 

@@ -12,8 +12,10 @@ import fenv
 
 from .. import memory
 from ..agent import Agent
+from ..grouping import group_by
 from ..keys import is_typed
 from ..training.merging import Start
+from .space import Point
 
 # The estimate leaves out the env's own working memory, and a state exists twice while it is updated.
 _SHARE_OF_MEMORY = 0.4
@@ -23,10 +25,11 @@ _CPU_MEMBERS, _MOST_CPU_WAVES = 16, 8
 
 class Member(NamedTuple):
     number: int
+    point: Point
+    seed: int
     agent: Agent
     env: fenv.Env
-    seed: int
-    base: Start | None = None
+    start: Start  # what `fit` would start from, before the point's own settings apply
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +48,7 @@ class Wave:
 
 def grouped(members: Sequence[Member]) -> list[list[Member]]:
     """Members whose settings and envs differ only in the values of leaves, and that share any simulator."""
-    groups: dict[Any, list[Member]] = {}
-    for member in members:
-        groups.setdefault(_program(member), []).append(member)
-    return list(groups.values())
+    return group_by(members, _program)
 
 
 def _program(member: Member) -> Any:
@@ -63,35 +63,28 @@ def wave_like(member: Member, waves: Sequence[Wave]) -> Wave | None:
 
 
 def share_of_simulator(num_envs: int, members: int) -> int:
-    if num_envs % members:
-        counts = [count for count in range(1, num_envs + 1) if num_envs % count == 0]
-        raise ValueError(
-            f"{members} members cannot split a simulator of {num_envs} envs. Make it with num_envs="
-            f"{_nearest_multiples(num_envs, members)}, or train "
-            f"{' or '.join(map(str, sorted(sorted(counts, key=lambda count: abs(count - members))[:2])))} members."
-        )
-    return num_envs // members
+    advice = "or change the number of members, or lower max_members to one that divides it"
+    return _whole_share(num_envs, members, f"{members} members", advice)
 
 
-def _nearest_multiples(value: int, of: int) -> str:
-    below = value - value % of
-    return f"{below} or {below + of}" if below else str(of)
+def _whole_share(num_envs: int, divisor: int, who: str, advice: str) -> int:
+    if left_over := num_envs % divisor:
+        below = num_envs - left_over
+        sizes = f"{below} or {below + divisor}" if below else divisor
+        raise ValueError(f"{who} cannot split a simulator of {num_envs} envs. Make it with num_envs={sizes}, {advice}.")
+    return num_envs // divisor
 
 
 def wave_size(group: list[Member], max_members: int | None, may_pad: bool, is_confirmed: bool = False) -> int:
     """As many members as fit, spread evenly over the fewest waves. With `may_pad`, a multiple of the devices."""
-    _, agent, env, *_ = group[0]
+    agent, env = group[0].agent, group[0].env
     _, num_envs = agent.batch_shape(env)
     needs = agent.memory_needed(env, jax.eval_shape(jax.random.key, 0))
     if simulated := env.unwrapped.num_envs:
-        if simulated % num_envs:
-            raise ValueError(
-                f"Members of {num_envs} envs cannot split a simulator of {simulated}. Make it with num_envs="
-                f"{_nearest_multiples(simulated, num_envs)}, or leave the agent's num_envs out."
-            )
-        together = {purpose: size * (simulated // num_envs) for purpose, size in needs.items()}
+        size = _whole_share(simulated, num_envs, f"Members of {num_envs} envs", "or leave the agent's num_envs out")
+        together = {purpose: size * one for purpose, one in needs.items()}
         memory.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
-        return simulated // num_envs
+        return size
     memory.check_fits(needs)
     # CPU devices share one memory.
     memories = 1 if jax.default_backend() == "cpu" else jax.local_device_count()

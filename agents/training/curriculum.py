@@ -19,10 +19,9 @@ from ..checks import check_count
 from ..storage import checkpoints, identity
 from ..storage.config import RunConfig
 from ..storage.envs import LEVEL, at_level
-from ..storage.metrics import Row, read_rows
+from ..storage.metrics import OF_EPISODES, Row, read_rows, without_missing
 
 CALLS = "curriculum_calls"  # a column of metrics.csv, filled in the rows that the curriculum was called on
-_OF_EPISODES = ("episode_return", "episode_length", "success_once", "success_at_end")
 
 
 class _Level(NamedTuple):
@@ -41,7 +40,7 @@ def describe_curriculum(function: Any, every: int | None, stored: RunConfig | No
     if not (function is None or callable(function)):
         raise TypeError(f"curriculum is {function!r}, but must be a function of the env and a row of metrics.")
     every = every if every is not None or not (stored and stored.curriculum) else stored.curriculum.get("every")
-    every = None if every is None else check_count("curriculum_every", every, most=2**53)
+    every = None if every is None else check_count("curriculum_every", every)
     if function is None:
         return None
     source = "".join(identity.source_of([function]).values())
@@ -134,10 +133,10 @@ def _summary(rows: list[Row]) -> Row:
     """The last row, with the episode metrics of all, and without missing values, as `callback` gets its rows."""
     counts = [row["episodes"] for row in rows]
     row = {name: value for name, value in rows[-1].items() if not name.startswith(LEVEL)} | {"episodes": sum(counts)}
-    for name in (name for name in _OF_EPISODES if name in row):
+    for name in (name for name in OF_EPISODES if name in row):
         total = sum(one[name] * count for one, count in zip(rows, counts, strict=True) if count)
         row[name] = total / sum(counts) if sum(counts) else math.nan
-    return {name: value for name, value in row.items() if not math.isnan(value)}
+    return without_missing(row)
 
 
 def _with_same_types(old: fenv.Env, new: Any) -> fenv.Env:

@@ -2,36 +2,29 @@
 
 import contextlib
 import dataclasses
-import importlib
-import json
-import math
+import functools
 import os
 import time
-import zlib
+import types
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-
 import fenv
 
-from ..agent import Agent, envs_in, without_envs
+from ..agent import Agent
 from ..checks import check_count
-from ..storage import checkpoints, envs, folders, identity, resuming, runs
-from ..storage.checkpoints import Checkpoint
-from ..storage.config import RunConfig, description_of
-from ..storage.files import read_json, without_nan
-from ..storage.metrics import read_rows
+from ..reports.results import summary_of
+from ..storage import envs, folders, runs
+from ..storage.config import RunConfig, as_json
+from ..storage.files import write_json
 from ..storage.transfer import Source
-from .arguments import announce
-from .curriculum import Curriculum, check_level, describe_curriculum, has_changed
-from .evaluating import evaluator, reporting_of
+from . import resuming
+from .curriculum import check_level, describe_curriculum
 from .merging import Start, merged
-from .programs import Population
 from .running import RunLoop
 from .scoring import MAX_SEED
-from .trainer import Trainer, training_mesh
+from .setup import Setup, reporting_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,67 +93,52 @@ def fit(
         data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included.
         metadata: Anything to keep in config.json.
     """
-    arguments: Any = dict(locals())
-    started, folder = time.monotonic(), None if out is None else Path(out).expanduser()
-    for name in imports:
-        importlib.import_module(name)
-    stored = _stored_run(folder, resume)
-    source = _source(init_from, folder, stored)
-    given: dict[str, Any] = {"settings": settings, "env_options": env_options, "preset": preset}
-    start = merged(agent, env, **given, stored=stored, source=source.run if source else None, folder=folder)
-    seed = check_count("seed", (stored.seed if stored else 0) if seed is None else seed, most=MAX_SEED, least=0)
-    given = {"eval_every": eval_every, "eval_episodes": eval_episodes, "tensorboard": tensorboard}
-    reporting = reporting_of(start, stored, eval_env, eval_env_options, checkpoint_seconds=checkpoint_seconds, **given)
-    origin = start.origin | {"imports": tuple(imports), "init_from": _origin(source, stored)}
-    origin["curriculum"] = describe_curriculum(curriculum, curriculum_every, stored)
-    if source and not stored:
-        start = start._replace(agent=start.agent.transferring(source.has))
-
-    with contextlib.ExitStack() as stack, envs.hinting_imports(stored, imports):
-        # Whatever can be wrong with the request shows here, before anything is written.
-        trainer, remade = _trainer(stack, start, stored, seed, data_parallel)
-        start, shapes = start._replace(agent=trainer.agent), trainer.shapes.state
-        scorer = evaluator(stack, start, trainer.env, eval_env, reporting, curriculum is not None)
-        run = RunConfig.of(trainer.agent, trainer.env, shapes, start.env_id, start.env_options, seed, metadata, origin)
-        eval_identity = identity.of_env(scorer.env, run.policy) if scorer.env else None
-        run = run._replace(reporting=reporting, eval_identity=eval_identity)
-
+    request = types.SimpleNamespace(**locals())
+    started = time.monotonic()
+    folder = None if out is None else Path(out).expanduser()
+    stored = folders.to_resume(folder, resume, lambda folder: runs.read(folder) if runs.exists(folder) else None)
+    with contextlib.ExitStack() as stack, envs.importing(imports, stored):
+        setup = Setup.open(stack, _start(request, folder, stored), stored, eval_env, data_parallel)
         if resume and folder is None:
-            folder = folders.latest_default(_stem(run, trainer), lambda one: _is_same(one, run, trainer))
+            folder = folders.latest_default(setup.stem, functools.partial(resuming.is_same, setup))
             stored = runs.read(folder) if folder else None
             if stored and stored.has_former_defaults:  # it may need another env
                 stack.close()
-                arguments["out"] = folder
-                return fit(**arguments)
-        run, checkpoint = _resumed(stack, trainer, folder, stored, run, remade) if folder and stored else (run, None)
-        check_level(trainer.env, folder, checkpoint)
-        population = _first_population(trainer, run, checkpoint)
-        folder = folder if folder and stored else _claimed(stack, trainer, folder, run)
-        levels = Curriculum.of(curriculum, run, trainer.agent, trainer.env, folder) if curriculum else None
-        if levels and checkpoint:
-            trainer = dataclasses.replace(trainer, env=levels.resume(checkpoint, read_rows(folder)))
-            if not trainer.env.is_pure:  # so that no episode starts at level 0
-                population = trainer.restart(population)
-            run = run._replace(env_description=description_of(trainer.env))
-        loop = RunLoop(trainer, run, folder, population, scorer, levels)
-        del checkpoint, population
+                request.out = folder
+                return fit(**vars(request))
+        loop = _loop(stack, setup, folder, stored, curriculum)
         if stored:
-            _check_score(loop, stored)
+            resuming.check_last_score(loop, stored)
 
-        _begin(loop, progress := progress and trainer.is_primary)
+        # Whatever can be wrong with the request has shown by now, before anything is written.
         setting_up = time.monotonic() - started
-        summary = _summary(loop, loop.finish(callback, progress), setting_up, isinstance(eval_env, fenv.Env))
-        if trainer.is_primary:
-            runs.write_summary(folder, summary)
-        return Fit(folder, loop.policy, trainer.gathered(loop.state), without_nan(summary))
+        scores = loop.finish(callback, progress)
+        summary = summary_of(loop.run, loop.env_steps, scores, setting_up + loop.seconds, loop.done < loop.total)
+        if loop.trainer.is_primary:
+            write_json(loop.folder / runs.SUMMARY, summary)
+        return Fit(loop.folder, loop.policy, loop.trainer.gathered(loop.state), summary)
 
 
-def _stored_run(folder: Path | None, resume: bool) -> RunConfig | None:
-    if resume and folder and runs.exists(folder):
-        return runs.read(folder)
-    if folder:
-        folders.check_free(folder)
-    return None
+def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start:
+    """`fit`'s arguments, merged over the preset or the stored run."""
+
+    def checkpoint() -> Any:
+        return folder and stored and runs.newest_checkpoint(folder / runs.CHECKPOINTS, stored)
+
+    source = _source(request.init_from, folder, stored)
+    words = request.agent, request.env, request.settings, request.env_options, request.preset
+    start = merged(*words, stored, checkpoint, source)
+    seed = (stored.seed if stored else 0) if request.seed is None else request.seed
+    origin = {
+        "seed": check_count("seed", seed, least=0, most=MAX_SEED),
+        "reporting": reporting_of(start, stored, vars(request)),
+        "curriculum": describe_curriculum(request.curriculum, request.curriculum_every, stored),
+        "init_from": source.record if source else stored and stored.init_from,
+        "imports": tuple(request.imports),
+        "metadata": as_json(request.metadata, "metadata"),
+    }
+    agent = start.agent.transferring(source.has) if source and not stored else start.agent
+    return start._replace(agent=agent, origin=start.origin | origin)
 
 
 def _source(init_from: str | os.PathLike | None, folder: Path | None, stored: RunConfig | None) -> Source | None:
@@ -173,161 +151,21 @@ def _source(init_from: str | os.PathLike | None, folder: Path | None, stored: Ru
     return None if stored and stored.init_from and not path.exists() else Source.read(path)
 
 
-def _origin(source: Source | None, stored: RunConfig | None) -> dict[str, Any] | None:
-    if source is None:
-        return stored.init_from if stored else None
-    weights = identity.weights_in(source.checkpoint.arrays, "policy.params.")
-    return {"run": str(source.folder), "env_steps": source.checkpoint.env_steps, "weights": weights}
-
-
-def _trainer(
-    stack: contextlib.ExitStack, start: Start, stored: RunConfig | None, seed: int, data_parallel: bool
-) -> tuple[Trainer, envs.Remade | None]:
-    agent, env, mesh, remade = start.agent, start.env, training_mesh(data_parallel), None
-    devices = mesh.size if mesh else 1
-    if isinstance(env, str):
-        agent = agent.replace(num_envs=agent.num_envs or agent.default_num_envs)
-        env = stack.enter_context(
-            fenv.make(env, num_envs=max(1, (agent.num_envs or 0) // devices), **start.env_options)
-        )
-    env = start.adjusted(env)
-    if stored and start.env_id and start.env_id == stored.env_id:
-        env = (remade := envs.remade(env, stored, start.env_options, None)).env
-    per_simulator = env.unwrapped.num_envs
-    if mesh and per_simulator and jax.local_device_count() > 1:
-        raise ValueError(
-            f"This process has {jax.local_device_count()} devices, but a simulator serves one. "
-            "Start one process for each device: see docs/devices.md."
-        )
-    num_envs = agent.num_envs or (per_simulator * devices if per_simulator else env.num_envs or agent.default_num_envs)
-    return Trainer(agent.replace(num_envs=num_envs).resolve(env), env, mesh, seed), remade
-
-
-def _stem(run: RunConfig, trainer: Trainer) -> str:
-    return f"{run.env_id or type(trainer.env.unwrapped).__name__}-seed{run.seed}"
-
-
-def _is_same(folder: Path, run: RunConfig, trainer: Trainer) -> bool:
-    stored = runs.read(folder)
-    return resuming.is_same(stored, _comparable(run, stored, trainer, None), type(trainer.agent))
-
-
-def _resumed(
-    stack: contextlib.ExitStack,
-    trainer: Trainer,
-    folder: Path,
-    stored: RunConfig,
-    run: RunConfig,
-    remade: envs.Remade | None,
-) -> tuple[RunConfig, Checkpoint | None]:
-    """Hold the folder, and give the run as it now is, with the checkpoint to go on from."""
-    agent, env = trainer.agent, trainer.env
-    if trainer.is_primary:
-        stack.enter_context(folders.writing(folder, is_new=False))
-    checkpoint = resuming.checkpoint_of(folder, stored)
-    stored = resuming.with_teachers_of(checkpoint, stored)
-    changed = resuming.check_changes(folder, stored, _comparable(run, stored, trainer, remade), type(agent))
-    if _was_scored_by_hand(folder, stored) and not run.is_scored_apart:
-        raise ValueError(
-            f"Cannot resume {folder}: it was scored in an env that was built in Python, which a folder cannot hold. "
-            "Give that env, or the one to score in from now on, as eval_env or --eval-env."
-        )
-    # A default that an upgrade has changed keeps the run's value. The user's own was changed on purpose.
-    if remade and (run.env_identity.source or run.env_identity.setup == stored.env_identity.setup):
-        resuming.refuse(folder, remade.drift)
-    env_steps = checkpoint.env_steps if checkpoint else 0
-    left = agent.num_updates(env) * math.prod(agent.batch_shape(env)) - env_steps
-    if left <= 0:
-        unused = {name: pair for name, pair in changed.items() if left or name != "total_steps"}
-        resuming.refuse(folder, unused, f"it has trained {env_steps:,} steps, and total_steps leaves no more, but ")
-    if has_changed(env):  # so what it gave just now is not the first level
-        run = run._replace(env_identity=stored.env_identity)
-    return resuming.continued(stored, run, changed, env_steps), checkpoint
-
-
-def _was_scored_by_hand(folder: Path, stored: RunConfig) -> bool:
-    """In older formats, only a summary without the run's id tells."""
-    summary = read_json(folder / runs.SUMMARY, dict) if (folder / runs.SUMMARY).exists() else {}
-    is_unnamed = bool(stored.env_id) and summary.get("eval_env_id") == ""
-    return not stored.names_eval_env and (stored.is_scored_apart or is_unnamed)
-
-
-def _comparable(run: RunConfig, stored: RunConfig, trainer: Trainer, remade: envs.Remade | None) -> RunConfig:
-    """`run`, with what its code computes under the stored settings and values, so that only an edit differs."""
-    env, now = trainer.env, run.env_identity
-    if has_changed(env):  # and with it the data that its code reads
-        now = now._replace(values={k: v for k, v in now.values.items() if not k.startswith("simulator.code ")})
-    if has_changed(env) or (remade and remade.former is None):
-        now = now._replace(
-            outputs={name: one for name, one in now.outputs.items() if remade is None and isinstance(one, str)}
-        )
-    elif remade and remade.former and run.env_options != stored.env_options:
-        now = identity.of_env(remade.former, run.policy)._replace(values=now.values)
-    elif not run.env_id and not now.source and identity.differing(stored.env_identity.values, now.values):
-        now = now._replace(outputs={})  # fenv's own code, with other values
-    return run._replace(env_identity=now, agent_identity=resuming.agent_identity(trainer.agent, env, stored, run))
-
-
-def _claimed(stack: contextlib.ExitStack, trainer: Trainer, folder: Path | None, run: RunConfig) -> Path:
-    """A new folder, held for writing."""
-    if not trainer.is_primary:
-        return folder or folders.latest_default(_stem(run, trainer)) or Path("runs")
-    folder = folder or folders.claim_default(_stem(run, trainer))
-    stack.enter_context(folders.writing(folder, is_new=True))
-    return folder
-
-
-def _check_score(loop: RunLoop, stored: RunConfig) -> None:
-    """Where the env's code could not be compared whole, its last evaluation is repeated."""
-    run, env, path = loop.run, loop.trainer.env, loop.folder / runs.SUMMARY
-    is_traced = env.device is None and run.env_identity.setup == stored.env_identity.setup
-    is_fenvs = env.device is None and not run.env_identity.source
-    if is_traced or is_fenvs or env.has_curriculum or loop.trainer.is_distributed or not path.exists():
-        return
-    before, now = envs.scored_in(stored), envs.scored_in(run)
-    is_same_env = (before.env_id, before.env_options) == (now.env_id, now.env_options)
-    is_same_env &= not stored.task_differences(run).keys() - {"env recorded"}
-    summary = read_json(path, dict)
-    if is_same_env and summary.get("env_steps") == loop.done * loop.batch and not summary.get("eval_stochastic"):
-        resuming.check_score(loop.folder, summary, loop.score_before_training())
-
-
-def _begin(loop: RunLoop, progress: bool) -> None:
-    """The first writes."""
-    folder, trainer, env_steps = loop.folder, loop.trainer, loop.done * loop.batch
-    if trainer.is_primary:
-        runs.write_config(folder, loop.run)
-        checkpoints.set_aside_after(folder / runs.CHECKPOINTS, env_steps)
-        if loop.done < loop.total:
-            (folder / runs.SUMMARY).unlink(missing_ok=True)  # it would describe an earlier policy
-    line = f"Resuming {folder} at step {env_steps:,}" if env_steps else f"Training into {folder}"
-    line += ". It has no steps left." * (loop.done >= loop.total)
-    line += f"\nEnv options: {json.dumps(loop.run.env_options)}" * bool(loop.run.env_options)
-    announce(line, loop.run, trainer.env, jax.eval_shape(trainer.agent.policy, loop.state), progress)
-
-
-def _summary(loop: RunLoop, scores: dict[str, Any], setting_up: float, is_scored_by_hand: bool) -> dict[str, Any]:
-    run, scored = loop.run, envs.scored_in(loop.run)
-    where = {"eval_env_id": scored.env_id, "eval_env_options": scored.env_options}
-    where = {"eval_env_id": "", "eval_env_options": {}} if is_scored_by_hand else where
-    ending = {"stopped_early": loop.done < loop.total, "seconds": round(setting_up + loop.seconds, 1)}
-    return {"env_id": run.env_id, "env_steps": loop.done * loop.batch, **scores, **where, **ending}
-
-
-def _first_population(trainer: Trainer, run: RunConfig, checkpoint: Checkpoint | None) -> Population:
-    digest = zlib.crc32(json.dumps([run.settings, run.seed, checkpoint and checkpoint.env_steps]).encode()) >> 1
-    if trainer.max_over_processes(digest, -digest) != [digest, -digest]:
-        raise ValueError(
-            "The processes differ in their settings, their seed or the checkpoint that they see. "
-            "Give all the same arguments, and resume from a folder that they share."
-        )
-    if checkpoint is not None:
-        state, missing = resuming.restored(checkpoint, "state", trainer.shapes.state, trainer.env.is_pure)
-        return trainer.restart(trainer.starting_at(state), missing)
-    if run.init_from is None:
-        return trainer.init()
-    source = Source.read(Path(run.init_from["run"]))
-    source.check_fits(run)
-    fresh = trainer.init().state
-    learnt = source.transferred(trainer.agent, trainer.gathered(without_envs(fresh)))
-    return trainer.starting_at(learnt).with_state(**envs_in(fresh))
+def _loop(
+    stack: contextlib.ExitStack, setup: Setup, folder: Path | None, stored: RunConfig | None, curriculum: Any
+) -> RunLoop:
+    """At the step to go on from, with its folder held for writing."""
+    checkpoint, is_primary = None, setup.trainer.is_primary
+    if folder and stored:
+        if is_primary:
+            stack.enter_context(folders.writing(folder, is_new=False))
+        run, checkpoint = resuming.resumed(setup, folder, stored)
+        setup = setup._replace(run=run)
+    check_level(setup.trainer.env, folder, checkpoint)
+    population = setup.first_population(checkpoint)
+    if is_primary and not stored:
+        stack.enter_context(folders.writing(folder := folder or folders.claim_default(setup.stem), is_new=True))
+    loop = RunLoop(setup, folder or folders.latest_default(setup.stem) or Path("runs"), population)
+    if curriculum:
+        loop.follow(curriculum, checkpoint)
+    return loop

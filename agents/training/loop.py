@@ -9,11 +9,11 @@ import time
 import numpy as np
 from tqdm import tqdm
 
+from ..storage.metrics import Log
 from .programs import MAX_CHUNK, Population
 from .signals import Signals, raise_signal
 from .trainer import Trainer
 
-Log = dict[str, np.ndarray]  # a value for each update
 _CHUNK_SECONDS = 0.5
 _TRAINING_PER_SAVING = 9  # so that saving takes at most a tenth of the time
 
@@ -32,13 +32,18 @@ class Loop(abc.ABC):
         self.trainer = trainer
         self.batch = math.prod(trainer.agent.batch_shape(trainer.env))
         self.total = trainer.agent.num_updates(trainer.env)
-        self.signals, self._checkpoint_seconds, self.is_stopped = Signals(), checkpoint_seconds, False
-        self._interval = checkpoint_seconds
+        self.signals = Signals()
+        self.is_stopped = False
+        self._interval = self._checkpoint_seconds = checkpoint_seconds
         self.start_at(0, 0.0)
 
     def start_at(self, done: int, seconds: float) -> None:
         self.done = self.saved = done
         self._origin, self.saved_at = time.monotonic() - seconds, time.monotonic()
+
+    @property
+    def env_steps(self) -> int:
+        return self.done * self.batch
 
     @property
     def seconds(self) -> float:

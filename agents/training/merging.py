@@ -1,8 +1,9 @@
 """The one merge of settings and env options: a preset's or a stored run's, under those given."""
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ..settings import from_json, own_defaults, settings_of
 from ..storage import envs, migrations, policies, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
-from ..storage.transfer import inherited_settings
+from ..storage.transfer import Source, inherited_settings
 
 
 class Start(NamedTuple):
@@ -31,6 +32,16 @@ class Start(NamedTuple):
     def env_id(self) -> str:
         return self.env if isinstance(self.env, str) else ""
 
+    def num_envs(self, simulated: int | None = None) -> int:
+        """The agent's. An env that is already built has a batch of its own, or a share of `simulated` envs."""
+        own = None if isinstance(self.env, str) else simulated or self.env.num_envs
+        return self.agent.num_envs or own or self.agent.default_num_envs
+
+    def open(self, stack: contextlib.ExitStack, num_envs: int) -> fenv.Env:
+        if isinstance(self.env, str):
+            return self.adjusted(stack.enter_context(fenv.make(self.env, num_envs=num_envs, **self.env_options)))
+        return self.adjusted(self.env)
+
     def adjusted(self, env: fenv.Env) -> fenv.Env:
         """An env of this run, with the wrappers' defaults that the run began with."""
         return migrations.former_env(env) if self.origin.get("idles_at_first") else env
@@ -39,26 +50,26 @@ class Start(NamedTuple):
 def merged(
     agent: Agent | type[Agent] | str | None,
     env: fenv.Env | str | None,
-    *,
-    settings: Mapping[str, Any] | None = None,
-    env_options: Mapping[str, Any] | None = None,
-    preset: str | None = None,
+    settings: Mapping[str, Any] | None,
+    env_options: Mapping[str, Any] | None,
+    preset: str | None,
     stored: RunConfig | None = None,
-    source: RunConfig | None = None,
-    folder: Path | Checkpoint | None = None,
+    read_checkpoint: Callable[[], Checkpoint | None] = lambda: None,
+    source: Source | None = None,
 ) -> Start:
     """An agent that is already built has all its settings, so no preset applies to it.
 
-    `stored` is the run that is resumed, from its `folder` or checkpoint. `source` is one that a new run starts from.
+    `stored` is the run that is resumed, whose checkpoint holds any teacher. `source` is one to start a new run from.
     """
-    kind, given = _class_of(agent, stored, source), dict(settings or {})
+    kind, given = class_of(agent, stored, source), dict(settings or {})
     env = envs.env_id_of(stored, None, "as the env") if stored and not env else env
     options = checked_options(env, env_options)
-    for name in given.keys() - settings_of(kind).keys():
-        raise TypeError(f"{kind.__name__} has no setting {name!r}.{suggest(name, settings_of(kind))}")
+    check_settings(given, [kind])
     assert env is not None
-    teachers, records = _teachers(kind, (vars(agent) if isinstance(agent, Agent) else {}) | given, stored, folder)
-    given, origin = given | teachers, {"teachers": records, "idles_at_first": bool(stored and stored.idles_at_first)}
+    built = vars(agent) if isinstance(agent, Agent) else {}
+    teachers, records = _teachers(kind, built | given, stored, read_checkpoint)
+    given |= teachers
+    origin = {"teachers": records, "idles_at_first": bool(stored and stored.idles_at_first)}
     if stored and isinstance(env, str):
         options = envs.env_options_of(stored, env, options)
 
@@ -80,8 +91,16 @@ def merged(
     if env_id and (not preset or _takes_options_of(env_id, preset)):
         options = found.env_options | options
     batch: dict[str, Any] = {"num_envs": num_envs} if num_envs else {}
-    agent = kind(**found.settings | batch | (_shapes_of(source, kind) if source else {}) | given)
+    shapes = inherited_settings(source.run) if source else {}
+    inherited = {name: value for name, value in shapes.items() if name in settings_of(kind)}
+    agent = kind(**found.settings | batch | inherited | given)
     return Start(agent, env, options, origin | {"preset": found.source, "not_carried_over": found.not_carried_over})
+
+
+def check_settings(names: Iterable[str], kinds: Iterable[type[Agent]]) -> None:
+    known = {name for kind in kinds for name in settings_of(kind)}
+    for name in set(names) - known:
+        raise TypeError(f"The agent has no setting {name!r}.{suggest(name, known)}")
 
 
 def _kept_settings(stored: RunConfig, kind: type[Agent]) -> dict[str, Any]:
@@ -115,11 +134,11 @@ def checked_options(env: Any, options: Mapping[str, Any] | None) -> dict[str, An
     return dict(options or {})
 
 
-def _class_of(agent: Any, stored: RunConfig | None, source: RunConfig | None) -> type[Agent]:
+def class_of(agent: Any, stored: RunConfig | None, source: Source | None = None) -> type[Agent]:
     if agent is None and stored:
         return policies.stored_agent(stored)
     if agent is None:  # SAC's weights fit no other agent
-        return built_in("sac" if source and source.agent == "sac" else "ppo")
+        return built_in("sac" if source and source.run.agent == "sac" else "ppo")
     kind = built_in(agent.lower()) if isinstance(agent, str) else agent if isinstance(agent, type) else type(agent)
     if not issubclass(kind, Agent):
         raise TypeError(f"Expected an agent such as PPO() and then an env, but got {agent!r} first.")
@@ -127,7 +146,7 @@ def _class_of(agent: Any, stored: RunConfig | None, source: RunConfig | None) ->
 
 
 def _teachers(
-    kind: type[Agent], given: Mapping[str, Any], stored: RunConfig | None, folder: Path | Checkpoint | None
+    kind: type[Agent], given: Mapping[str, Any], stored: RunConfig | None, read_checkpoint: Callable
 ) -> tuple[dict[str, fenv.Policy], dict[str, dict[str, Any]]]:
     """The settings that are policies, where a folder names them or the stored run has them, and a record of each."""
     teachers, records = {}, {}
@@ -136,15 +155,10 @@ def _teachers(
         former = stored.teachers.get(name, {}).get("run") if stored else None
         has_moved = path and former and path.resolve() == Path(former).resolve() and not runs.exists(path)
         if stored and former and (has_moved or given.get(name) is None):
-            teachers[name], records[name] = policies.teacher_of(stored, name, folder)
+            teachers[name], records[name] = policies.teacher_of(stored, name, read_checkpoint())
         elif path:
             teachers[name], records[name] = policies.teacher_at(path.absolute())
     return teachers, records
-
-
-def _shapes_of(source: RunConfig, kind: type[Agent]) -> dict[str, Any]:
-    """The settings that the networks of a run to start from were built with."""
-    return {name: value for name, value in inherited_settings(source).items() if name in settings_of(kind)}
 
 
 def _takes_options_of(env: str, other: str) -> bool:

@@ -2,27 +2,30 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 import fenv
 
 from ..agent import without_envs
+from ..reports.plots import plot_learning_curve
 from ..storage import checkpoints, resuming, runs
-from ..storage.config import RunConfig, description_of
-from ..storage.metrics import MetricsLogger, Row, rows_of
+from ..storage.config import description_of
+from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of
+from .arguments import announce
 from .curriculum import Curriculum
-from .evaluating import Evaluator
-from .loop import Log, Loop, progress_bar
+from .loop import Loop, progress_bar
 from .programs import Population
 from .scoring import score
-from .trainer import Trainer
+from .setup import Setup
 
 _WARNINGS = {
     "nonfinite_steps": "NaN or infinite values are being left out",
@@ -36,19 +39,14 @@ class StopTraining(Exception):
 
 
 class RunLoop(Loop):
-    def __init__(
-        self,
-        trainer: Trainer,
-        run: RunConfig,
-        folder: Path,
-        population: Population,
-        evaluator: Evaluator,
-        curriculum: Curriculum | None,
-    ):
-        super().__init__(trainer, run.reporting["checkpoint_seconds"])
-        self.run, self.folder, self.population = run, folder, population
-        self._evaluator, self._curriculum = evaluator, curriculum
-        self._every = run.reporting["eval_every"]
+    def __init__(self, setup: Setup, folder: Path, population: Population):
+        super().__init__(setup.trainer, setup.run.reporting["checkpoint_seconds"])
+        self.run = setup.run
+        self.folder = folder
+        self.population = population
+        self._evaluator = setup.evaluator
+        self._every = self.run.reporting["eval_every"]
+        self._curriculum: Curriculum | None = None
         self._warned: set[str] = set()
         self._best: float | None = None
         self._scores: dict[int, Row] = {}  # of the policy after so many updates, at the current level
@@ -62,20 +60,50 @@ class RunLoop(Loop):
     def policy(self) -> fenv.Policy:
         return self.trainer.agent.policy(self.trainer.gathered(without_envs(self.state)))
 
+    def follow(self, curriculum: Callable, checkpoint: checkpoints.Checkpoint | None) -> None:
+        """From the level that the run had reached."""
+        self._curriculum = Curriculum.of(curriculum, self.run, self.trainer.agent, self.trainer.env, self.folder)
+        if checkpoint:
+            env = self._curriculum.resume(checkpoint, read_rows(self.folder))
+            self.trainer = dataclasses.replace(self.trainer, env=env)
+            self.run = self.run._replace(env_description=description_of(env))
+            if not env.is_pure:  # so that no episode starts at level 0
+                self.population = self.trainer.restart(self.population)
+
     def finish(self, callback: Callable[[Row], object] | None, progress: bool) -> Row:
         """Train to the end, and return the final evaluation."""
-        env_steps, self._logger = self.done * self.batch, None
+        self._announce(progress := progress and self.trainer.is_primary)
         with contextlib.ExitStack() as stack:
-            if self.trainer.is_primary:
-                self._logger = MetricsLogger(self.folder, env_steps, self.run.reporting["tensorboard"], callback)
-                stack.callback(self._logger.close, self.run.env_id or self.folder.name)
+            self._logger = stack.enter_context(self._writing(callback)) if self.trainer.is_primary else None
             rows = self._logger.rows if self._logger else []
             self.start_at(self.done, rows[-1]["seconds"] if rows else 0)
             if not self.done:  # so that a folder with results and no checkpoint can only be one that lost it
                 self.saved_at = -math.inf
-            self._bar = stack.enter_context(progress_bar(self.total * self.batch, env_steps, progress))
+            self._bar = stack.enter_context(progress_bar(self.total * self.batch, self.env_steps, progress))
             self.train()
         return self._evaluate()
+
+    def _announce(self, is_shown: bool) -> None:
+        line = f"Resuming {self.folder} at step {self.env_steps:,}" if self.done else f"Training into {self.folder}"
+        if self.done >= self.total:
+            line += ". It has no steps left."
+        if self.run.env_options:
+            line += f"\nEnv options: {json.dumps(self.run.env_options)}"
+        announce(line, self.run, self.trainer.env, jax.eval_shape(self.trainer.agent.policy, self.state), is_shown)
+
+    @contextlib.contextmanager
+    def _writing(self, callback: Callable[[Row], object] | None) -> Iterator[MetricsLogger]:
+        runs.write_config(self.folder, self.run)
+        checkpoints.set_aside_after(self.folder / runs.CHECKPOINTS, self.env_steps)
+        if self.done < self.total:
+            (self.folder / runs.SUMMARY).unlink(missing_ok=True)  # it would describe an earlier policy
+        logger = MetricsLogger(self.folder, self.env_steps, self.run.reporting["tensorboard"], callback)
+        try:
+            yield logger
+        finally:
+            logger.close()
+            if logger.rows:
+                plot_learning_curve(log_of(logger.rows), self.run.env_id or self.folder.name, self.folder)
 
     def score_before_training(self) -> Row:
         self._scores = {self.done: self._score(self.policy)}
@@ -88,7 +116,7 @@ class RunLoop(Loop):
 
     def _next_evaluation(self) -> int:
         """The first update to reach the next multiple of `eval_every`."""
-        due = (self.done * self.batch // self._every + 1) * self._every if self._every else self.total * self.batch
+        due = (self.env_steps // self._every + 1) * self._every if self._every else self.total * self.batch
         return min(self.total, -(-due // self.batch))
 
     def check(self, population: Population, log: Log) -> None:
@@ -108,9 +136,8 @@ class RunLoop(Loop):
         try:
             if self._is_evaluation_due:
                 with contextlib.nullcontext() if self.trainer.is_distributed else self.signals.immediate():
-                    rows[-1] |= {
-                        f"eval_{name.removeprefix('eval_')}": value for name, value in self._evaluate().items()
-                    }
+                    scores = self._evaluate()
+                rows[-1] |= {f"eval_{name.removeprefix('eval_')}": value for name, value in scores.items()}
             if self._curriculum:
                 is_due = self.done % self._curriculum.every == 0 and self.done < self.total
                 if is_due and env.device is not None:  # it may change a simulator in place, and then stop the run
@@ -143,7 +170,7 @@ class RunLoop(Loop):
                 arrays |= self._curriculum.arrays(self.trainer.env)
                 self.run = self.run._replace(env_description=description_of(self.trainer.env))
                 runs.write_config(self.folder, self.run)
-            checkpoints.save(self.folder / runs.CHECKPOINTS, self.done * self.batch, arrays)
+            checkpoints.save(self.folder / runs.CHECKPOINTS, self.env_steps, arrays)
 
     def save_on_error(self) -> None:
         # Saving takes every process, and after an error in one the others cannot be counted on.
@@ -166,20 +193,20 @@ class RunLoop(Loop):
             self._best = self._rescored_best(policy)
         if self._every and self._best is not None and scores["eval_return_mean"] > self._best:
             self._best = scores["eval_return_mean"]
-            self._save_best(self.done * self.batch, runs.checkpoint_arrays(self.trainer.agent, state), self._best)
+            self._save_best(self.env_steps, runs.checkpoint_arrays(self.trainer.agent, state), self._best)
         return scores
 
     def _rescored_best(self, template: fenv.Policy) -> float:
         """The task or its evaluation may have changed since a stored best was scored."""
         try:
-            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run.observation_space, with_buffer=False)
+            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run)
         except ValueError as error:
             warnings.warn(f"{error} The next evaluation becomes the best.", stacklevel=1)
             best = None
         checkpoints.set_aside_after(self.folder / runs.BEST, best.env_steps if best else 0)
         if best is None:
             return -math.inf
-        mean = self._score(checkpoints.from_arrays(best, {"policy": template})["policy"])["eval_return_mean"]
+        mean = self._score(best.read("policy", template))["eval_return_mean"]
         if mean != best.arrays.get("score"):
             self._save_best(best.env_steps, best.arrays, mean)
         return -math.inf if math.isnan(mean) else mean

@@ -1,7 +1,6 @@
 """`fenv compare` groups runs by what they really are."""
 
 import csv
-import dataclasses
 import errno
 import itertools
 import json
@@ -15,7 +14,7 @@ from toys import Counter, looping
 import fenv
 from fenv_agents import comparison, fit, sweep
 from fenv_agents.cli import main
-from fenv_agents.storage import files
+from fenv_agents.storage import files, identity
 
 
 def read_csv(path):
@@ -89,7 +88,7 @@ def test_folders_that_cannot_be_compared_are_refused(changes, message, tmp_path,
 
 
 def groups_in(folder):
-    groups = comparison._groups(list(comparison._entries(folder)))
+    groups = comparison._groups(comparison.read_results(folder))
     return {name: [entry.scores["eval_return_mean"] for entry in entries] for name, entries in groups.items()}
 
 
@@ -155,15 +154,16 @@ def test_a_curriculum_a_loss_and_a_change_on_resuming_each_make_a_group(tmp_path
 
 def test_the_work_grows_with_the_points_and_not_with_their_pairs(tmp_path, monkeypatch):
     result = sweep(Drift(), looping(Counter(), 4), {"env.pay": [1, 2]}, 1, out=tmp_path, **QUIET)
-    first, calls, key = next(comparison._entries(tmp_path)), [], comparison._key
+    first, calls, key = comparison.read_results(tmp_path)[0], [], comparison._key
     monkeypatch.setattr(comparison, "_key", lambda *facts: calls.append(1) or key(*facts))
-    monkeypatch.setattr(type(first.run), "task_differences", lambda *_: calls.append(1) or {})
+    monkeypatch.setattr(type(first.config), "task_differences", lambda *_: calls.append(1) or {})
 
     def work(count):
         env, runs = looping(Counter(), 4), [result.run_of(0)._replace(settings={"rate": n}) for n in range(count)]
-        runs += [first.run.with_values_of(env.replace(pay=2 + n)) for n in range(count)]
+        values = [identity.values_of(env.replace(pay=2 + n)) for n in range(count)]
+        runs += [first.config._replace(env_identity=first.config.env_identity.with_values(one)) for one in values]
         calls.clear()
-        assert len(comparison._groups([dataclasses.replace(first, run=run) for run in runs])) == 2 * count
+        assert len(comparison._groups([first._replace(config=run) for run in runs])) == 2 * count
         return len(calls)
 
     assert work(200) <= 4.1 * work(50)

@@ -22,12 +22,13 @@ LAYERS = {
         "adapters diagnostics",
     ],
     "agents": [
-        "checks keys reductions presets memory statistics",
+        "checks keys reductions presets memory grouping",
         "settings episodes networks",
         "validity",
         "agent",
         "algorithms registry",
         "storage",
+        "reports",
         "training conformance",
         "sweeps",
         "comparison",
@@ -57,10 +58,8 @@ def test_imports_run_one_way(package):
 
 
 def test_only_the_packages_front_door_imports_an_algorithm():
-    imports = [
-        (parts, ast.unparse(node)) for parts, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)
-    ]
-    assert {parts for parts, line in imports if "algorithms" in line} == {("__init__",)}
+    imports = [ast.unparse(node) for _, node in nodes("agents") if isinstance(node, ast.ImportFrom | ast.Import)]
+    assert [line for line in imports if "algorithms" in line] == []  # __init__.pyi does
 
 
 def test_the_agents_know_only_fenvs_public_names():

@@ -75,6 +75,10 @@ def assert_same_run(folder, other):
     assert rows_in(folder) == rows_in(other)
 
 
+def roles_of(agent, *spaces):
+    return jax.eval_shape(lambda: agent.untrained_actor(jax.random.key(0), *spaces)).roles
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

@@ -95,7 +95,7 @@ class Faulty(GymCounter):
 class Canvas(GymCounter):
     """Sets up drawing as it is built."""
 
-    metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"]}
 
     def __init__(self, render_mode=None, shape=(32, 48)):
         super().__init__()

@@ -3,5 +3,14 @@
 from .checkpoints import current_checkpoint
 from .configs import current_config, is_automatic_buffer
 from .envs import former_env
+from .plans import comparable, current_plan, inheritable
 
-__all__ = ["current_checkpoint", "current_config", "former_env", "is_automatic_buffer"]
+__all__ = [
+    "comparable",
+    "current_checkpoint",
+    "current_config",
+    "current_plan",
+    "former_env",
+    "inheritable",
+    "is_automatic_buffer",
+]

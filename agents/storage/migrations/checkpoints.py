@@ -7,7 +7,7 @@ import numpy as np
 from fenv.spaces import Space
 
 from ...networks.observations import parts_of
-from ..checkpoints import Arrays, Checkpoint
+from ..checkpoints import Arrays, Checkpoint, under
 
 _NORMALIZER_FIELDS = ("mean", "variance", "count", "enabled", "min_std", "assumed_unit")
 _RENAMED = {"episodes.spoilt": "episodes.diverged", "carry.0": "carry.actor", "carry.1": "carry.critic"}
@@ -16,7 +16,10 @@ _RENAMED = {"episodes.spoilt": "episodes.diverged", "carry.0": "carry.actor", "c
 def current_checkpoint(checkpoint: Checkpoint, observation_space: Space) -> Checkpoint:
     """The content tells a checkpoint's format, since a resumed folder has a new config beside old checkpoints."""
     checkpoint = _as_format_3(checkpoint, observation_space)
-    return checkpoint._replace(arrays=_added_in_format_4(checkpoint.arrays) | checkpoint.arrays)
+    added = _added_in_format_4(checkpoint.arrays)
+    if updates := len(checkpoint.arrays.get("log.seconds", ())):  # a wave's log had no steps in sweep format 1
+        added["log.env_steps"] = np.arange(1, updates + 1, dtype=np.int64) * (checkpoint.env_steps // updates)
+    return checkpoint._replace(arrays=added | checkpoint.arrays)
 
 
 def _added_in_format_4(old: Arrays) -> Arrays:
@@ -48,7 +51,7 @@ def _as_format_3(checkpoint: Checkpoint, observation_space: Space) -> Checkpoint
 
 
 def _policy_in(arrays: Arrays, prefix: str) -> Arrays:
-    return {f"policy.{name.removeprefix(prefix)}": value for name, value in arrays.items() if name.startswith(prefix)}
+    return {f"policy.{name}": value for name, value in under(prefix, arrays).items()}
 
 
 def _split_normalizer(old: Arrays, observation_space: Space) -> Arrays:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import COMBINED, RAW, SMALL, Matching, SignOnly, init, train, update
+from agent_toys import COMBINED, RAW, SMALL, Matching, SignOnly, init, roles_of, train, update
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import IDLE, KEY, Counter, CounterSimulator, Everything, bridged_counter, keys, looping, rollout
@@ -219,14 +219,14 @@ VECTOR, PICTURE = Box(0, 1, (3,)), Box(0, 255, (64, 64, 3), np.uint8)
     ],
 )
 def test_roles(space, settings, actor, critic, images):
-    roles = PPO(**settings).roles(space, Discrete(2))
+    roles = roles_of(PPO(**settings), space, Discrete(2))
     found = roles.actor, roles.critic, [part.name for part in roles.parts if part.is_image]
     assert list(map(" ".join, found)) == [actor, critic, images]
 
 
 def test_masks_keep_the_order_given():
     space = Dict(attack=VECTOR, move=VECTOR)
-    assert PPO(mask_keys=["move", "attack"]).roles(space, MultiDiscrete([3, 3])).mask == ("move", "attack")
+    assert roles_of(PPO(mask_keys=["move", "attack"]), space, MultiDiscrete([3, 3])).mask == ("move", "attack")
 
 
 @pytest.mark.parametrize(

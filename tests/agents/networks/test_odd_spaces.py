@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import SMALL, train
+from agent_toys import SMALL, roles_of, train
 from hypothesis import given
 from hypothesis import strategies as st
 from toys import KEY, keys, looping
@@ -49,7 +49,7 @@ def test_where_exploration_starts(low, high, expected):
     ],
 )
 def test_an_images_rows_columns_and_channels(shape, settings, encoded):
-    (part,) = PPO(**settings).roles(Box(0, 1, shape), Discrete(2)).parts
+    (part,) = roles_of(PPO(**settings), Box(0, 1, shape), Discrete(2)).parts
     assert jax.eval_shape(part.encode, part.example()).shape == encoded
 
 
@@ -59,8 +59,8 @@ def test_an_images_rows_columns_and_channels(shape, settings, encoded):
 )
 def test_a_layout_or_a_mask_in_doubt_is_refused_with_its_cure(observed, cure):
     with pytest.raises(ValueError, match=f"[Ss]et {next(iter(cure))}"):
-        PPO().roles(observed, Discrete(2))
-    PPO(**cure).roles(observed, Discrete(2))
+        roles_of(PPO(), observed, Discrete(2))
+    roles_of(PPO(**cure), observed, Discrete(2))
 
 
 class Masked(fenv.Env):
@@ -101,7 +101,7 @@ def test_a_mask_deep_in_the_observation_is_obeyed():
 
 
 def test_calibration_is_no_input_and_a_constant_is_not_amplified():
-    assert PPO().roles(Dict(qpos=VECTOR, sensor_param=Dict(camera=VECTOR)), Discrete(2)).actor == ("qpos",)
+    assert roles_of(PPO(), Dict(qpos=VECTOR, sensor_param=Dict(camera=VECTOR)), Discrete(2)).actor == ("qpos",)
     data = jnp.stack([jnp.full(100, 0.7), jnp.linspace(0, 1, 100)], axis=1)
     normalizer = Normalizer.create((2,), True).replace(mean=data[0]).updated(data, jnp.ones(100, bool))
     np.testing.assert_allclose(

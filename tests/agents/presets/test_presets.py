@@ -4,13 +4,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fenv_agents import PPO
+from fenv_agents import PPO, SAC
 from fenv_agents import preset as public_preset
-from fenv_agents.presets import Preset, preset_for, with_num_envs
-from fenv_agents.presets.base import read_table
+from fenv_agents.presets import Preset, preset_for
+from fenv_agents.presets.batches import with_num_envs
+from fenv_agents.presets.lookup import ROWS
 
 BATCH = ("total_steps", "num_envs", "num_steps", "num_minibatches", "gamma", "gae_lambda")
-MANISKILL = [task for script in read_table("maniskill.toml")["state"] for task in script["tasks"]]
+IDS = {key.replace("*", "Any") for row in ROWS for key in row["ids"]}
+MANISKILL = {key.partition("/")[2] for key in IDS if key.startswith("maniskill/")} - {"Any"}
 
 
 def values(preset, names=BATCH):
@@ -30,7 +32,7 @@ def values(preset, names=BATCH):
 def test_maniskill_on_cuda_gets_its_published_row(task, obs_mode, expected):
     preset = preset_for(f"maniskill/{task}", "cuda", {"obs_mode": obs_mode})
     assert values(preset) == expected
-    network = ((512,), True, 0.2) if "rgb" in obs_mode else ((256, 256, 256), None, 0.1)
+    network = ([512], True, 0.2) if "rgb" in obs_mode else ([256] * 3, None, 0.1)
     assert values(preset, ("hidden_sizes", "share_encoder", "target_kl")) == network
     assert values(preset, ("bootstrap_terminations", "normalize_observations", "num_epochs")) == (True, False, 8)
     assert preset.source.startswith(f"ManiSkill's published PPO settings for {task}")
@@ -127,13 +129,12 @@ def test_go1_gets_a_wide_batch_only_where_its_physics_is_on_the_gpu(monkeypatch)
         assert preset_for("mujoco/Go1Walk", None, {"engine": engine}).settings["num_envs"] == num_envs
 
 
-def test_ppo_accepts_every_row_of_the_tables():
-    own = read_table("own.toml")
-    presets = [Preset(settings, {}, "") for settings in (own["tuned"] | own["guesses"]).values()]
-    for device, obs_mode in [("cpu", "state"), ("cuda", "state"), ("cuda", "rgbd")]:
-        presets += [preset_for(f"maniskill/{task}", device, {"obs_mode": obs_mode}) for task in MANISKILL]
-    for preset in presets:
-        agent = PPO(**preset.settings)
+@pytest.mark.parametrize(("device", "obs_mode"), [("cpu", "state"), ("cuda", "state"), ("cuda", "rgbd")])
+def test_the_agents_accept_every_row_of_the_table(device, obs_mode, monkeypatch):
+    monkeypatch.setattr("fenv_agents.presets.lookup.trainer_config", lambda *_, **__: None)
+    for env_id in IDS:
+        SAC(**preset_for(env_id, device, {"obs_mode": obs_mode}, "sac").settings)
+        agent = PPO(**preset_for(env_id, device, {"obs_mode": obs_mode}).settings)
         assert agent.num_envs * agent.num_steps % agent.num_minibatches == 0
 
 
@@ -143,8 +144,8 @@ def test_the_table_names_real_tasks():
     from mani_skill.agents import REGISTERED_AGENTS
     from mani_skill.utils.registration import REGISTERED_ENVS
 
-    assert set(MANISKILL) - set(REGISTERED_ENVS) == set()
-    assert set(read_table("maniskill.toml")["absolute_by_default"]) <= {*REGISTERED_ENVS, *REGISTERED_AGENTS}
+    assert MANISKILL - set(REGISTERED_ENVS) == set()
+    assert {name for row in ROWS for name in row.get("robots", ())} <= {*REGISTERED_ENVS, *REGISTERED_AGENTS}
 
 
 @given(st.integers(1, 5000), st.sampled_from([{}, {"memory_size": 8}, {"memory_size": 8, "sequence_length": 4}]))

@@ -27,7 +27,9 @@ def test_a_buffer_of_any_shape_comes_back_from_its_pieces(tmp_path, monkeypatch,
     values = np.random.default_rng(0).random(shape, np.float32)
     save(tmp_path, 1, tree := with_buffer(rows=jnp.asarray(values), flags=jnp.asarray(values > 0.5)))
     np.testing.assert_array_equal(np.load(tmp_path / "1" / "state.buffer.rows.npy"), values)
-    jax.tree.map(np.testing.assert_array_equal, checkpoints.from_arrays(checkpoints.newest(tmp_path), tree), tree)
+    jax.tree.map(
+        np.testing.assert_array_equal, checkpoints.newest(tmp_path).read("state", tree["state"]), tree["state"]
+    )
 
 
 def test_the_host_never_holds_a_whole_buffer(tmp_path, monkeypatch):
@@ -47,7 +49,7 @@ def test_a_cached_start_is_not_stored_and_comes_back_stale(tmp_path):
     start = Start({"key": (key := jax.random.key(1))}, jnp.ones(2), jnp.ones(2, jnp.uint32))
     save(tmp_path, 1, tree := {"state": AutoResetState(jnp.ones(2), key, start)})
     assert set((checkpoint := checkpoints.newest(tmp_path)).arrays) == {"state.inner", "state.key"}
-    assert checkpoints.from_arrays(checkpoint, tree)["state"].next_start.source.tolist() == [0, 0]
+    assert checkpoint.read("state", tree["state"]).next_start.source.tolist() == [0, 0]
 
 
 def flip_a_bit(folder):

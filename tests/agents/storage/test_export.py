@@ -17,7 +17,6 @@ from fenv.spaces import Box, Dict
 from fenv.wrappers import FlattenObservation, FrameStack
 from fenv_agents import SAC, export_onnx, fit
 from fenv_agents.cli import main
-from fenv_agents.storage import export
 
 pytestmark = pytest.mark.simulator("onnxruntime")
 
@@ -69,9 +68,11 @@ def test_images_masks_and_memory_follow_an_episode(tmp_path):
 
 def test_the_command_writes_only_a_model_that_passed_the_check(tmp_path, capsys, monkeypatch):
     command = ["export", str(STORED / "format-1"), "--out", str(tmp_path / "policy.onnx")]
-    convert = export._convert
+    from fenv_agents.storage import onnx
+
+    convert = onnx.to_onnx
     with monkeypatch.context() as patch:
-        patch.setattr(export, "_convert", lambda act, *rest: convert(lambda obs: act(-obs), *rest))
+        patch.setattr(onnx, "to_onnx", lambda act, *rest: convert(lambda obs: act(-obs), *rest))
         assert main(command) == 1
     assert "action differs in" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())

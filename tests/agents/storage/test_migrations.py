@@ -61,7 +61,7 @@ def test_a_run_of_format_1_can_be_trained_further_even_by_a_subclass(tmp_path):
 def test_every_stored_array_is_restored(name):
     run = runs.read(folder := STORED / name)
     fresh = jax.eval_shape(PPO.init, PPO(**from_json(run.settings, {})), fenv.make(run.env_id), KEY)
-    checkpoint = runs.newest_checkpoint(folder / "checkpoints", run.observation_space)
+    checkpoint = runs.newest_checkpoint(folder / "checkpoints", run)
     restored = {
         array.tobytes()
         for array in checkpoints.to_arrays(resuming.restored(checkpoint, "state", fresh, True)[0]).values()
@@ -117,7 +117,9 @@ def test_format_3_does_not_say_who_chose_the_size_of_a_buffer(size, given, is_sa
     config = json.loads((STORED / "format-3" / "config.json").read_text())
     run = RunConfig.from_config(config | {"agent": "sac", "settings": {"total_steps": 64, "policy_delay": 1}})
     stored = RunConfig.from_config(config | {"agent": "sac", "settings": run.settings | {"buffer_size": size}})
-    assert resuming.is_same(stored, run._replace(settings=run.settings | {"buffer_size": given}), SAC) == is_same
+    assert (
+        bool(resuming.differences(stored, run._replace(settings=run.settings | {"buffer_size": given}), SAC)) != is_same
+    )
 
 
 @pytest.mark.parametrize("name", ["format-3", "format-4"])

@@ -28,7 +28,7 @@ def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
     fenv.evaluate(env, policy, KEY, 8)
     np.testing.assert_array_equal(policy.normalizers["sign"].count, before.count)
 
-    runs.write_config(tmp_path, RunConfig.of(ppo, env, state, "Matching"))
+    runs.write_config(tmp_path, RunConfig.of(ppo, env, state, env_id="Matching"))
     checkpoints.save(tmp_path / "checkpoints", 5000, runs.checkpoint_arrays(ppo, state))
     program = """
 import sys, jax, fenv_agents

@@ -13,7 +13,7 @@ from toys import KEY, Counter
 import fenv
 from fenv_agents import fit, load_policy, load_sweep, setting, sweep
 from fenv_agents.cli import main
-from fenv_agents.statistics import area_under_curve
+from fenv_agents.reports.statistics import area_under_curve
 from fenv_agents.sweeps.ranking import rank, rank_across
 
 

@@ -5,8 +5,8 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import stats
 
-from fenv_agents.statistics import interval
-from fenv_agents.sweeps.curves import plot_bands
+from fenv_agents.reports.plots import plot_bands
+from fenv_agents.reports.statistics import interval
 from fenv_agents.sweeps.ranking import rank, rank_across
 
 

@@ -11,7 +11,7 @@ from paths import TESTS
 from toys import Counter, CounterSimulator, bridged_counter
 
 import fenv
-from fenv_agents import Distillation, fit, load_env, load_sweep, preset, sweep
+from fenv_agents import Distillation, Range, fit, load_env, load_sweep, preset, sweep
 from fenv_agents.cli import main
 from fenv_agents.storage import identity, runs
 from fenv_agents.sweeps.stages import Stage
@@ -150,6 +150,13 @@ def test_python_and_the_command_plan_the_same_sweep_and_compared_agents_train_as
     assert [run["settings"]["total_steps"] for run in command["runs"]] == [steps[0]] * 2 != steps
     with pytest.raises(TypeError, match="no setting 'taux'"):
         sweep(None, "Pendulum-v1", {"agent": ["ppo", "sac"]}, settings={"taux": 0.1})
+
+
+def test_draws_for_a_count_are_rounded(monkeypatch):
+    space = {"num_steps": Range(1, 2), "rate": Range(1, 2)}
+    points = planned(monkeypatch, lambda: search(bandit(), space=space, samples=4))["points"]
+    assert {point["num_steps"] for point in points} == {1, 2}
+    assert len({point["rate"] for point in points}) == 4
 
 
 @pytest.mark.parametrize("name", ["agent", "device", "env", "preset", "seed"])

@@ -173,7 +173,7 @@ def test_members_split_one_simulator():
         # The steps that identify the task, training, the evaluation, and that of the best again.
         assert simulator.calls.count("step") == 2 * 32 + 16 + 2 * 8 * 2
         with pytest.raises(
-            ValueError, match=r"3 members cannot split a simulator of 8.*num_envs=6 or 9.*2 or 4 members"
+            ValueError, match=r"3 members cannot split a simulator of 8.*num_envs=6 or 9, or change the number"
         ):
             sweep(ppo, env, {"gamma": [0.1, 0.2, 0.3]}, 1)
         with pytest.raises(ValueError, match=r"Members of 3 envs cannot split a simulator of 8.*num_envs=6 or 9"):
@@ -220,17 +220,12 @@ def test_a_parent_is_among_the_best_and_better_than_its_child(values, seed):
 
 @pytest.mark.parametrize("sampler", ["sobol", "random"])
 def test_draws_from_ranges(sampler):
-    space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": [0.9, 0.99], "num_epochs": Range(1, 8)}
-    points, shape = points_of(space, {"num_epochs"}, 256, sampler, seed=0)
+    space = {"learning_rate": Range(1e-5, 1e-1, log=True), "gamma": [0.9, 0.99]}
+    points, shape = points_of(space, 256, sampler, seed=0)
     assert shape == (2, 256)
-    assert (
-        points
-        == points_of(space, {"num_epochs"}, 256, sampler, 0)[0]
-        != points_of(space, {"num_epochs"}, 256, sampler, 1)[0]
-    )
+    assert points == points_of(space, 256, sampler, 0)[0] != points_of(space, 256, sampler, 1)[0]
     shares = (np.log10([point["learning_rate"] for point in points[:256]]) + 5) / 4
     assert stats.kstest(shares, "uniform").statistic < {"sobol": 0.005, "random": 0.1}[sampler]
-    assert {point["num_epochs"] for point in points} == set(range(1, 9))
 
 
 def test_a_diverged_seed_never_wins():
@@ -267,7 +262,7 @@ def test_a_stored_sweep_gives_its_results_again(name, tmp_path):
 )
 def test_filling_the_devices_never_passes_max_members(members, most, size, monkeypatch):
     monkeypatch.setattr(jax, "local_device_count", lambda: 16)
-    group = [waves.Member(0, SHORT, fenv.make("CartPole-v1"), 0)] * members
+    group = [waves.Member(0, {}, 0, SHORT, fenv.make("CartPole-v1"), None)] * members
     assert waves.wave_size(group, most, may_pad=True) == size
 
 
@@ -288,10 +283,10 @@ def test_pbt_leaves_zero_waits_for_episodes_and_forgives_a_dropped_step():
 
 
 def test_a_point_that_reads_an_image_gets_a_cnn_although_the_base_reads_none(monkeypatch):
-    def stop(stage):
+    def stop(stage, _):
         raise LookupError(stage.members[0].agent.image_keys)
 
     env = looping(Everything())
-    monkeypatch.setattr("fenv_agents.sweeps.stages.Stage.shapes", stop)
+    monkeypatch.setattr("fenv_agents.sweeps.stages.Stage.loop", stop)
     with pytest.raises(LookupError, match="sensors/camera"):
         sweep(PPO(actor_keys="level"), env, {"actor_keys": [("sensors",)]})

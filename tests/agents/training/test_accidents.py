@@ -13,7 +13,8 @@ from toys import IDLE, Counter, CounterSimulator, RandomStart, bridged_counter, 
 
 import fenv
 from fenv_agents import PPO, StopTraining, fit, load_policy, sweep
-from fenv_agents.storage import checkpoints, plots, runs
+from fenv_agents.reports import plots
+from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training import running, scoring
 
 TINY = PPO(total_steps=64, num_envs=2, num_steps=8, num_epochs=1, num_minibatches=1, hidden_sizes=(2,))
@@ -159,7 +160,10 @@ def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
         search()
 
 
-def test_a_long_curve_is_drawn_from_as_few_points_as_a_short_one():
-    steps, values, smoothed = plots.curve(np.arange(1, 200_001), np.arange(200_000.0), np.ones(200_000))
-    assert (len(steps), steps[-1], values[0]) == (2000, 200_000, 49.5)
-    assert smoothed[1000] == pytest.approx(values[1000])
+def test_a_long_curve_is_drawn_from_few_points(tmp_path, monkeypatch):
+    figures, steps = [], np.arange(1, 200_001)
+    monkeypatch.setattr(plots, "save_figure", lambda figure, _: figures.append(figure))
+    plots.plot_learning_curve({"env_steps": steps, "episodes": steps > 0, "episode_return": 2.0 * steps}, "", tmp_path)
+    dots, line = figures[0].axes[0].lines
+    assert 1000 < len(dots.get_xdata()) <= 2000
+    np.testing.assert_allclose(line.get_ydata()[:-1], 2 * line.get_xdata()[:-1])

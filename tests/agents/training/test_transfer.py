@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import QUIET, SMALL, Matching, contents
+from agent_toys import QUIET, SMALL, Matching, contents, roles_of
 from stored import STORED
 from toys import KEY, looping
 
@@ -124,7 +124,7 @@ def started_from(folder, agent, source_env, env):
         actor = state.actor.replace(
             normalizers=normalizers, head=ActionHead.for_space(env.action_space, state.actor.head.continuous)
         )
-        return RunConfig.of(resolved, env, shapes, "", {}, 0, {}, {}), state.replace(actor=actor)
+        return RunConfig.of(resolved, env, shapes), state.replace(actor=actor)
 
     (source_run, trained), (run, fresh) = run_and_state(source_env), run_and_state(env)
     source = Source(folder, source_run, Checkpoint(folder / "1", runs.checkpoint_arrays(agent, trained)))
@@ -209,7 +209,7 @@ def test_a_new_mask_is_obeyed_unasked():
     unmasked = source._replace(observation_space=Dict(x=vector(4)), policy=source.policy | {"actor_keys": ["x"]})
     masked = Dict(action_mask=Box(0, 1, (2,), bool), x=vector(4))
     settings = from_json(inherited_settings(source), {})
-    roles = PPO(**settings).roles(masked, source.action_space)
+    roles = roles_of(PPO(**settings), masked, source.action_space)
     assert roles.mask == ("action_mask",)
     run = source._replace(observation_space=masked, policy=source.policy | roles.keys())
     Source(STORED, unmasked, None).check_fits(run)

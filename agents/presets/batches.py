@@ -1,7 +1,5 @@
 """The `Preset` record, and how to fit one to another number of envs."""
 
-import tomllib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 _MIN_MINIBATCH_SIZE = 32
@@ -21,17 +19,6 @@ class Preset(NamedTuple):
     env_options: dict[str, Any]
     source: str
     not_carried_over: tuple[str, ...] = ()
-
-
-def read_table(name: str) -> dict[str, Any]:
-    """A TOML file in this folder. Its lists become tuples, since a static setting must be hashable."""
-
-    def with_tuples(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: with_tuples(part) for key, part in value.items()}
-        return tuple(map(with_tuples, value)) if isinstance(value, list) else value
-
-    return with_tuples(tomllib.loads(Path(__file__).with_name(name).read_text(encoding="utf-8")))
 
 
 def scaled_for_cpu(preset: Preset, num_envs: int) -> Preset:
