@@ -2,19 +2,25 @@ import gc
 import importlib.util
 import os
 import tempfile
+from pathlib import Path
+
+import pytest
+
+# Set before JAX is imported, and inherited by the processes that tests start.
+if "PYTEST_XDIST_WORKER" not in os.environ:  # whose workers share it
+    _CACHE = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+os.environ["JAX_INCLUDE_FULL_TRACEBACKS_IN_LOCATIONS"] = "false"  # pytest's deep stack would go into every operation
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests share the GPU with torch
 
 import jax
-import pytest
 
 pytest_plugins = ["selection"]
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# Tests share the GPU with torch, and with the processes that they start.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The commands that tests start share their compiled programs, and leave the user's own cache alone.
-_CACHE = tempfile.TemporaryDirectory()
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _CACHE.name
+gc.set_threshold(100_000)  # tracing makes many objects, and little garbage
 if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
     from hypothesis import settings
 
@@ -34,6 +40,7 @@ def set_optimizations(on):
     if jax.__version__.startswith("0.10."):  # other versions may not know these flags
         # The first makes XLA read the variable at each compilation, and not only once.
         flags = f"--xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(on).lower()}"
+        flags += " --xla_cpu_parallel_codegen_split_count=1"
         os.environ["XLA_FLAGS"] = f"{_USER_XLA_FLAGS} {flags}".strip()
     jax.clear_caches()  # they do not tell the two kinds of program apart
 
@@ -82,5 +89,7 @@ def collect_only_own_garbage():
 
 @pytest.fixture(autouse=True, scope="module")
 def drop_compiled_programs():
+    """Files share them, until they near Linux's limit of 65,530 memory maps."""
     yield
-    jax.clear_caches()
+    if not (maps := Path("/proc/self/maps")).exists() or maps.read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()

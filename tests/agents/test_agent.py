@@ -20,6 +20,8 @@ from fenv_agents import PPO, check_agent, export_onnx, fit, load_policy, preset,
 from fenv_agents.cli import main
 from fenv_agents.settings import settings_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_changed_default_keeps_the_rest_of_its_declaration():
     declared = settings_of(Drift)["num_steps"]
@@ -33,7 +35,6 @@ def test_train_counts_env_steps():
     assert (metrics["env_steps"].tolist(), state.weights.tolist()) == ([16, 32, 48, 64], [4] * 4)
 
 
-@pytest.mark.slow
 def test_a_policy_that_is_no_actor_loads_once_its_agent_is_named(tmp_path):
     fit(Drift(rate=0.5), "CartPole-v1", tmp_path, eval_every=32, **QUIET)
     with pytest.raises(ValueError, match="may not choose what is imported"):
@@ -53,7 +54,6 @@ def test_a_policy_that_is_no_actor_exports(tmp_path):
     assert session.run(None, {"obs": np.float32([[2, 1], [1, 2]])})[0].tolist() == [1, 0]
 
 
-@pytest.mark.slow
 def test_weights_that_turn_to_nan_end_a_run_and_lose_a_member_its_score(tmp_path):
     class Unguarded(Drift):
         def update(self, env, state):
@@ -67,7 +67,6 @@ def test_weights_that_turn_to_nan_end_a_run_and_lose_a_member_its_score(tmp_path
 
 
 @pytest.mark.parametrize("agent", [Drift(), PQN(num_envs=4, hidden_sizes=(4,)), SMALL], ids=["least", "pqn", "ppo"])
-@pytest.mark.slow
 def test_sound_agents_pass(agent):
     check_agent(agent, fenv.make("CartPole-v1") if agent is SMALL else None)
 
@@ -104,7 +103,6 @@ FAULTS: dict[str, dict[str, Any]] = {
 
 
 @pytest.mark.parametrize("message", FAULTS)
-@pytest.mark.slow
 def test_each_fault_is_named(message):
     with pytest.raises(AssertionError, match=message):
         check_agent(type("Faulty", (Drift,), FAULTS[message])())

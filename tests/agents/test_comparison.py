@@ -30,6 +30,7 @@ def copy_of_run(folder, score, seed, **changes):
     return folder
 
 
+@pytest.mark.draws
 def test_compare_groups_seeds_labels_by_what_differs_and_counts_the_diverged(tmp_path, capsys):
     for seed, score in enumerate([0, 10, 20, 1000]):
         copy_of_run(tmp_path / "runs" / f"a{seed}", score, seed, agent="=evil:$A$")

@@ -120,7 +120,6 @@ def test_an_entropy_bonus_keeps_the_policy_random():
     assert bonus > plain + 1
 
 
-@pytest.mark.slow
 def test_train_is_a_scan_of_update():
     ppo, env = SMALL.replace(total_steps=512), looping(Matching())
     state = init(ppo, env, KEY)
@@ -129,7 +128,6 @@ def test_train_is_a_scan_of_update():
     chex.assert_trees_all_close(state.actor, train(ppo, env, KEY)[0].actor, atol=1e-5)
 
 
-@pytest.mark.slow
 def test_new_hyperparameters_and_further_updates_compile_nothing(x64):
     env, ppo = fenv.make("Pendulum-v1"), SMALL.replace(hidden_sizes=(3,))
     state, _ = update(ppo, env, init(ppo, env, KEY))

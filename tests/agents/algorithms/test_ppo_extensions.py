@@ -12,6 +12,8 @@ from toys import KEY, Counter, looping
 
 from fenv_agents import PPO, Normal, fit, load_policy
 
+pytestmark = pytest.mark.slow
+
 ENV, ONE_STEP = looping(Matching()), RAW.replace(num_epochs=1, num_minibatches=1)
 
 
@@ -81,7 +83,6 @@ class Squashed(Normal):
         return jnp.tanh(sample)
 
 
-@pytest.mark.slow
 def test_whole_networks_and_another_distribution_learn_and_must_be_given_again(tmp_path):
     code = {"actor_network": Whole(), "distribution": Squashed}
     result = fit(SMALL.replace(critic_network=Whole(), **code), ENV, tmp_path, **QUIET)

@@ -18,6 +18,8 @@ from fenv_agents.algorithms.shuffling import minibatch_rows
 from fenv_agents.networks import products
 from fenv_agents.networks.actions import ActionHead
 
+pytestmark = pytest.mark.slow
+
 
 @jax.jit
 def gather(ppo, env, state):
@@ -33,7 +35,6 @@ def combined():
     return env, state
 
 
-@pytest.mark.slow
 def test_with_every_feature_the_update_sees_what_the_rollout_saw(combined):
     _, metrics = update(COMBINED.replace(learning_rate=0.0), *combined)
     chex.assert_tree_all_finite(metrics)
@@ -278,7 +279,6 @@ class Exploding(fenv.wrappers.Wrapper):
 
 
 @pytest.mark.parametrize("memory_size", [0, 4])
-@pytest.mark.slow
 def test_an_env_that_emits_nan_is_contained_counted_and_reset(memory_size):
     ppo, task = SMALL.replace(num_envs=64, memory_size=memory_size), looping(Counter(), 40)
     state = init(ppo, Exploding(task), KEY)

@@ -15,6 +15,8 @@ from fenv.spaces import Box, Discrete
 from fenv_agents import PPO, SAC
 from fenv_agents.networks.normalization import Normalizer
 
+pytestmark = pytest.mark.slow
+
 
 class Gamble(fenv.Env):
     """One step. Action 1 pays 0.1, but costs `cost` once in `odds`. Action 0 pays nothing."""

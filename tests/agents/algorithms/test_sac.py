@@ -16,6 +16,8 @@ from fenv_agents.networks.distributions import SquashedNormal
 from fenv_agents.storage import checkpoints
 from fenv_agents.training import programs, trainer
 
+pytestmark = pytest.mark.slow
+
 TINY = SAC(2048, 4, 8, gradient_steps=2, batch_size=32, learning_starts=64, hidden_sizes=(16,), learning_rate=1e-2)
 TINY = TINY.replace(gamma=0.8, tau=0.1, n_steps=3, policy_delay=3, initial_alpha=1e-8, buffer_size=512)
 train = jax.jit(SAC.train)
@@ -35,7 +37,6 @@ class Blind(Counter):
     ("ends_at", "limit", "bootstraps", "pay", "value"),
     [(99, 2, False, 1, 5), (1, 99, False, 1, 1), (1, 99, True, 1, 5), (99, 2, False, -1000, -5000)],
 )
-@pytest.mark.slow
 def test_a_time_out_is_not_a_death_at_any_scale(ends_at, limit, bootstraps, pay, value):
     sac = TINY.replace(bootstrap_terminations=bootstraps)
     state, _ = train(sac, looping(Blind(ends_at, pay=pay), limit), KEY)
@@ -93,10 +94,9 @@ class Camera(fenv.Env):
         return self.reset(jax.random.split(key)[0])
 
 
-@pytest.mark.slow
 @pytest.mark.optimized
 def test_a_chunk_updates_a_buffer_of_bytes_in_place():
-    loop = trainer.Trainer(TINY.replace(buffer_size=100_000), looping(Camera(), 5))
+    loop = trainer.Trainer(TINY.replace(buffer_size=100_000, image_keys=(), policy_delay=1), looping(Camera(), 5))
     state = loop.shapes.state
     assert state.buffer.rows.obs["policy/rgb"].dtype == np.uint8
     assert memory.size_of(state.buffer) < 1.02 * 100_000 * 24 * 24 * 3
@@ -114,10 +114,9 @@ def test_a_buffer_that_cannot_fit_is_refused_with_its_size():
         jax.eval_shape(TINY.replace(buffer_size=10**9).init, looping(Camera()), KEY)
 
 
-SHORT = TINY.replace(total_steps=256, buffer_size=128)
+SHORT = TINY.replace(total_steps=256, buffer_size=128, policy_delay=2)
 
 
-@pytest.mark.slow
 def test_a_stopped_run_resumes_bit_for_bit_with_its_buffer(tmp_path, monkeypatch):
     monkeypatch.setattr(checkpoints, "_PIECE_BYTES", 200)
     fit(SHORT, "Pendulum-v1", tmp_path / "whole", eval_every=160, **QUIET)
@@ -134,7 +133,6 @@ def test_a_stopped_run_resumes_bit_for_bit_with_its_buffer(tmp_path, monkeypatch
         )
 
 
-@pytest.mark.slow
 def test_the_buffer_grows_with_a_run_that_is_resumed_for_longer(tmp_path):
     sac = SHORT.replace(buffer_size=None, total_steps=128, hidden_sizes=(2,), policy_delay=1)
     first = fit(sac, "Pendulum-v1", tmp_path, **QUIET).state.buffer
@@ -155,7 +153,6 @@ def test_it_evolves_exports_and_its_best_member_goes_on_with_a_new_buffer(tmp_pa
     assert further.state.buffer.size.tolist() == [8] * 4
 
 
-@pytest.mark.slow
 def test_a_simulators_buffer_survives_a_resume_and_joins_no_episodes(tmp_path):
     kind, sac = (
         type("Continuous", (CounterSimulator,), {"action_space": Box(-1, 1, (1,))}),

@@ -39,7 +39,6 @@ def read_metrics(folder):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.slow
 def test_cartpole_is_solved_and_the_folder_is_whole(cartpole):
     summary, rows = json.loads((cartpole / "summary.json").read_text()), read_metrics(cartpole)
     assert summary["eval_return_mean"] >= 495
@@ -85,7 +84,6 @@ def test_list(capsys):
     assert {"CartPole-v1", "maniskill/<id>"} <= set(capsys.readouterr().out.split())
 
 
-@pytest.mark.slow
 def test_an_earlier_run_is_never_overwritten(cartpole, tmp_path, capsys):
     before = {path: path.stat().st_mtime_ns for path in cartpole.rglob("*")}
     assert main(["train", "CartPole-v1", "--out", str(cartpole)]) == 1
@@ -99,12 +97,29 @@ def test_an_earlier_run_is_never_overwritten(cartpole, tmp_path, capsys):
     assert sorted(path.name for path in (tmp_path / "runs").iterdir()) == ["Pendulum-v1-seed0", "Pendulum-v1-seed0-2"]
 
 
+@pytest.mark.draws
 def test_a_users_own_env_with_success(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "my_envs.py").write_text(
         "import fenv, toys\nfenv.register('$Mine$', toys.Counter, max_episode_steps=10)"
     )
-    assert main(["train", "$Mine$", "--import", "my_envs", "--env-option", "marked=3", "--out", "run", *QUICK]) == 0
+    assert (
+        main(
+            [
+                "train",
+                "$Mine$",
+                "--import",
+                "my_envs",
+                "--env-option",
+                "marked=3",
+                "--out",
+                "run",
+                "--agent",
+                "agent_toys:Drift",
+            ]
+        )
+        == 0
+    )
     summary = json.loads((tmp_path / "run" / "summary.json").read_text())
     assert (summary["success_once"], summary["success_at_end"], summary["eval_length_mean"]) == (1, 0, 10)
 

@@ -51,9 +51,10 @@ print(json.dumps([events.count("cache_hits"), events.count("cache_misses"), jax.
 
 @pytest.mark.slow
 def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(tmp_path):
-    sizes = "--total-steps 64 --num-envs 2 --num-steps 16 --hidden-sizes 2 --eval-episodes 1"
-    program = SPYING.format(arguments=repr(f"sweep CartPole-v1 --vary gamma=0.5,0.9 --seeds 1 {sizes}"))
+    flags = "--agent agent_toys:Drift --vary rate=0,1 --seeds 1 --eval-episodes 1"
+    program = SPYING.format(arguments=repr(f"sweep CartPole-v1 {flags}"))
     variables = {"XDG_CACHE_HOME": str(cache := tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    variables["PYTHONPATH"] = os.pathsep.join(sys.path)
     (cache / "fenv").mkdir(parents=True)
     (cache / "fenv" / "left-by-a-kill-cache").touch()
     first, second = (json.loads(in_new_process(program, tmp_path, **variables).splitlines()[-1]) for _ in range(2))

@@ -154,7 +154,6 @@ def test_a_huge_reward_is_reported_and_learning_goes_on_but_a_first_reward_is_no
     assert trained_score(Ranging(far=10, bonus=1e6, pay=0))[1]["outliers"].sum() == 0
 
 
-@pytest.mark.slow
 def test_debug_nans_stays_quiet_on_healthy_training():
     with jax.debug_nans():
         _, metrics = jax.jit(PPO.train)(SMALL.replace(total_steps=256), fenv.make("Pendulum-v1"), KEY)

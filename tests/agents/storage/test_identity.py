@@ -134,7 +134,6 @@ def test_names_order_jit_and_logging_are_no_edit(original, tmp_path):
     assert not original[0].differences(of_env(loaded(tmp_path, *edits).env))
 
 
-@pytest.mark.slow
 def test_another_process_finds_the_same(original, tmp_path):
     loaded(tmp_path)
     program = "import json, mine; from fenv_agents.storage.identity import *\n"

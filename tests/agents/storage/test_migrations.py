@@ -36,7 +36,6 @@ def test_format_2_keeps_its_action_scale_its_image_layout_and_its_normalisers():
         np.testing.assert_allclose(action, expected, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_a_run_of_format_1_can_be_trained_further_even_by_a_subclass(tmp_path):
     class Mine(PPO):
         """Formats 1 and 2 do not say whether a subclass wrote them."""
@@ -71,7 +70,6 @@ def test_every_stored_array_is_restored(name):
     assert load_policy(folder, best=True).init().shape == (4,)
 
 
-@pytest.mark.slow
 def test_an_unfinished_sweep_of_format_1_goes_on_as_it_would_have(tmp_path):
     folder = shutil.copytree(TESTS / "stored_sweeps" / "format-1-unfinished", tmp_path / "sweep")
     ppo = PPO(total_steps=128, num_envs=2, num_steps=8, hidden_sizes=(2,))

@@ -18,7 +18,6 @@ from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.config import RunConfig
 
 
-@pytest.mark.slow
 def test_a_new_process_acts_the_same_with_the_normaliser(tmp_path):
     task = Matching(offset=1000)
     env, ppo = looping(task), SMALL.replace(total_steps=5000)

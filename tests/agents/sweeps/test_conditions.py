@@ -46,7 +46,6 @@ def compared(tmp_path_factory, rows):
     return sweep(Drift(), "PaysAction-v0", SPACE, 2, confirm_seeds=3, callback=rows.append, out=folder, **QUIET)
 
 
-@pytest.mark.slow
 def test_agents_and_env_options_are_varied_and_no_condition_wins(compared):
     assert compared.scores[..., 0].tolist() == [[[4, 4], [400, 400]], [[7, 6], [700, 600]]]
     assert compared.best == {"agent": "agent_toys:Drift"}
@@ -112,6 +111,7 @@ def test_where_every_choice_met_another_gravity_the_trend_is_taken_out():
     assert {row["rank"] for row in rank(points, scores)} == {1}
 
 
+@pytest.mark.draws
 def test_compare_takes_a_sweeps_members(compared, tmp_path):
     assert main(["compare", str(compared.folder), "--out", str(tmp_path)]) == 0
     first = read_csv(tmp_path / "table.csv")[0]

@@ -16,6 +16,8 @@ from fenv_agents.cli import main
 from fenv_agents.storage import identity, runs
 from fenv_agents.sweeps.stages import Stage
 
+pytestmark = pytest.mark.slow
+
 RATES = {"rate": [0, 1]}
 
 
@@ -112,7 +114,6 @@ def test_each_members_run_has_its_own_envs_values_and_trains_further():
             either.policy_of(0, determinstic=False)
 
 
-@pytest.mark.slow
 def test_another_teacher_is_refused_and_one_that_has_moved_is_not_needed():
     for name, stored in {"teacher": "format-3", "other": "format-2"}.items():
         shutil.copytree(TESTS / "stored_runs" / stored, name)

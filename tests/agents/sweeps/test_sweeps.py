@@ -31,6 +31,8 @@ from fenv_agents.training import programs
 from fenv_agents.training.scoring import score
 from fenv_agents.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 SHORT = SMALL.replace(total_steps=5120)
 QUIET = {"eval_episodes": 16, "progress": False, "confirm_seeds": 0}
 RATES = {"learning_rate": [0, 1e-2, 1e9]}
@@ -46,7 +48,6 @@ def searched(tmp_path_factory):
     return sweep(SHORT, looping(Matching()), RATES, 2, out=tmp_path_factory.mktemp("sweep"), **QUIET)
 
 
-@pytest.mark.slow
 def test_a_member_matches_its_solo_run_after_one_update():
     ppo, env = PPO(num_envs=4, num_steps=16, total_steps=64, hidden_sizes=(8,)), fenv.make("Pendulum-v1")
     space = {"learning_rate": [1e-3, 1e-2], "normalize_rewards": [True, False], "env.gravity": [3, 12]}
@@ -66,7 +67,6 @@ def test_a_member_matches_its_solo_run_after_one_update():
     assert winner["score"] == result.scores.reshape(-1, 2)[result.best_member // 2].max()
 
 
-@pytest.mark.slow
 def test_plain_vmap_over_train_takes_every_leaf_with_one_compilation():
     ppo, env = PPO(num_envs=2, num_steps=4, total_steps=8, hidden_sizes=(2,)), fenv.make("Pendulum-v1")
     train, keys = jax.jit(jax.vmap(PPO.train)), jax.random.split(KEY, 2)
@@ -80,7 +80,6 @@ def test_plain_vmap_over_train_takes_every_leaf_with_one_compilation():
     assert len({*losses.ravel().tolist(), *other.ravel().tolist()}) == 4
 
 
-@pytest.mark.slow
 def test_the_ranking_and_the_folder(searched):
     assert [row["learning_rate"] for row in searched.ranking] == [1e-2, 0, 1e9]
     assert [row["diverged"] for row in searched.ranking] == [0, 0, 2]
@@ -106,7 +105,6 @@ def test_a_member_that_diverges_harms_no_other_and_new_values_compile_nothing(se
     np.testing.assert_array_equal(calm.scores[:2], searched.scores[:2])
 
 
-@pytest.mark.slow
 def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(searched, monkeypatch, tmp_path):
     env = looping(Matching())
     monkeypatch.setattr(memory, "capacity", lambda: 2.5 * 3.5 * sum(SHORT.memory_needed(env, KEY).values()))
@@ -117,7 +115,6 @@ def test_a_population_too_large_for_memory_runs_in_waves_of_one_compilation(sear
     np.testing.assert_allclose(result.scores[:3, 0], searched.scores[:, 1], atol=1e-3)
 
 
-@pytest.mark.slow
 def test_settings_that_change_shapes_are_grouped():
     before = programs.advance._cache_size()
     space = {"gamma": [0.5, 0.9], "hidden_sizes": [(2,), (3,)]}
@@ -128,7 +125,6 @@ def test_settings_that_change_shapes_are_grouped():
     assert len({float(curve["value_loss"][0]) for curve in result.curves}) == 4
 
 
-@pytest.mark.slow
 def test_a_sweep_resumes_where_it_was_killed(searched, tmp_path, monkeypatch):
     class Killed(BaseException):
         pass
@@ -163,7 +159,6 @@ class PaysItsRow(CounterSimulator):
         return obs, np.arange(self.num_envs), *rest
 
 
-@pytest.mark.slow
 def test_members_split_one_simulator():
     ppo = PPO(num_steps=8, total_steps=32, hidden_sizes=(2,))
     with bridged_counter(8, kind=PaysItsRow, ends_at=2) as (env, simulator):
@@ -191,7 +186,7 @@ def test_the_command_ranks_a_learning_rate_of_0_last_on_envpool(tmp_path, capsys
     assert json.loads(capsys.readouterr().out)["eval_return_mean"] > 100
 
 
-@pytest.mark.slow
+@pytest.mark.draws
 def test_population_based_training_rescues_the_worst_and_records_how(tmp_path):
     rates = {"learning_rate": [1e-6, 1e-2, 1e9]}
     result = sweep(SHORT, looping(Matching()), rates, 2, pbt_every=512, out=tmp_path, **QUIET)
@@ -272,7 +267,6 @@ class StumblesOnce(PPO):
         return state, metrics | {"nonfinite_gradients": (state.update_count == 2).astype(jnp.int32)}
 
 
-@pytest.mark.slow
 def test_pbt_leaves_zero_waits_for_episodes_and_forgives_a_dropped_step():
     ppo = StumblesOnce(total_steps=256, num_envs=2, num_steps=8, num_epochs=1, num_minibatches=1, hidden_sizes=(2,))
     space = [{"entropy_coef": value, "gamma": 1 - value} for value in (0, 0, 0, 0, 0, 0.2)]

@@ -8,21 +8,21 @@ import threading
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import QUIET, contents, rows_in, stop_at
+from agent_toys import QUIET, Drift, contents, rows_in, stop_at
 from toys import IDLE, Counter, CounterSimulator, RandomStart, bridged_counter, looping
 
 import fenv
-from fenv_agents import PPO, StopTraining, fit, load_policy, sweep
+from fenv_agents import StopTraining, fit, load_policy, sweep
 from fenv_agents.reports import plots
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training import running, scoring
 
-TINY = PPO(total_steps=64, num_envs=2, num_steps=8, num_epochs=1, num_minibatches=1, hidden_sizes=(2,))
+TINY = Drift()
 fenv.register("Paying-v0", Counter, max_episode_steps=4, replace=True)
 
 
-def run(out=None, ppo=TINY, **options):
-    return fit(ppo, "Paying-v0", out, **QUIET | options)
+def run(out=None, agent=TINY, **options):
+    return fit(agent, "Paying-v0", out, **QUIET | options)
 
 
 @pytest.fixture
@@ -31,7 +31,6 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("name", [".config.json.draft", ".metrics.csv.draft", "metrics.csv", "learning_curve.png"])
-@pytest.mark.slow
 def test_a_linked_file_is_replaced_and_its_target_left_alone(folder, tmp_path, name):
     (target := tmp_path / "mine").write_bytes(text := (folder / "metrics.csv").read_bytes())
     (folder / name).unlink(missing_ok=True)
@@ -61,12 +60,11 @@ def test_a_run_whose_checkpoints_were_deleted_is_refused(folder, pattern):
     assert contents(folder) == before
 
 
-@pytest.mark.slow
 def test_resuming_without_a_folder_takes_only_a_run_with_the_same_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    folders = [run(ppo=TINY.replace(gamma=gamma), resume=True).folder.name for gamma in (0.9, 0.5, 0.9, 0.5)]
+    folders = [run(agent=TINY.replace(rate=rate), resume=True).folder.name for rate in (0.9, 0.5, 0.9, 0.5)]
     assert folders == ["Paying-v0-seed0", "Paying-v0-seed0-2"] * 2
-    assert run(ppo=TINY.replace(gamma=0.5), resume=True, env_options={"pay": 2}).folder.name == "Paying-v0-seed0-3"
+    assert run(agent=TINY.replace(rate=0.5), resume=True, env_options={"pay": 2}).folder.name == "Paying-v0-seed0-3"
     by_hand = [fit(TINY, fenv.make("Paying-v0", pay=pay), resume=True, **QUIET).folder.name for pay in (1, 2, 1)]
     assert by_hand == ["Counter-seed0", "Counter-seed0-2", "Counter-seed0"]
 
@@ -141,20 +139,19 @@ def test_a_signal_ends_an_endless_periodic_evaluation_and_the_run_is_saved(tmp_p
     with pytest.raises(SystemExit, match="143"):
         run(tmp_path, eval_every=32, eval_env=looping(Counter(), 2**31 - 1))
     assert checkpoints.newest(tmp_path / "checkpoints").env_steps == 32
-    assert load_policy(tmp_path).normalizers["obs"].count == 32
+    assert load_policy(tmp_path, agent=Drift).weights == 2
 
 
-@pytest.mark.slow
 def test_a_wave_is_saved_before_it_is_evaluated(tmp_path, monkeypatch):
     def search():
-        return sweep(TINY, "Paying-v0", {"gamma": [0.5, 0.9]}, 1, out=tmp_path, resume=True, **QUIET)
+        return sweep(TINY, "Paying-v0", {"rate": [0.5, 0.9]}, 1, out=tmp_path, resume=True, **QUIET)
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("fenv_agents.sweeps.running.play", lambda *_: 1 / 0)
         search()
     assert [path.name for path in checkpoints.finished(tmp_path / "waves" / "0")] == ["64"]
     assert search().scores.tolist() == [[4], [4]]
-    assert runs.read(tmp_path / "best").settings["gamma"] == 0.5
+    assert runs.read(tmp_path / "best").settings["rate"] == 0.5
     shutil.rmtree(tmp_path / "waves")
     with pytest.raises(FileNotFoundError, match="has results, but"):
         search()

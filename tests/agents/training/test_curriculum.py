@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from agent_toys import QUIET, SMALL
+from agent_toys import QUIET, Drift
 from toys import Counter, CounterSimulator, count_compilations, looping
 
 import fenv
@@ -12,7 +12,9 @@ from fenv_agents import StopTraining, fit
 from fenv_agents.storage import runs
 from fenv_agents.storage.metrics import read_rows
 
-AGENT = SMALL.replace(num_envs=4, num_steps=4, total_steps=8 * 16)
+pytestmark = pytest.mark.slow
+
+AGENT = Drift(num_envs=4, num_steps=4, total_steps=8 * 16)
 ENV = looping(Counter(), 4)
 
 
@@ -35,6 +37,7 @@ def doubling(env, row):
 
 def test_the_task_changes_without_compiling_and_a_resumed_run_goes_on_at_its_level(tmp_path):
     options = {"curriculum": doubling, "curriculum_every": 32, **QUIET}
+    jax.clear_caches()
     with count_compilations() as compiled:
         whole = fit(AGENT, ENV, tmp_path / "whole", **options)
     assert compiled.count("jit(advance)") == 1
@@ -49,7 +52,6 @@ def test_the_task_changes_without_compiling_and_a_resumed_run_goes_on_at_its_lev
     assert jax.tree.all(jax.tree.map(np.array_equal, resumed.policy, whole.policy))
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:A simulator cannot be stored")
 def test_a_new_simulator_is_brought_back_to_its_level(tmp_path):
     def shortening(env, row):

@@ -20,6 +20,8 @@ from fenv_agents.cli import main
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training.scoring import evaluation_key
 
+pytestmark = pytest.mark.slow
+
 # With annealing, both normalisers, a memory, and episodes that span updates.
 SETTINGS = {"num_envs": 4, "num_steps": 32, "num_epochs": 2, "num_minibatches": 2, "memory_size": 4}
 PENDULUM = PPO(**SETTINGS, hidden_sizes=(8,), total_steps=1280, learning_rate=1e-3, gamma=0.95)
@@ -46,7 +48,6 @@ def halfway(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.mark.slow
 def test_half_a_run_and_a_new_process_equal_the_whole_bit_for_bit(unbroken, halfway):
     command = ["train", "--out", halfway, "--resume"]
     assert command_line(*command).wait() == 0
@@ -107,7 +108,6 @@ def test_a_full_disk_loses_only_the_last_interval(unbroken, halfway, monkeypatch
     assert_same_run(halfway, unbroken.folder)
 
 
-@pytest.mark.slow
 def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
     ppo, folder = PENDULUM.replace(total_steps=1_000_000), tmp_path / "run"
     with pytest.raises(Stop):
@@ -140,7 +140,6 @@ def test_sigterm_saves_and_kill_loses_only_an_interval(tmp_path):
     np.testing.assert_equal(one, other)
 
 
-@pytest.mark.slow
 def test_a_run_can_be_extended_and_records_what_changed(unbroken, tmp_path):
     folder = shutil.copytree(unbroken.folder, tmp_path / "run")
     assert resume(folder, PENDULUM.replace(total_steps=1536, clip_range=0.1)).summary["env_steps"] == 1536
@@ -169,7 +168,6 @@ def test_a_change_that_cannot_be_resumed_is_refused_by_name(unbroken, tmp_path, 
     assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-@pytest.mark.slow
 def test_the_step_count_passes_two_to_the_31(tmp_path):
     env, start = looping(Counter(), 7), 2**31 - 100
     ppo = PPO(num_envs=2, num_steps=2, num_minibatches=1, hidden_sizes=(2,), total_steps=start + 1000)
@@ -190,7 +188,6 @@ def test_the_step_count_passes_two_to_the_31(tmp_path):
     assert normalizer.count >= np.float32(start) and 0 < normalizer.variance < 1 and 0 < normalizer.mean < 1
 
 
-@pytest.mark.slow
 def test_a_bridged_run_evaluates_in_a_second_simulator_and_says_that_it_restarted(tmp_path):
     def simulator():
         return fenv.bridge.from_simulator(lambda num_envs: CounterSimulator(num_envs, ends_at=5), 4)
@@ -208,7 +205,6 @@ def test_a_bridged_run_evaluates_in_a_second_simulator_and_says_that_it_restarte
     ] * 2
 
 
-@pytest.mark.slow
 def test_the_best_policy_the_callback_and_tensorboard(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 

@@ -18,6 +18,8 @@ from fenv_agents.storage import checkpoints, envs, identity, runs
 from fenv_agents.storage.metrics import read_rows
 from fenv_agents.training.scoring import score, within_bounds
 
+pytestmark = pytest.mark.slow
+
 AGENT = Drift()
 TINY = {"total_steps": 32, "num_envs": 2, "num_steps": 8, "num_epochs": 1, "num_minibatches": 1, "hidden_sizes": (2,)}
 

@@ -24,6 +24,8 @@ from fenv_agents.storage.checkpoints import Checkpoint
 from fenv_agents.storage.config import RunConfig
 from fenv_agents.storage.transfer import Source, inherited_settings
 
+pytestmark = pytest.mark.slow
+
 ENV = looping(Matching())
 
 
@@ -34,14 +36,12 @@ def student(tmp_path_factory):
     return fit(agent, ENV, tmp_path_factory.mktemp("student"), **QUIET).folder
 
 
-@pytest.mark.slow
 def test_a_student_learns_discrete_and_continuous_labels(student):
     for sign in (-1, 1):
         _, action = load_policy(student)((), KEY, Matching().observe(sign))
         assert (action["gear"], float(action["throttle"][0])) == (sign, pytest.approx(3 + sign, abs=0.05))
 
 
-@pytest.mark.slow
 def test_ppo_leaves_a_policy_with_no_critic_alone_until_it_has_one(student, tmp_path):
     before, ppo = contents(student), SMALL.replace(total_steps=2560)
     result = fit(ppo, ENV, tmp_path, init_from=student, **QUIET)
@@ -55,7 +55,6 @@ def test_ppo_leaves_a_policy_with_no_critic_alone_until_it_has_one(student, tmp_
     assert contents(student) == before
 
 
-@pytest.mark.slow
 def test_a_run_of_the_same_agent_gives_its_critic_too_and_its_statistics_can_move(tmp_path):
     ppo = SMALL.replace(total_steps=2560)
     source = fit(ppo, ENV, tmp_path / "a", **QUIET).state
@@ -76,7 +75,6 @@ def test_a_run_of_the_same_agent_gives_its_critic_too_and_its_statistics_can_mov
         (SAC(), "Pendulum-v1", "action_space was Dict.*squash was None"),
     ],
 )
-@pytest.mark.slow
 def test_what_does_not_fit_is_refused_by_name(student, tmp_path, agent, env, message):
     with pytest.raises(ValueError, match=message):
         fit(agent, env, tmp_path / "new", init_from=student, **QUIET)
@@ -215,7 +213,6 @@ def test_a_new_mask_is_obeyed_unasked():
     Source(STORED, unmasked, None).check_fits(run)
 
 
-@pytest.mark.slow
 def test_a_run_of_an_earlier_format_starts_one_whose_critic_sees_more(tmp_path):
     env = fenv.wrappers.TransformObservation(fenv.make("CartPole-v1"), lambda obs: {"policy": obs, "critic": obs[:3]})
     settings = {"learning_rate": 0.0, "total_steps": 64, "num_envs": 4, "num_steps": 16, "num_minibatches": 1}
@@ -231,7 +228,6 @@ def test_a_teacher_that_cannot_read_the_observation_is_refused():
         jax.eval_shape(agent.train, fenv.make("CartPoleNoVel-v1"), KEY)
 
 
-@pytest.mark.slow
 def test_a_recurrent_teacher_labels_with_its_own_memory():
     teacher, env = load_policy(STORED / "format-2"), fenv.make("CartPole-v1")
     agent = Distillation(128, 4, teacher=teacher, hidden_sizes=(8,), activation="tanh", memory_size=4, learning_rate=0)
@@ -241,7 +237,6 @@ def test_a_recurrent_teacher_labels_with_its_own_memory():
     assert np.abs(state.rollout.carry[1]).max() > 0.1
 
 
-@pytest.mark.slow
 def test_the_commands_distil_resume_and_fine_tune_a_student_with_a_memory(tmp_path, capsys):
     task = ["CartPoleNoVel-v1", "--env-option", "privileged=true", "--eval-episodes", "10"]
     flags = f"--agent distill --teacher {STORED / 'format-1'} --memory-size 16 --hidden-sizes 16 --learning-rate 1e-2"
