@@ -212,7 +212,7 @@ class Agent(fenv.Struct, abc.ABC):
         updates, next_state = optimizer.update(gradients, optimizer_state, params)
         next_params = optax.apply_updates(params, updates)
         is_finite = jnp.isfinite(sum(jnp.vdot(leaf, leaf) for leaf in jax.tree.leaves(next_params)))
-        params, optimizer_state = _select(is_finite, (next_params, next_state), (params, optimizer_state))
+        params, optimizer_state = optax.tree.where(is_finite, (next_params, next_state), (params, optimizer_state))
         return params, optimizer_state, ~is_finite
 
 
@@ -229,11 +229,7 @@ def _check_actions(space: Space) -> None:
 
 def _restart_diverged(env: fenv.Env, policy: fenv.Policy, key: jax.Array, rollout: Any, episodes: EpisodeTotals) -> Any:
     fresh = fenv.start_rollout(env, policy, key, len(episodes.length)), EpisodeTotals.zeros(len(episodes.length))
-    return jax.vmap(_select)(episodes.diverged, fresh, (rollout, episodes))
-
-
-def _select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
-    return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+    return jax.vmap(optax.tree.where)(episodes.diverged, fresh, (rollout, episodes))
 
 
 def envs_in(state: Any) -> dict[str, Any]:

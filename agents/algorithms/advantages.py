@@ -15,7 +15,7 @@ def generalized_advantages(
     gamma: Any,
     gae_lambda: Any,
     bootstrap_terminations: Any = False,
-    valid: jax.Array | None = None,
+    valid: Any = True,
 ) -> jax.Array:
     """Advantages along one env's steps, all arrays `[T]`.
 
@@ -27,10 +27,8 @@ def generalized_advantages(
     if len(set(shapes)) > 1 or len(shapes[0]) != 1:
         raise ValueError(f"The arrays have shapes {shapes}, but must all be [T]. Map over envs with jax.vmap.")
     has_future = jnp.logical_or(~terminated, bootstrap_terminations)
-    errors = rewards + gamma * jnp.where(has_future, final_values, 0) - values
-    ends = terminated | truncated
-    if valid is not None:
-        errors, ends = jnp.where(valid, errors, 0), ends | ~valid
+    errors = jnp.where(valid, rewards + gamma * jnp.where(has_future, final_values, 0) - values, 0)
+    ends = terminated | truncated | jnp.logical_not(valid)
 
     def accumulate(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         error, done = step

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 
 import fenv
 from fenv.spaces import Space
@@ -11,6 +12,7 @@ from fenv.spaces import Space
 from ..agent import Agent
 from ..networks.actor import Actor
 from ..networks.networks import ACTIVATIONS, Module
+from ..networks.speedups import shuffles
 from ..settings import setting
 from ..validity import replace_invalid
 
@@ -60,6 +62,12 @@ class ActorAgent(Agent):
         return state.actor.replace(deterministic=deterministic)
 
 
+def critic_sizes(actor: Actor, given: tuple[int, ...] | None) -> tuple[int, ...]:
+    if not actor.roles.critic:
+        raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
+    return actor.network.hidden_sizes if given is None else given
+
+
 class MinibatchAgent(ActorAgent):
     """An agent that passes over each rollout in minibatches."""
 
@@ -85,6 +93,18 @@ class MinibatchAgent(ActorAgent):
     def steps_per_sequence(self) -> int:
         """Minibatches are drawn as sequences. Without a memory, each is a single step."""
         return (self.sequence_length or self.num_steps) if self.memory_size else 1
+
+    def in_minibatches(self, key: jax.Array, steps: Any) -> tuple[Any, jax.Array]:
+        """`[T, N]` steps along one axis, and each gradient step's rows of those: `[sequences, length]` with a memory."""
+        num_steps, num_envs = steps.valid.shape
+        samples = jax.tree.map(lambda leaf: leaf.reshape(num_steps * num_envs, *leaf.shape[2:]), steps)
+        length = self.steps_per_sequence
+        rows = shuffles(key, self.num_epochs, num_steps // length * num_envs)
+        rows = rows.reshape(self.num_epochs * self.num_minibatches, -1)
+        if self.memory_size:
+            sequence, env = jnp.divmod(rows[..., None], num_envs)
+            rows = (sequence * length + jnp.arange(length)[None, None]) * num_envs + env
+        return samples, rows
 
     def batch_shape(self, env: fenv.Env, num_devices: int = 1) -> tuple[int, int]:
         num_steps, num_envs = super().batch_shape(env, num_devices)

@@ -18,7 +18,6 @@ from ..networks.distributions import RawAction
 from ..networks.observations import Part, Parts, in_order, parts_of
 from ..settings import setting
 from .base import Keys, MinibatchAgent
-from .shuffling import minibatch_rows
 
 
 class DistillationState(TrainState):
@@ -92,7 +91,7 @@ class Distillation(MinibatchAgent):
         policy = _Taught(state.actor, state.teacher, self._teacher_parts(env))
         state, steps, metrics = self.collect(env, state, policy, keep)
         actor, outliers = state.actor.observe_parts(steps.obs, steps.valid, self.axis_name)
-        samples = jax.tree.map(lambda leaf: leaf.reshape(steps.valid.size, *leaf.shape[2:]), steps)
+        samples, rows = self.in_minibatches(key, steps)
 
         def step(carry: tuple[Any, Any], rows: jax.Array) -> tuple[tuple[Any, Any], tuple[jax.Array, jax.Array]]:
             (params, moments), batch = carry, jax.tree.map(lambda leaf: leaf[rows], samples)
@@ -100,8 +99,6 @@ class Distillation(MinibatchAgent):
             params, moments, dropped = self.gradient_step(optimizer, gradients, params, moments)
             return (params, moments), (loss, dropped)
 
-        sizes = self.num_epochs, self.num_minibatches, self.steps_per_sequence if self.memory_size else None
-        rows = minibatch_rows(key, self.num_steps, steps.valid.shape[1], *sizes)
         (params, moments), (losses, dropped) = jax.lax.scan(step, (actor.params, state.optimizer), rows)
         metrics |= {
             "imitation_loss": losses.mean(),

@@ -24,10 +24,9 @@ from ..reductions import AxisName, num_devices, total
 from ..settings import setting, settings_of
 from .actor_critic import ActorCritic, Transition
 from .advantages import generalized_advantages
-from .base import MAX_SIZE, Keys, MinibatchAgent
+from .base import MAX_SIZE, Keys, MinibatchAgent, critic_sizes
 from .rare_rewards import RareRewards
 from .returns import update_return_stats
-from .shuffling import minibatch_rows
 
 _WARMUP_UPDATES = 10
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.
@@ -192,10 +191,7 @@ class PPO(MinibatchAgent):
             episodes=state.episodes._replace(discounted_reward=returns.running),
         )
 
-        samples = steps._replace(reward=rewards, advantage=advantages)
-        samples = jax.tree.map(lambda leaf: leaf.reshape(rewards.size, *leaf.shape[2:]), samples)
-        length = self.steps_per_sequence if self.memory_size else None
-        rows = minibatch_rows(key, self.num_steps, rewards.shape[1], self.num_epochs, self.num_minibatches, length)
+        samples, rows = self.in_minibatches(key, steps._replace(reward=rewards, advantage=advantages))
         rare_std = scaled(jnp.sqrt(rare.advantages.variance))
         minibatches = self._minibatches(samples, rows, scaled(rare_advantages).ravel(), rare_std)
         state, metrics = self._sgd_epochs(state, samples, minibatches)
@@ -262,7 +258,7 @@ class PPO(MinibatchAgent):
 
             # Masked rather than branched, so that vmap can sweep target_kl.
             goes_on, is_finite = is_going & ~(kl > self.target_kl), jnp.isfinite(stepped.weights @ stepped.weights)
-            learner = jax.tree.map(lambda new, old: jnp.where(goes_on & is_finite, new, old), stepped, learner)
+            learner = optax.tree.where(goes_on & is_finite, stepped, learner)
             log = jnp.append(terms, jnp.array([1, goes_on & ~is_finite], jnp.float32))
             return (learner, goes_on), jnp.where(is_going, log, 0)
 
@@ -345,9 +341,7 @@ class PPO(MinibatchAgent):
 
     def _model(self, env: fenv.Env, key: jax.Array, critic_key: jax.Array) -> ActorCritic:
         actor = self.untrained_actor(key, env.observation_space, env.action_space)
-        if not actor.roles.critic:
-            raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
-        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+        sizes = critic_sizes(actor, self.critic_hidden_sizes)
         own: dict[str, Any] = {"encoder": self.critic_encoder, "module": self.critic_network}
         if self.share_encoder and (any(own.values()) or self.actor_network):
             raise ValueError("share_encoder cannot be combined with critic_encoder, critic_network or actor_network.")

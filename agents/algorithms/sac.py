@@ -21,7 +21,7 @@ from ..networks.observations import Parts
 from ..reductions import largest, mean_where, num_devices
 from ..settings import setting
 from .atoms import ATOMS, LIMIT, NUM_ATOMS, projected
-from .base import MAX_SIZE, ActorAgent, Keys
+from .base import MAX_SIZE, ActorAgent, Keys, critic_sizes
 from .replay import ReplayBuffer, Sample, Step
 from .returns import update_return_stats
 
@@ -143,7 +143,7 @@ class SAC(ActorAgent):
         learner, critic_log, actor_log = self._gradient_steps(start, buffer, draws)
         # Masked rather than branched: under vmap, a branch would copy the buffer.
         is_ready = largest(buffer.size.max(), self.axis_name) >= min(self.learning_starts // num_envs, buffer.capacity)
-        learner = jax.tree.map(lambda new, old: jnp.where(is_ready, new, old), learner, start)
+        learner = optax.tree.where(is_ready, learner, start)
 
         metrics |= {name: critic_log[name].mean() for name in ("critic_loss", "q_value")}
         metrics |= {name: mean_where(actor_log[name], actor_log["taken"], None) for name in ("actor_loss", "entropy")}
@@ -300,9 +300,7 @@ class SAC(ActorAgent):
         return actor
 
     def critic_network(self, actor: Actor) -> Network:
-        if not actor.roles.critic:
-            raise ValueError("critic_keys is empty, but the critic must see some of the observation.")
-        sizes = self.hidden_sizes if self.critic_hidden_sizes is None else self.critic_hidden_sizes
+        sizes = critic_sizes(actor, self.critic_hidden_sizes)
         inputs = (*actor.roles.critic, ACTION)
         return Network(inputs, NUM_ATOMS, 0.1, sizes, self.activation, layer_norm=True, encoder=self.critic_encoder)
 

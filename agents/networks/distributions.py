@@ -1,8 +1,7 @@
 """The distribution of an action: any distribution for its continuous elements, and a categorical for each choice."""
 
-import functools
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +9,7 @@ import jax.numpy as jnp
 import fenv
 
 from ..keys import to_fast_key
-
-_FEW_VALUES = 8
+from .speedups import reduce_rows
 
 
 class RawAction(NamedTuple):
@@ -100,24 +98,18 @@ class Distribution(NamedTuple):
     def log_prob(self, action: RawAction) -> jax.Array:
         chosen = action.choices[:, None] == jnp.arange(self.log_probs.shape[1], dtype=jnp.int32)[None]
         return (
-            self.continuous.log_prob(action.continuous) + _across(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
+            self.continuous.log_prob(action.continuous)
+            + reduce_rows(jnp.add, jnp.where(chosen, self.log_probs, 0)).sum()
         )
 
     def entropy(self) -> jax.Array:
-        return self.continuous.entropy() - _across(jnp.add, jnp.exp(self.log_probs) * self.log_probs).sum()
+        return self.continuous.entropy() - reduce_rows(jnp.add, jnp.exp(self.log_probs) * self.log_probs).sum()
 
 
 def log_softmax(logits: jax.Array) -> jax.Array:
-    shifted = logits - jax.lax.stop_gradient(_across(jnp.maximum, logits))[:, None]
-    return shifted - jnp.log(_across(jnp.add, jnp.exp(shifted)))[:, None]
+    shifted = logits - jax.lax.stop_gradient(reduce_rows(jnp.maximum, logits))[:, None]
+    return shifted - jnp.log(reduce_rows(jnp.add, jnp.exp(shifted)))[:, None]
 
 
 def _uniform(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.uniform(key, shape, jnp.float32, minval=2.0**-24)
-
-
-def _across(combine: Any, rows: jax.Array) -> jax.Array:
-    """Reduce each row. A few columns are combined one by one, which fuses with what comes before and after."""
-    if rows.shape[1] > _FEW_VALUES:
-        return (jnp.sum if combine is jnp.add else jnp.max)(rows, axis=1)
-    return functools.reduce(combine, [rows[:, column] for column in range(rows.shape[1])])

@@ -9,40 +9,16 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from .products import convolve, product
+from .speedups import convolve, orthogonal_matrices, product
 
 ACTIVATIONS = {"tanh": jnp.tanh, "relu": jax.nn.relu, "elu": jax.nn.elu, "swish": jax.nn.silu}
 Module = nn.Module
-_MOST_PADDED = 2**18
-
-
-# Under vmap, one at a time: JAX's batched QR waits on the CPU's thread pool from inside it, and can hang for good.
-@jax.custom_batching.sequential_vmap
-def _orthonormal_columns(noise: jax.Array) -> jax.Array:
-    q, r = jnp.linalg.qr(noise)
-    return jnp.where(jnp.diagonal(r)[None] < 0, -q, q)
-
-
-def _orthogonal_matrices(key: jax.Array, shapes: Sequence[tuple[int, int]]) -> list[jax.Array]:
-    """Uniformly random ones. Small ones are cut from one padded draw, which compiles once for them all."""
-    heights = np.array([max(shape) for shape in shapes])
-    together = len(shapes), int(heights.max()), max(map(min, shapes))
-    if len(shapes) > 1 and math.prod(together) > _MOST_PADDED:
-        return [_orthogonal_matrices(jax.random.fold_in(key, 3 + i), [shape])[0] for i, shape in enumerate(shapes)]
-    noise = jax.random.normal(key, together, jnp.float32)
-    # Rows of zeros stay so in the first columns, which are all that a smaller matrix takes.
-    padded = jax.vmap(_orthonormal_columns)(noise * (np.arange(heights.max()) < heights[:, None])[..., None])
-    return [
-        matrix[:rows, :columns] if rows >= columns else matrix[:columns, :rows].T
-        for matrix, (rows, columns) in zip(padded, shapes, strict=True)
-    ]
 
 
 def _orthogonal(gain: float) -> Any:
     def init(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
-        (matrix,) = _orthogonal_matrices(key, [(math.prod(shape[:-1]), shape[-1])])
+        (matrix,) = orthogonal_matrices(key, [(math.prod(shape[:-1]), shape[-1])])
         return (gain * matrix).reshape(shape).astype(dtype)
 
     return init
@@ -120,7 +96,7 @@ class Network:
         if self.memory_size:
             params["memory"] = self._cell.init(jax.random.fold_in(key, 2), self.initial_memory(), x)["params"]
             x = jnp.concatenate([x, self.initial_memory()])
-        kernels = _orthogonal_matrices(key, list(itertools.pairwise((len(x), *self.hidden_sizes, self.output_size))))
+        kernels = orthogonal_matrices(key, list(itertools.pairwise((len(x), *self.hidden_sizes, self.output_size))))
         for (name, gain), kernel in zip(self._layers.items(), kernels, strict=True):
             params[name] = {"bias": jnp.zeros(kernel.shape[1], jnp.float32), "kernel": gain * kernel}
             if self.layer_norm and name != "output":

@@ -14,8 +14,8 @@ import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
 from fenv_agents import PPO, memory
-from fenv_agents.algorithms.shuffling import minibatch_rows
-from fenv_agents.networks import products
+from fenv_agents.algorithms.actor_critic import Transition
+from fenv_agents.networks import speedups
 from fenv_agents.networks.actions import ActionHead
 
 pytestmark = pytest.mark.slow
@@ -154,7 +154,8 @@ def test_memory_is_cleared_at_both_kinds_of_end_but_values_the_final_observation
 
 
 def test_minibatches_hold_every_step_once_an_epoch_in_sequences():
-    rows = np.asarray(minibatch_rows(KEY, 16, 6, num_epochs=4, num_minibatches=4, length=8))
+    steps = Transition(*[None] * 5, valid=np.ones((16, 6), bool))
+    rows = np.asarray(PPO(memory_size=1, sequence_length=8).in_minibatches(KEY, steps)[1])
     assert rows.shape == (16, 3, 8)
     assert (np.diff(rows) == 6).all()
     assert (np.sort(rows.reshape(4, -1)) == np.arange(96)).all()
@@ -168,7 +169,7 @@ def test_the_convolutions_gradient_is_that_of_xlas_own(size, stride):
     def gradients(function):
         return jax.jit(jax.grad(lambda *inputs: jnp.sin(function(*inputs, stride)).sum(), (0, 1)))(image, kernel)
 
-    chex.assert_trees_all_close(gradients(products.convolve), gradients(products._native), atol=1e-3)
+    chex.assert_trees_all_close(gradients(speedups.convolve), gradients(speedups._native), atol=1e-3)
 
 
 def test_catch_can_always_be_won_from_its_pictures():
@@ -337,4 +338,4 @@ def test_a_dense_layers_gradient_is_that_of_a_plain_product(shape):
         gradient = jax.grad(lambda *inputs: jnp.sin(function(*inputs)).sum(), (0, 1))
         return jax.jit(jax.vmap(gradient, (None, 0)))(x, kernels)
 
-    chex.assert_trees_all_close(gradients(products.product), gradients(jnp.matmul), atol=1e-5)
+    chex.assert_trees_all_close(gradients(speedups.product), gradients(jnp.matmul), atol=1e-5)
