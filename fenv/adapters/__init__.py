@@ -26,10 +26,15 @@ def to_gymnasium(
             `gymnasium.vector.AutoresetMode` of that value.
         render_mode: "rgb_array" or None.
     """
+    require_auto_reset(env)
     require_extra("gymnasium", "gymnasium")
-    from .gymnasium import adapt
+    from .gymnasium import GymnasiumEnv, GymnasiumVectorEnv
 
-    return adapt(env, num_envs, autoreset_mode, render_mode)
+    if num_envs is not None or (env.num_envs or 1) > 1:
+        return GymnasiumVectorEnv(env, num_envs, autoreset_mode or "SameStep", render_mode)
+    if autoreset_mode is not None:
+        raise ValueError("autoreset_mode is for a VectorEnv. Pass num_envs too, or leave it out.")
+    return GymnasiumEnv(env, render_mode)
 
 
 def register_gymnasium() -> list[str]:
@@ -58,10 +63,14 @@ def to_sb3(env: Env, num_envs: int | None = None, *, action_bound: float | None 
         action_bound: Stands in for the infinite bounds of an action, which SB3 refuses. By default 100,
             with a warning, since SAC and TD3 explore the whole range.
     """
+    require_auto_reset(env)
     require_extra("stable_baselines3", "sb3")
-    from .sb3 import adapt
+    from stable_baselines3.common.vec_env import VecMonitor
 
-    return adapt(env, num_envs, action_bound)
+    from .sb3 import SB3VecEnv
+
+    # SB3 adds the monitor, which its episode logs need, only to envs that are not vectorised yet.
+    return VecMonitor(SB3VecEnv(env, num_envs, action_bound))
 
 
 def to_torchrl(env: Env, num_envs: int | None = None, *, device: Any = None, from_pixels: bool = False) -> Any:
@@ -76,6 +85,7 @@ def to_torchrl(env: Env, num_envs: int | None = None, *, device: Any = None, fro
         device: The torch device of the trainer's tensors. By default, the one that JAX is on.
         from_pixels: Add each env's picture as "pixels", which `VideoRecorder` reads.
     """
+    require_auto_reset(env)
     require_extra("torchrl", "torchrl")
     from .torchrl import TorchRLEnv
 
@@ -94,10 +104,14 @@ def to_skrl(env: Env, num_envs: int | None = None, *, framework: str = "torch", 
         framework: "torch" or "jax".
         device: The trainer's device, in that framework. By default, the one that the env runs on.
     """
+    if framework not in ("torch", "jax"):
+        raise ValueError(f"framework is {framework!r}, but must be 'torch' or 'jax'.")
+    require_auto_reset(env)
     require_extra("skrl", "skrl")
-    from .skrl import adapt
+    require_extra(framework, "skrl")
+    from .skrl import wrapper_class
 
-    return adapt(env, num_envs, framework, device)
+    return wrapper_class(framework)(env, num_envs, framework, device)
 
 
 def to_gymnax(env: Env, *, allow_simulator: bool = False) -> tuple[Any, Any]:

@@ -12,7 +12,6 @@ from ..checks import MAX_ENVS, check_count
 from ..env import Env, TimeStep
 from ..spaces import MultiDiscrete
 from ..struct import select
-from ..wrappers.episodes import require_auto_reset
 from ..wrappers.info import LAST_SUCCESS
 from .pictures import Camera
 
@@ -33,7 +32,6 @@ class Batch:
     """
 
     def __init__(self, env: Env, num_envs: int | None):
-        require_auto_reset(env)
         self.env = env
         self.num_envs = check_count("num_envs", (env.num_envs or 1) if num_envs is None else num_envs, most=MAX_ENVS)
         if env.unwrapped.num_envs not in (None, self.num_envs):
@@ -72,7 +70,9 @@ class Batch:
     def reset(self, seeds: Sequence[int | None] | None = None, rows: np.ndarray | None = None) -> TimeStep:
         """Start new episodes. A row's seed `s` stands for `jax.random.key(s)`, and fixes its later starts too."""
         rows = np.ones(self.num_envs, bool) if rows is None else rows
-        given = self._given_seeds(seeds, rows)
+        if seeds is not None and len(seeds) != self.num_envs:
+            raise ValueError(f"Got {len(seeds)} seeds, but there are {self.num_envs} envs. Give one for each.")
+        given = {row: check_seed(seed) for row, seed in enumerate(seeds or ()) if rows[row] and seed is not None}
         restart = rows & (~self.ended | self._astray)
         restart[list(given)] = True
         if restart.any() and rows.all():
@@ -87,7 +87,8 @@ class Batch:
             self._restart(restart, given)
             self._state, self._timestep = _select_rows(restart, (self._state, self._timestep), before)
         self._timestep = _begin(rows, self.timestep)
-        self.ended, self._astray = self.ended & ~rows, self._astray & ~rows
+        self.ended = self.ended & ~rows
+        self._astray &= ~rows
         self._camera.restarted(rows)
         return self._timestep
 
@@ -139,13 +140,6 @@ class Batch:
         words = np.stack([self._seeds >> np.uint64(32), self._seeds], axis=1).astype(np.uint32)
         self._state, self._timestep = run(_reset, self._placed_env, jax.device_put(words, self.device))
 
-    def _given_seeds(self, seeds: Sequence[int | None] | None, rows: np.ndarray) -> dict[int, int]:
-        if seeds is None:
-            return {}
-        if len(seeds) != self.num_envs:
-            raise ValueError(f"Got {len(seeds)} seeds, but there are {self.num_envs} envs. Give one for each.")
-        return {row: check_seed(seed) for row, seed in enumerate(seeds) if rows[row] and seed is not None}
-
     def _checked(self, action: Any, rows: np.ndarray) -> Any:
         def check(space: Any, part: Any) -> Any:
             # JAX may share a NumPy array's memory, and an env may keep its action in its state.
@@ -169,6 +163,11 @@ class Batch:
 
 def check_seed(seed: Any) -> int:
     return check_count("seed", seed, least=0, most=_MAX_SEED)
+
+
+def refuse_options(options: Any) -> None:
+    if options:
+        raise ValueError(f"reset got the options {list(options)}, but fenv's envs take none. Pass them to fenv.make.")
 
 
 def success_at_end(info: dict[str, np.ndarray]) -> np.ndarray | None:

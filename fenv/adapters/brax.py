@@ -29,8 +29,12 @@ class BraxAdapter(base.Env):
         if not (isinstance(space, Box) and space.dtype.kind == "f"):
             raise ValueError(f"Brax's trainers take a Box of float actions, but this env has {space}.")
         is_bounded = space.high / 2 - space.low / 2 < 1e7
-        low, high = np.where(is_bounded, space.low, -1), np.where(is_bounded, space.high, 1)
-        self._env, self._space, self._center, self._scale = env, space, high / 2 + low / 2, high / 2 - low / 2
+        low = np.where(is_bounded, space.low, -1)
+        high = np.where(is_bounded, space.high, 1)
+        self._env = env
+        self._space = space
+        self._center = high / 2 + low / 2
+        self._scale = high / 2 - low / 2
 
     @property
     def action_size(self) -> int:
@@ -55,7 +59,8 @@ class BraxAdapter(base.Env):
 
         # Under Brax's action_repeat, steps go on after an end. They count for nothing.
         is_over = (state.done > 0) | (state.info.get("steps", 0) >= _PAST_ANY_LIMIT)
-        info, done = state.info | {_OWN: (inner, start_key)}, timestep.done
+        info = state.info | {_OWN: (inner, start_key)}
+        done = timestep.done
         # Brax calls an end a time-out only at its own limit. Its evaluator, which adds "reward", needs the true count.
         if "steps" in info and "reward" not in state.metrics:
             info["steps"] = jnp.where(timestep.truncated & ~is_over, _PAST_ANY_LIMIT, info["steps"])

@@ -9,21 +9,10 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ..env import Env
-from ..wrappers.episodes import require_auto_reset
-from .batch import Batch, check_seed
-from .numpy_values import copy_as, copy_info, gymnasium_space, observation_of, refuse_options, row_of
+from .batch import Batch, check_seed, refuse_options
+from .numpy_values import copy_as, copy_info, gymnasium_space, observation_of, row_of
 
 RENDER_MODES = ["rgb_array"]
-
-
-def adapt(env: Env, num_envs: int | None, autoreset_mode: Any, render_mode: str | None) -> Any:
-    require_auto_reset(env)
-    if num_envs is not None or (env.num_envs or 1) > 1:
-        mode = AutoresetMode.SAME_STEP if autoreset_mode is None else autoreset_mode
-        return GymnasiumVectorEnv(env, num_envs, mode, render_mode)
-    if autoreset_mode is not None:
-        raise ValueError("autoreset_mode is for a VectorEnv. Pass num_envs too, or leave it out.")
-    return GymnasiumEnv(env, render_mode)
 
 
 def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
@@ -37,7 +26,8 @@ def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
 
 class GymnasiumEnv(gymnasium.Env):
     def __init__(self, env: Env, render_mode: str | None):
-        self.metadata, self.render_mode = _metadata(env, render_mode), render_mode
+        self.metadata = _metadata(env, render_mode)
+        self.render_mode = render_mode
         self._batch = Batch(env, 1)
         self._action_parts = env.action_space.tree()
         self.observation_space = gymnasium_space(env.observation_space)
@@ -73,7 +63,8 @@ class GymnasiumVectorEnv(VectorEnv):
         if not isinstance(autoreset_mode, AutoresetMode) and autoreset_mode not in modes:
             raise ValueError(f"autoreset_mode is {autoreset_mode!r}, but must be an AutoresetMode, or one of {modes}.")
         self._mode = AutoresetMode(autoreset_mode)
-        self.metadata, self.render_mode = _metadata(env, render_mode) | {"autoreset_mode": self._mode}, render_mode
+        self.metadata = _metadata(env, render_mode) | {"autoreset_mode": self._mode}
+        self.render_mode = render_mode
         self._batch = Batch(env, num_envs)
         if self._mode == AutoresetMode.NEXT_STEP and self._batch.moves_as_one:
             raise ValueError(
@@ -88,13 +79,15 @@ class GymnasiumVectorEnv(VectorEnv):
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         options = dict(options or {})  # wrappers read the mask again afterwards
-        rows = self._checked_mask(options.pop("reset_mask")) if "reset_mask" in options else None
+        rows = options.pop("reset_mask", np.ones(self.num_envs, bool))
+        if not (isinstance(rows, np.ndarray) and rows.dtype == bool and rows.shape == (self.num_envs,)):
+            raise ValueError(f"reset_mask is {rows!r}, but must be a NumPy array of {self.num_envs} bools.")
         refuse_options(options)
         if seed is not None and not np.ndim(seed):
             first = check_seed(seed)
             super().reset(seed=first)
             seed = range(first, first + self.num_envs)
-        self._batch.reset(seed, rows)
+        self._batch.reset(None if seed is None else list(seed), rows)
         return self._observations(), {}
 
     def step(self, actions: Any) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]:
@@ -104,9 +97,11 @@ class GymnasiumVectorEnv(VectorEnv):
         timestep = self._batch.step(actions, moving)
         if not moving.all():  # only now, so that a refused action leaves the reset still to come
             timestep = self._batch.reset(rows=~moving)
-        info, ended = copy_info(timestep.info), self._batch.ended
+        info = copy_info(timestep.info)
+        ended = self._batch.ended
         if self._mode == AutoresetMode.SAME_STEP and ended.any():
-            info = _masked(info, ~ended) | _masked({"final_info": info}, ended) | self._final_observations()
+            info = _masked(info, ~ended) | _masked({"final_info": info}, ended)
+            info |= {"final_obs": self._final_observations(), "_final_obs": ended.copy()}
         else:
             info = _masked(info, moving)
         flags = np.array(timestep.terminated), np.array(timestep.truncated)
@@ -126,17 +121,12 @@ class GymnasiumVectorEnv(VectorEnv):
         shown = timestep.obs if self._mode == AutoresetMode.SAME_STEP else timestep.final_obs
         return copy_as(self.single_observation_space, shown)
 
-    def _final_observations(self) -> dict[str, np.ndarray]:
-        space, ended = self.single_observation_space, self._batch.ended
-        batch, each = copy_as(space, self._batch.timestep.final_obs), np.full(self.num_envs, None, object)
-        for row in np.flatnonzero(ended).tolist():
-            each[row] = observation_of(space, batch, row)
-        return {"final_obs": each, "_final_obs": ended.copy()}
-
-    def _checked_mask(self, mask: Any) -> np.ndarray:
-        if not (isinstance(mask, np.ndarray) and mask.dtype == bool and mask.shape == (self.num_envs,)):
-            raise ValueError(f"reset_mask is {mask!r}, but must be a NumPy array of {self.num_envs} bools.")
-        return mask
+    def _final_observations(self) -> np.ndarray:
+        batch = copy_as(self.single_observation_space, self._batch.timestep.final_obs)
+        each = np.full(self.num_envs, None, object)
+        for row in np.flatnonzero(self._batch.ended).tolist():
+            each[row] = observation_of(self.single_observation_space, batch, row)
+        return each
 
 
 def _masked(info: dict[str, Any], rows: np.ndarray) -> dict[str, Any]:

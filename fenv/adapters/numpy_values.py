@@ -53,8 +53,3 @@ def observation_of(space: Any, batch: Any, row: int) -> Any:
     if isinstance(space, gym_spaces.Tuple):
         return tuple(observation_of(part, values, row) for part, values in zip(space, batch, strict=True))
     return batch[row] if isinstance(space, gym_spaces.Discrete) else np.array(batch[row])
-
-
-def refuse_options(options: Any) -> None:
-    if options:
-        raise ValueError(f"reset got the options {list(options)}, but fenv's envs take none. Pass them to fenv.make.")

@@ -46,7 +46,8 @@ class Camera:
                 "Render on every step to get the ended episode's last picture instead.",
                 stacklevel=2,
             )
-        self._kept, self._is_kept = pictures.copy(), ~is_missing
+        self._kept = pictures.copy()
+        self._is_kept = ~is_missing
         return pictures
 
     @functools.cached_property

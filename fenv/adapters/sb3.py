@@ -6,23 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+from stable_baselines3.common.vec_env import VecEnv
 
 from ..env import Env
 from ..spaces import Box, MultiDiscrete, Space
-from ..wrappers.episodes import require_auto_reset
-from .batch import Batch
+from .batch import Batch, refuse_options
 from .layouts import ShallowObservation, VectorAction, ZeroBased
-from .numpy_values import copy_as, copy_info, gymnasium_space, refuse_options, row_of
+from .numpy_values import copy_as, copy_info, gymnasium_space, row_of
 
 _DEFAULT_ACTION_BOUND = 100.0
 _NO_OBJECTS = "The rows of a fenv batch are not Python objects. Change the env with env.replace, and adapt it again."
-
-
-def adapt(env: Env, num_envs: int | None, action_bound: float | None) -> VecMonitor:
-    require_auto_reset(env)
-    # SB3 adds the monitor, which its episode logs need, only to envs that are not vectorised yet.
-    return VecMonitor(SB3VecEnv(_with_one_action(ShallowObservation(ZeroBased(env))), num_envs, action_bound))
 
 
 def _with_one_action(env: Env) -> Env:
@@ -47,9 +40,9 @@ def _bounded(space: Space, bound: float | None) -> Space:
         warnings.warn(
             f"SB3 needs finite actions, so the infinite bounds of {space} become {bound:g}. PPO only clips to "
             "them, but SAC and TD3 explore the whole range. Pass action_bound= to choose it.",
-            stacklevel=5,
+            stacklevel=4,
         )
-    low, high = np.where(np.isinf(space.low), -bound, space.low), np.where(np.isinf(space.high), bound, space.high)
+    low, high = np.nan_to_num([space.low, space.high], posinf=bound, neginf=-bound)
     if np.any(low > high):
         raise ValueError(f"action_bound is {bound:g}, which leaves nothing of {space}. Raise it.")
     return Box(low, high, space.shape, space.dtype)
@@ -57,6 +50,7 @@ def _bounded(space: Space, bound: float | None) -> Space:
 
 class SB3VecEnv(VecEnv):
     def __init__(self, env: Env, num_envs: int | None, action_bound: float | None):
+        env = _with_one_action(ShallowObservation(ZeroBased(env)))
         self._batch = Batch(env, num_envs)
         self._actions: Any = None
         self.render_mode = "rgb_array"
@@ -76,7 +70,8 @@ class SB3VecEnv(VecEnv):
 
     def step_wait(self) -> tuple[Any, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         timestep = self._batch.step(self._actions)
-        ended, info = self._batch.ended.copy(), copy_info(timestep.info)
+        ended = self._batch.ended.copy()
+        info = copy_info(timestep.info)
         truncated = np.asarray(timestep.truncated).tolist()
         infos = [row_of(info, row) | {"TimeLimit.truncated": flag} for row, flag in enumerate(truncated)]
         if ended.any():

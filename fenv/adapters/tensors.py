@@ -28,13 +28,12 @@ def trainer_device(wanted: Any, jax_device: Any) -> torch.device:
 
 def to_torch(tree: Any, device: torch.device) -> Any:
     """Tensors that the trainer may write to."""
-    arrays, structure = jax.tree.flatten(tree)
-    views = [_view(array) for array in arrays]
-    copies = [view.to(device, _WIDENED.get(view.dtype, view.dtype), copy=True) for view in views]
+    views = jax.tree.map(_view, tree)
+    copies = jax.tree.map(lambda view: view.to(device, _WIDENED.get(view.dtype, view.dtype), copy=True), views)
     # Once the views are gone XLA may reuse their memory, and it does not wait for torch's streams.
-    for gpu in {view.device for view in views if view.is_cuda}:
+    for gpu in {view.device for view in jax.tree.leaves(views) if view.is_cuda}:
         torch.cuda.current_stream(gpu).synchronize()
-    return jax.tree.unflatten(structure, copies)
+    return copies
 
 
 def _view(array: Any) -> torch.Tensor:

@@ -11,23 +11,21 @@ from torchrl.envs import EnvBase
 
 from ..env import Env, TimeStep
 from ..spaces import Discrete, MultiDiscrete, unbounded_like
-from ..wrappers.episodes import require_auto_reset
-from .batch import Batch
+from .batch import Batch, refuse_options
 from .layouts import ZeroBased
 from .tensors import to_jax, to_torch, trainer_device
 
 
 class TorchRLEnv(EnvBase):
     def __init__(self, env: Env, num_envs: int | None, device: Any, from_pixels: bool):
-        require_auto_reset(env)
         batch = Batch(ZeroBased(env), num_envs)
         super().__init__(device=trainer_device(device, batch.device), batch_size=[batch.num_envs])
-        self._batch, self._from_pixels = batch, from_pixels
+        self._batch = batch
+        self._from_pixels = from_pixels
         self._next_seeds: list[int] | None = None
         self._action_parts = batch.env.action_space.tree()
 
-        info = jax.eval_shape(jax.vmap(env.reset), jax.random.split(jax.random.key(0), batch.num_envs))[1].info
-        info = unbounded_like(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), info))
+        info = unbounded_like(jax.eval_shape(env.reset, jax.random.key(0))[1].info)
         observed = {"observation": batch.env.observation_space.tree(), "info": info.tree()}
         self.observation_spec = self._spec_of(_named(observed))
         if from_pixels:
@@ -41,9 +39,9 @@ class TorchRLEnv(EnvBase):
         self.full_done_spec = Composite(flags, shape=self.batch_size, device=self.device)
 
     def _reset(self, tensordict: Any, **options: Any) -> TensorDict:
-        if options:
-            raise ValueError(f"reset got {list(options)}, but fenv's envs take no options. Pass them to fenv.make.")
-        rows, seeds = self._rows(tensordict, "_reset"), None
+        refuse_options(options)
+        rows = self._rows(tensordict, "_reset")
+        seeds = None
         if rows.all():
             seeds, self._next_seeds = self._next_seeds, None
         return self._report(self._batch.reset(seeds, rows), {})
@@ -75,9 +73,9 @@ class TorchRLEnv(EnvBase):
 
     def _rows(self, tensordict: Any, key: str) -> np.ndarray:
         mask = None if tensordict is None else tensordict.get(key, None)
-        return (
-            np.ones(self._batch.num_envs, bool) if mask is None else mask.reshape(self.batch_size).cpu().numpy().copy()
-        )
+        if mask is None:
+            return np.ones(self._batch.num_envs, bool)
+        return mask.reshape(self.batch_size).cpu().numpy().copy()
 
     def _report(self, timestep: TimeStep, columns: dict[str, jax.Array]) -> TensorDict:
         columns = columns | {"terminated": timestep.terminated, "truncated": timestep.truncated}

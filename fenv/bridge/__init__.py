@@ -1,7 +1,7 @@
 """Stateful simulators inside jit.
 
 A call passes through `env` (the Env), `callback/` (vmap, jit and XLA's buffers), perhaps `workers/`
-(other processes), and `episodes` (the episode contract), to a `Simulator`.
+(other processes), and `episodes` (the episode contract), to a `Simulator`. `hosts` and `spec` join those.
 """
 
 from . import own_code

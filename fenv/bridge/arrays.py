@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import numbers
 import sys
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Dict, Iterator, Mapping, Tuple
 
 import numpy as np
 
-_NESTED, _INTEGERS, _INT32 = (dict, tuple), (int, np.int64), np.dtype(np.int32)
+StepResult = Tuple[Any, Any, Any, Any, Dict[str, Any]]  # obs, reward, terminated, truncated, info
+_NESTED = (dict, tuple)
+_INTEGERS = (int, np.int64)
+_INT32 = np.dtype(np.int32)
 
 
 def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
@@ -16,6 +19,29 @@ def map_leaves(function: Callable[[Any], Any], nested: Any) -> Any:
     if isinstance(nested, dict):
         return {key: map_leaves(function, part) for key, part in nested.items()}
     return tuple(map_leaves(function, part) for part in nested) if isinstance(nested, tuple) else function(nested)
+
+
+def leaves(nested: Any) -> list[Any]:
+    """`jax.tree.leaves` likewise, for dicts whose keys are sorted."""
+    if not isinstance(nested, _NESTED):
+        return [nested]
+    return [leaf for part in (nested.values() if isinstance(nested, dict) else nested) for leaf in leaves(part)]
+
+
+def by_path(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The values in nested dicts, with their paths, such as "episode/length"."""
+    for key, value in nested.items():
+        if isinstance(value, Mapping):
+            yield from by_path(value, f"{prefix}{key}/")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def where_rows(rows: Any, if_true: Any, if_false: Any, axis: int = 0) -> Any:
+    """`torch.where` for a mask of one axis. Indexing by a mask would wait for the GPU, to count its rows."""
+    torch = sys.modules["torch"]
+    mask = torch.as_tensor(rows, device=if_false.device).reshape(-1, *[1] * (if_false.ndim - axis - 1))
+    return torch.where(mask, if_true, if_false)
 
 
 def is_tensor(array: Any) -> bool:
@@ -90,10 +116,8 @@ def write(target: Any, value: Any, name: str, rows: Any = None, merge: Any = Non
         value = _conform(target, value, name)
         if rows is None:
             target[...] = value
-        elif is_tensor(target):  # indexing by a mask would wait for the GPU, to count its rows
-            torch = sys.modules["torch"]
-            mask = torch.as_tensor(rows, device=target.device).reshape(-1, *[1] * (target.ndim - 1))
-            target[...] = torch.where(mask, merge(target, value) if merge else value, target)
+        elif is_tensor(target):
+            target[...] = where_rows(rows, merge(target, value) if merge else value, target)
         else:
             target[rows] = merge(target[rows], value[rows]) if merge else value[rows]
 
@@ -103,7 +127,8 @@ def _conform(target: Any, value: Any, name: str) -> Any:
     if is_tensor(target):
         value = sys.modules["torch"].as_tensor(value).detach().to(target.device, target.dtype)
     else:
-        was_tensor, value = is_tensor(value), to_numpy(value)
+        was_tensor = is_tensor(value)
+        value = to_numpy(value)
         if was_tensor and (value.dtype.kind == "f" or target.dtype.kind == "b"):
             value = value.astype(target.dtype)  # as torch does on a GPU
         elif value.dtype != target.dtype:

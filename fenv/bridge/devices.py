@@ -2,11 +2,11 @@
 
 import os
 import re
-import sys
 import warnings
 from typing import Any
 
 from .callback import transports
+from .streams import is_cuda
 
 PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 MEMORY_FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
@@ -27,18 +27,6 @@ def check_device(option: str, device: Any, num_gpus: int | None = None) -> str:
         known = ", ".join(repr(name) for name in ["cpu", *(f"cuda:{gpu}" for gpu in range(num_gpus))])
         raise ValueError(f"{option} is {device!r}, but torch sees only {known}. Choose one, or run fenv doctor.")
     return f"cuda:{index}"
-
-
-def is_cuda(device: str | None) -> bool:
-    return device is not None and device.startswith("cuda")
-
-
-def pinned(device: str | None) -> str | None:
-    """A bare "cuda" means each thread's current GPU, and XLA's threads have their own. Name this thread's."""
-    torch = sys.modules.get("torch")
-    if device == "cuda" and torch and torch.cuda.is_available():
-        return f"cuda:{torch.cuda.current_device()}"
-    return device and str(device)
 
 
 def leave_memory_for(*devices: str | None) -> None:

@@ -1,8 +1,9 @@
 """A stateful simulator as an ordinary `Env`."""
 
 import functools
+import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +13,15 @@ import numpy as np
 from ..checks import check_count, is_traced
 from ..env import Env, TimeStep, read_through
 from ..struct import Struct, static
-from ..wrappers.episodes import as_names
+from ..wrappers.episodes import as_names, with_repeats
 from . import devices
 from .callback import handle, lifetime, main_thread, transports
 from .callback.primitive import call_simulator
-from .episodes import EpisodeOptions, Host, start_episodes
-from .simulator import Simulator
-from .spec import NOT_STAGGERED, Operation, Spec, scalar
-from .workers.foreign import ForeignSimulator, Recipe, as_recipe, find_python
+from .episodes import NOT_STAGGERED, EpisodeOptions
+from .hosts import Host, InProcess, check_rewind
+from .simulator import Simulator, closed_on_error
+from .spec import Operation, Spec, scalar
+from .workers.foreign import Recipe, as_recipe, find_python
 from .workers.pool import Pool
 
 MAX_BRIDGED_ENVS = 2**17
@@ -79,11 +81,11 @@ class BridgedEnv(Env):
         return self._call("render", state.token, {"snapshot": self._snapshot_of(state)}, frame=frame)["frame"]
 
     def describe(self) -> dict[str, Any]:
-        return self._reach_tasks("describe", "", (), {})[0]
+        return with_repeats(self._reach_tasks("describe", "", (), {})[0], self.spec.frame_skip)
 
     def identify(self) -> dict[str, Any]:
         """Plain data that tells this task from others of the same spaces. It is the same for any batch or workers."""
-        return self._reach_tasks("identify", "", (), {})[0]
+        return self._reach_tasks("identify", "", (), {})[0] | {"frame_skip": self.spec.frame_skip}
 
     def twin(self) -> "BridgedEnv":
         """A second simulator from the same factory. It gets every `call` and `set_attr` that this has had, or will."""
@@ -102,7 +104,8 @@ class BridgedEnv(Env):
         if operation == "set_attr" and isinstance(args[0], list | tuple):
             operation, args = "set_each", tuple(args[0])
         transports.wait_for_calls()  # so that a program which was launched earlier sees the task as it was
-        args, kwargs = tuple(map(_without_jax, args)), {key: _without_jax(value) for key, value in kwargs.items()}
+        args = tuple(map(_without_jax, args))
+        kwargs = {key: _without_jax(value) for key, value in kwargs.items()}
         return tuple(handle.find(self.handle_number).reach(operation, name, args, kwargs))
 
     def close(self) -> None:
@@ -145,29 +148,6 @@ def seed_from_key(key: jax.Array) -> jax.Array:
     return (jax.random.bits(key, (), jnp.uint32) >> 1).astype(jnp.int32)
 
 
-# The keywords of `from_simulator` that every bridge passes on.
-BRIDGE_OPTIONS = (
-    "num_envs",
-    "num_workers",
-    "max_episode_steps",
-    "frame_skip",
-    "sum_info",
-    "last_info",
-    "rewind",
-    "transport",
-    "timeout",
-    "python",
-    "reset_nonfinite",
-)
-
-
-def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Part the bridge's keywords from the simulator's. `sim_kwargs` carries those whose names clash."""
-    ours = {name: value for name, value in options.items() if name in BRIDGE_OPTIONS}
-    theirs = {name: value for name, value in options.items() if name not in (*BRIDGE_OPTIONS, "sim_kwargs")}
-    return ours, theirs | dict(options.get("sim_kwargs", {}))
-
-
 def from_simulator(
     factory: Callable[[int], Simulator] | str | Recipe,
     num_envs: int = 1,
@@ -185,8 +165,8 @@ def from_simulator(
 ) -> Env:
     """Bridge a batched simulator.
 
-    `rewind` is refused for Gym, Gymnasium, EnvPool and Isaac, under another Python, and for a simulator that fails to
-    repeat one trial step. A discrete observation outside its space is an error.
+    `rewind` is refused for Gym, Gymnasium, EnvPool and Isaac, and for a simulator that fails to repeat one trial step.
+    A discrete observation outside its space is an error.
 
     Args:
         factory: Builds a `Simulator` of the given number of envs. Each worker calls it for its share.
@@ -217,19 +197,42 @@ def from_simulator(
     options = EpisodeOptions(max_episode_steps, frame_skip, *info_names, bool(rewind), bool(reset_nonfinite))
 
     if python is not None:
-        # Those workers only step. The episode contract is kept on this side.
-        foreign = as_recipe(factory), find_python(python), max(num_workers, 1), timeout
-        factory, num_workers = functools.partial(ForeignSimulator, *foreign), 0
-    if not callable(factory):
+        factory = as_recipe(factory)
+        python = find_python(python)
+    elif not callable(factory):
         raise TypeError(f"Expected a function from num_envs to a Simulator, got {factory!r}.")
 
     def start() -> Host:
-        if num_workers:
-            return Pool(factory, num_envs, num_workers, options, timeout)
-        return main_thread.call(lambda: start_episodes(factory, num_envs, options), required=False)
+        if num_workers or python:
+            host: Host = Pool(factory, num_envs, options, num_workers or 1, python, timeout)
+        else:
+            host = InProcess(factory, num_envs, options)
+        if rewind:
+            with closed_on_error(host):
+                check_rewind(host)
+        return host
 
     lifetime.free_abandoned()
-    opened = handle.Handle(host := start(), start)
+    start_another = functools.partial(main_thread.call, start, required=False)
+    opened = handle.Handle(host := start_another(), start_another)
     env = BridgedEnv(lifetime.leased(opened.number), opened.spec, transport)
     devices.leave_memory_for(*host.devices)
     return env
+
+
+# The keywords of `from_simulator` that every bridge passes on.
+BRIDGE_OPTIONS = tuple(inspect.signature(from_simulator).parameters)[1:]
+
+
+def split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Part the bridge's keywords from the simulator's. `sim_kwargs` carries those whose names clash."""
+    ours = {name: value for name, value in options.items() if name in BRIDGE_OPTIONS}
+    theirs = {name: value for name, value in options.items() if name not in (*BRIDGE_OPTIONS, "sim_kwargs")}
+    return ours, theirs | dict(options.get("sim_kwargs", {}))
+
+
+def refuse_unknown(options: dict[str, Any], owner: str, own: Iterable[str], advice: str) -> None:
+    """For a simulator that takes no keywords beyond its `own` and the bridge's."""
+    known = dict.fromkeys((*own, *BRIDGE_OPTIONS))
+    if unknown := options.keys() - known:
+        raise TypeError(f"{owner} has no option {min(unknown)!r}, only {', '.join(known)}. {advice}")

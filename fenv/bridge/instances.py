@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from operator import itemgetter
 from typing import Any, Callable, Iterable, Protocol, Sequence
 
 import numpy as np
 
+from . import plain_spaces
 from .arrays import map_leaves, write
-
-
-class Notice(UserWarning):
-    """Something that the user should hear once, however many workers met it."""
-
-
-def notify(notices: Iterable[str]) -> None:
-    for notice in notices:
-        warnings.warn(notice, Notice, stacklevel=2)
+from .simulator import Simulator, StepResult
 
 
 class Instance(Protocol):
@@ -26,18 +18,20 @@ class Instance(Protocol):
     def reset(self, seed: int, first: bool) -> Any:
         """`first` is false for the episodes that follow an episode's end."""
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]: ...
+    def step(self, action: Any) -> StepResult: ...
     def render(self) -> Any: ...
 
 
-class Instances:
-    """The stepping methods of a `Simulator`. `obs` and `info` are the batches that the instances' results go into."""
+class Instances(Simulator):
+    """A subclass sets its spaces first, and those of observations and `info` are plain ones."""
 
-    def __init__(self, instances: Sequence[Instance], obs: Any, info: dict[str, Any]):
+    def __init__(self, instances: Sequence[Instance]):
         self.num_envs = len(instances)
-        self._instances, self._obs, self._info = instances, obs, info
-        self._obs_rows = split_rows(obs, self.num_envs)
-        self._info_rows = split_rows(info, self.num_envs)
+        self._instances = instances
+        self._obs = plain_spaces.allocate(self.observation_space, self.num_envs)
+        self._info = plain_spaces.allocate(self.info_space, self.num_envs)
+        self._obs_rows = split_rows(self._obs, self.num_envs)
+        self._info_rows = split_rows(self._info, self.num_envs)
         self._reward = np.zeros(self.num_envs, np.float32)
         self._terminated, self._truncated = np.zeros((2, self.num_envs), bool)
         self._failed_row: int | None = None
@@ -49,12 +43,15 @@ class Instances:
 
     def share_progress(self, first_row: int, busy: np.ndarray) -> None:
         """Flag the env at work in `busy`, where a pool can read it even after this process has died."""
-        self._first_row, self._busy = first_row, busy.data
+        self._first_row = first_row
+        self._busy = busy.data
 
     def _for_each(self, rows: Iterable[int], work: Callable[[int], Any]) -> list[Any]:
-        results, busy = [], self._busy
+        results = []
+        busy = self._busy
         if self._failed_row is not None:  # its flag stayed up for the pool to read
-            busy[self._failed_row], self._failed_row = 0, None
+            busy[self._failed_row] = 0
+            self._failed_row = None
         for row in rows:
             busy[row] = 1
             try:
@@ -79,30 +76,32 @@ class Instances:
         self._for_each(rows, reset)
         return self._obs
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         return self._step(range(self.num_envs), action)
 
-    def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step_rows(self, mask: np.ndarray, action: Any) -> StepResult:
         return self._step(mask.nonzero()[0].tolist(), action)
 
-    def _step(self, rows: Iterable[int], action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        actions, instances, obs_rows = self.split_actions(action), self._instances, self._obs_rows
+    def _step(self, rows: Iterable[int], action: Any) -> StepResult:
+        actions = self.split_actions(action)
         rewards: Any = self._reward.data  # a memoryview sets one element faster than an array does
-        terminations, truncations = self._terminated.data, self._truncated.data
-
-        has_info, is_flat = bool(self._info), type(self._obs) is np.ndarray
-        dtype, shape = (self._obs.dtype, self._obs.shape[1:]) if is_flat else (None, None)
+        terminations = self._terminated.data
+        truncations = self._truncated.data
+        # The usual observation needs no conversion, and this loop is the hot path.
+        dtype = getattr(self._obs, "dtype", None)
+        shape = getattr(self._obs_rows[0], "shape", None)
 
         def step(row: int) -> None:
-            obs, reward, terminated, truncated, info = instances[row].step(actions[row])
+            obs, reward, terminated, truncated, info = self._instances[row].step(actions[row])
             if type(obs) is np.ndarray and obs.dtype is dtype and obs.shape == shape:
-                obs_rows[row][...] = obs
+                self._obs_rows[row][...] = obs
             else:
-                write(obs_rows[row], obs, "observation")
-            if has_info:
+                write(self._obs_rows[row], obs, "observation")
+            if self._info:
                 write(self._info_rows[row], info, "info")
             rewards[row] = reward if type(reward) is float else _one_number(reward)
-            terminations[row], truncations[row] = terminated, truncated
+            terminations[row] = terminated
+            truncations[row] = truncated
 
         self._for_each(rows, step)
         return self._obs, self._reward, self._terminated, self._truncated, self._info

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from types import CodeType
+from typing import Any, Callable, Iterator
 
 
 def class_names(value: Any) -> set[str]:
@@ -12,7 +13,8 @@ def class_names(value: Any) -> set[str]:
 
 def layers(env: Any) -> list[Any]:
     """The env's wrappers, outermost first, and then the env itself."""
-    chain, base = [env], getattr(env, "unwrapped", env)
+    base = getattr(env, "unwrapped", env)
+    chain = [env]
     while chain[-1] is not base and "env" in getattr(chain[-1], "__dict__", ()):
         chain.append(chain[-1].env)
     return chain
@@ -24,9 +26,18 @@ def parts(space: Any) -> dict[Any, Any] | None:
     return dict(space.spaces) if "Dict" in names else dict(enumerate(space.spaces)) if "Tuple" in names else None
 
 
-def nested_like(space: Any, values: dict[Any, Any]) -> Any:
-    """A value of a Dict or Tuple from its parts, in the space's order of keys, which envs rely on."""
-    return {key: values[key] for key in space.spaces} if "Dict" in class_names(space) else tuple(values.values())
+def for_each_part(space: Any, functions: dict[Any, Callable[[Any], Any]]) -> Callable[[Any], Any]:
+    """A function of a Dict's or Tuple's values, from those of its parts. Envs rely on the order of their keys."""
+    if "Dict" in class_names(space):
+        return lambda value: {key: function(value[key]) for key, function in functions.items()}
+    return lambda value: tuple(function(value[place]) for place, function in functions.items())
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_nested(constant)
 
 
 def takes_no_arguments(method: Any) -> bool:

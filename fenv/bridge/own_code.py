@@ -19,7 +19,7 @@ from typing import Any, Iterable, Iterator, NamedTuple
 
 import numpy as np
 
-from .introspection import layers
+from .introspection import layers, with_nested
 
 _OURS = ("fenv", "fenv_agents", __name__.partition(".")[0])  # under another Python, this package has another name
 _NOT_PLAYED = {"render", "describe", "close"}
@@ -30,6 +30,7 @@ _CHANGE_ARGUMENTS = {"shuffle", "copyto", "heappush", "heappop"}
 # What a constructor makes from these differs from one copy of a task to the next, or is a buffer.
 _UNSTEADY = re.compile(r".*(random|rng|seed).*|(date)?time|uuid\d?|tempfile|mk[ds]temp|getpid|(zeros|empty)(_like)?")
 _ITEM_WRITES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}  # how deep in the stack their object is
+_FILLERS = ("NOP", "EXTENDED_ARG")
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 
 
@@ -52,7 +53,8 @@ def class_constants(owner: type) -> list[Any]:
 
 def _reached_from(owners: list[Any]) -> tuple[list[FunctionType], list[tuple[str, Any]]]:
     """The user's functions that these hold or name, and all that those read from outside, by name."""
-    pending, named = list(owners), []
+    pending = list(owners)
+    named = []
     for owner in owners:
         held = sorted(getattr(owner, "__dict__", {}).items())
         pending += [value for _, value in held if isinstance(value, (FunctionType, functools.partial))]
@@ -128,7 +130,8 @@ class _Statement(NamedTuple):
 
 
 def _statements(function: FunctionType) -> Iterator[_Statement]:
-    ops, start = list(_instructions(function.__code__)), 0
+    ops = _instructions(function.__code__)
+    start = 0
     for end, op in enumerate(ops, 1):
         is_last = op.opname.startswith(("STORE_", "DELETE_", "POP_TOP", "POP_JUMP", "RETURN_"))
         if is_last and not any(later.opname == "STORE_ATTR" for later in ops[end : end + 2]):
@@ -185,7 +188,8 @@ class _Reading:
     def __init__(self, functions: list[FunctionType]):
         statements = [statement for function in functions for statement in _statements(function)]
         changed = {name for statement in statements for name in statement.changes}
-        self._variables, self._shared = changed | _NO_PART_OF_A_TASK, _closure(changed, _aliases(statements))
+        self._variables = changed | _NO_PART_OF_A_TASK
+        self._shared = _closure(changed, _aliases(statements))
         ops = [op for function in functions for op in _instructions(function.__code__) if op.argval != "get"]
         self.attributes = {op.argval for op in ops if op.opname in _ATTRIBUTES}
         self._keys: dict[str, set[str | None]] = {}  # by which each name is looked up. None stands for any
@@ -251,11 +255,8 @@ def _is_outside_libraries(module: str | None, file: str) -> bool:
     return not is_installed and str(module).partition(".")[0] not in _OURS
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from (op for op in dis.get_instructions(code) if op.opname not in ("NOP", "EXTENDED_ARG"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [op for one in with_nested(code) for op in dis.get_instructions(one) if op.opname not in _FILLERS]
 
 
 def _word(op: dis.Instruction) -> tuple[str, str]:

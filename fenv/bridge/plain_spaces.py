@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, Callable, Dict, Mapping
 
 import numpy as np
 
-from .arrays import narrow_dtype
-from .introspection import class_names, parts
+from .arrays import map_leaves, narrow_dtype
+from .introspection import class_names, for_each_part, parts
 
 PlainSpace = Dict[str, Any]
 _ALLOWED = "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or in a Dict or Tuple."
+
+
+class Notice(UserWarning):
+    """Something that the user should hear once, however many workers met it."""
+
+
+def notify(text: str) -> None:
+    warnings.warn(text, Notice, stacklevel=2)
 
 
 def box(shape: Any, dtype: Any = "float32", low: Any = -np.inf, high: Any = np.inf) -> PlainSpace:
@@ -27,36 +36,43 @@ def dict_of(spaces: dict[Any, PlainSpace]) -> PlainSpace:
     return {"type": "Dict", "spaces": spaces}
 
 
+def of_rows(batch: Any) -> PlainSpace:
+    """The widest space that holds the rows of some nested arrays or tensors."""
+    if isinstance(batch, Mapping):
+        return dict_of({key: of_rows(part) for key, part in batch.items()})
+    if isinstance(batch, (tuple, list)):
+        return {"type": "Tuple", "spaces": [of_rows(part) for part in batch]}
+    return box(batch.shape[1:], narrow_dtype(batch.dtype))
+
+
 def like(example: Any) -> PlainSpace:
-    """The widest space for such values."""
-    if isinstance(example, Mapping):
-        return dict_of({key: like(part) for key, part in example.items()})
-    return box(np.shape(example), np.asarray(example).dtype)
+    """The widest space for one env's values."""
+    return of_rows(map_leaves(lambda value: np.asarray(value)[None], example))
 
 
-def of_observation(space: Any, notices: list[str]) -> PlainSpace:
-    """It leaves out the parts that are no arrays of a fixed size, and adds a notice of that."""
+def of_observation(space: Any) -> PlainSpace:
+    """It leaves out the parts that are no arrays of a fixed size, with a notice."""
     dropped: list[str] = []
-    converted = convert(space, "obs", dropped)
+    converted = convert(space, "obs", dropped.append)
     if converted is None:
         raise ValueError(f"The observation space {space} holds no arrays. {_ALLOWED}")
     if dropped:
-        notices.append(f"Dropped {', '.join(dropped)}: JAX takes only fixed-size arrays.")
+        notify(f"Dropped {', '.join(dropped)}: JAX takes only fixed-size arrays.")
     return converted
 
 
 def of_action(space: Any) -> PlainSpace:
     dropped: list[str] = []
-    converted = convert(space, "action", dropped)
+    converted = convert(space, "action", dropped.append)
     if converted is None or dropped:
         raise ValueError(f"JAX cannot produce {', '.join(dropped) or space}. {_ALLOWED}")
     return converted
 
 
-def convert(space: Any, name: str, dropped: list[str]) -> PlainSpace | None:
-    """None if JAX can hold no part of the space. `dropped` gets the names of such parts."""
+def convert(space: Any, name: str = "", drop: Callable[[str], Any] = str) -> PlainSpace | None:
+    """None if JAX can hold no part of the space. `drop` gets the names of such parts. fenv's own spaces pass."""
     kinds = class_names(space)
-    if isinstance(space, dict):
+    if isinstance(space, dict) or hasattr(space, "to_json"):
         return space
     if "Box" in kinds:
         return box(space.shape, space.dtype, space.low, space.high)
@@ -69,9 +85,9 @@ def convert(space: Any, name: str, dropped: list[str]) -> PlainSpace | None:
         return {"type": "MultiDiscrete", "nvec": np.full(space.shape, 2).tolist(), "start": 0}
     nested = parts(space)
     if nested is None:
-        dropped.append(f"{name} ({type(space).__name__})")
+        drop(f"{name} ({type(space).__name__})")
         return None
-    converted = {key: convert(part, f"{name}[{key!r}]", dropped) for key, part in nested.items()}
+    converted = {key: convert(part, f"{name}[{key!r}]", drop) for key, part in nested.items()}
     kept = {key: part for key, part in converted.items() if part}
     if not kept:
         return None
@@ -83,10 +99,7 @@ def reader(space: Any) -> Callable[[Any], Any]:
     nested = parts(space)
     if nested is None:
         return lambda value: value
-    readers = {key: reader(part) for key, part in nested.items() if convert(part, "", [])}
-    if "Dict" in class_names(space):
-        return lambda value: {key: read(value[key]) for key, read in readers.items()}
-    return lambda value: tuple(read(value[place]) for place, read in readers.items())
+    return for_each_part(space, {key: reader(part) for key, part in nested.items() if convert(part)})
 
 
 def allocate(space: PlainSpace, num_envs: int) -> Any:

@@ -1,13 +1,16 @@
 """What a stateful simulator implements to join fenv."""
 
+from __future__ import annotations
+
 import abc
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from ..spaces import Dict, Space
-from . import tasks
+from . import own_code, tasks
+from .arrays import StepResult
 
 
 class Simulator(abc.ABC):
@@ -17,9 +20,9 @@ class Simulator(abc.ABC):
     before the next call, so buffers may be reused. The action is the simulator's own to keep or change.
 
     Attributes:
-        observation_space: Of one env. 64-bit values reach JAX as 32-bit ones.
+        observation_space: Of one env, as a space of fenv, Gymnasium or Gym. 64-bit values reach JAX as 32-bit ones.
         action_space: Of one env.
-        info_space: The `info` keys that reach JAX.
+        info_space: A Dict space of the `info` keys that reach JAX, if any do.
         last_info: The `info` keys whose flags keep their last value under `frame_skip`, and do not mean "ever".
         sparse_info: The `info` keys that are NaN on steps with nothing to report, and so after a reset.
         max_episode_steps: The task's time limit, if the bridge is to apply it.
@@ -34,9 +37,9 @@ class Simulator(abc.ABC):
     """
 
     num_envs: int
-    observation_space: Space
-    action_space: Space
-    info_space: Dict = Dict()
+    observation_space: Any
+    action_space: Any
+    info_space: Any = None
     last_info: tuple[str, ...] = ()
     sparse_info: tuple[str, ...] = ()
     max_episode_steps: int | None = None
@@ -50,7 +53,7 @@ class Simulator(abc.ABC):
     _is_borrowed = False
 
     @abc.abstractmethod
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         """Return `obs, reward, terminated, truncated, info`. An env that ended gives its last observation."""
 
     @abc.abstractmethod
@@ -74,7 +77,7 @@ class Simulator(abc.ABC):
     def _can_stagger(self) -> bool:
         return getattr(self.stagger, "__func__", None) is not Simulator.stagger
 
-    def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step_rows(self, mask: np.ndarray, action: Any) -> StepResult:
         """Step during `frame_skip`, when the rows outside `mask` have ended. Their results are ignored.
 
         Override this if those rows must not be stepped.
@@ -101,8 +104,29 @@ class Simulator(abc.ABC):
         """What `env.describe` says of the task. `control_hz` counts simulator steps."""
         return {}
 
-    def _reach(self, *request: Any) -> list[Any]:
-        return tasks.answer(self, *request)
+    def _identify(self) -> dict[str, Any]:
+        task = self.task_copies()[0]
+        return {"layers": [type(task).__name__], **own_code.identify(task)}
+
+    def _reach(self, operation: str, *request: Any) -> list[Any]:
+        """Requests are plain data, since no function can travel to another Python."""
+        if operation == "describe":
+            return [self.describe()]
+        if operation == "identify":
+            return [self._identify()]
+        return self._reach_tasks(operation, *request)
+
+    def _reach_tasks(self, operation: str, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        return tasks.answer(self.task_copies(), operation, name, args, kwargs)
 
     def close(self) -> None:  # noqa: B027
         """Release whatever the simulator holds."""
+
+
+@contextlib.contextmanager
+def closed_on_error(resource: Any) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        resource.close()
+        raise

@@ -1,8 +1,8 @@
 """Ordering work on a GPU between XLA, the bridge and a simulator, and reading from it as seldom as possible."""
 
+from __future__ import annotations
+
 import contextlib
-import itertools
-import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -10,6 +10,18 @@ from typing import Any
 import numpy as np
 
 from .arrays import is_tensor, to_numpy
+
+
+def is_cuda(device: str | None) -> bool:
+    return device is not None and device.startswith("cuda")
+
+
+def pinned(device: str | None) -> str | None:
+    """A bare "cuda" means each thread's current GPU, and XLA's threads have their own. Name this thread's."""
+    torch = sys.modules.get("torch")
+    if device == "cuda" and torch and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return device and str(device)
 
 
 @contextlib.contextmanager
@@ -56,7 +68,7 @@ def fence(gpus: Sequence[str]) -> Callable[..., Any]:
         with torch.cuda.device(gpus[0]), synchronized(gpus):
             return method(*arguments)
 
-    return call if gpus else operator.call
+    return call if gpus else lambda method, *arguments: method(*arguments)
 
 
 class Readback:
@@ -76,8 +88,10 @@ class Readback:
         requests, self._requests = self._requests, []
         tensors = [*arrays, *(tensor for tensor, _ in requests)]
         flat = to_numpy(sys.modules["torch"].cat([tensor.flatten().int().to(arrays[0].device) for tensor in tensors]))
-        ends = list(itertools.accumulate(tensor.numel() for tensor in tensors))
-        values = [part.reshape(tensor.shape) for part, tensor in zip(np.split(flat, ends[:-1]), tensors, strict=True)]
-        for (_, on_arrival), value in zip(requests, values[len(arrays) :], strict=True):
-            on_arrival(value)
+        values = []
+        for tensor in tensors:
+            value, flat = np.split(flat, [tensor.numel()])
+            values.append(value.reshape(tensor.shape))
+        for place, (_, on_arrival) in enumerate(requests, len(arrays)):
+            on_arrival(values[place])
         return values[: len(arrays)]

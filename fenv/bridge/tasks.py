@@ -5,26 +5,16 @@ from __future__ import annotations
 import copy
 import difflib
 import inspect
+import math
 from typing import Any, Sequence
 
 import numpy as np
 
-from . import own_code
 from .introspection import layers
 
 
-def answer(simulator: Any, operation: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
-    """Each task's result. "set_each" takes a value for each task as `args`, and "count" only looks `name` up.
-
-    Requests are plain data, since no function can travel to another Python. A simulator there has no base class.
-    """
-    if operation == "describe":
-        return [getattr(simulator, "describe", dict)()]
-    if operation == "identify" and hasattr(simulator, "_identify"):
-        return [simulator._identify()]
-    tasks = simulator.task_copies() if hasattr(simulator, "task_copies") else [simulator]
-    if operation == "identify":
-        return [{"layers": [type(tasks[0]).__name__], **own_code.identify(tasks[0])}]
+def answer(tasks: Sequence[Any], operation: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Each task's result. "set_each" takes a value for each task as `args`, and "count" only looks `name` up."""
     places = [_find(task, name) for task in tasks]
     if operation == "count":
         return [None] * len(tasks)
@@ -53,7 +43,7 @@ def check_one_each(name: str, values: Sequence[Any], count: int) -> None:
 
 
 def _is_vector(value: Any) -> bool:
-    return isinstance(value, (list, tuple)) or np.prod(getattr(value, "shape", ())) > 1
+    return isinstance(value, (list, tuple)) or math.prod(getattr(value, "shape", ())) > 1
 
 
 def _own(value: Any) -> Any:

@@ -13,10 +13,10 @@ from .. import spaces
 from ..bridge import plain_spaces
 from ..bridge.arrays import write
 from ..bridge.env import from_simulator, split_options
-from ..bridge.simulator import Simulator
+from ..bridge.simulator import Simulator, StepResult
+from ..bridge.spec import as_space, nearest_actions
 from ..checks import suggest
 from ..env import Env
-from . import gym_spaces
 from .gym import masks
 from .gym.actions import action_converter
 from .gym.description import frame_stack
@@ -42,10 +42,11 @@ class EnvPoolSimulator(Simulator):
         self._stack_size = getattr(config, "stack_num", getattr(config, "frame_stack", 1))
         limit = limit or config.max_episode_steps
         if self._family in _LIMIT_ONLY_ENDS:
-            self.max_episode_steps, limit = limit, _NO_LIMIT
+            self.max_episode_steps = limit
+            limit = _NO_LIMIT
         self._settings = {**kwargs, "task_id": name, "num_envs": num_envs, "max_episode_steps": limit}
         observation_space, action_space = self._create_pool()
-        self.action_space = gym_spaces.action_space(action_space)
+        self.action_space = as_space(plain_spaces.of_action(action_space))
         self._convert_actions = action_converter(action_space)
         # A pool's info has the same keys after a reset as after every step.
         example = {key: value[0] for key, value in self._pool.reset()[1].items() if isinstance(value, np.ndarray)}
@@ -54,11 +55,11 @@ class EnvPoolSimulator(Simulator):
             raise ValueError(f"info_keys names {unknown}, but the keys of info are {sorted(example)}.")
         self._success_key = next((key for key in SUCCESS_KEYS if key in example and self._info.adds_success), None)
 
-        self._mask_names = masks.mask_names(options.action_mask)
+        self._mask_names = options.mask_names
         mask = masks.mask_in_info(example, self._mask_names)
-        self._mask = masks.choose_mask(options.action_mask, observation_space, action_space, mask, mask, [])
-        plain = plain_spaces.of_observation(observation_space, [])
-        self.observation_space = _mend_bounds(spaces.from_json(self._mask.added_to(plain) if self._mask else plain))
+        self._mask = masks.choose_mask(options, observation_space, action_space, mask, mask)
+        plain = plain_spaces.of_observation(observation_space)
+        self.observation_space = spaces.from_json(self._mask.added_to(plain) if self._mask else plain).map(_mend_bounds)
 
         self._has_lives = bool(getattr(config, "episodic_life", False))
         self._lost_life = np.zeros(num_envs, bool)
@@ -70,9 +71,7 @@ class EnvPoolSimulator(Simulator):
                 f"envpool/{name} does not report its whole game's score, which episodic_life and reward_clip would "
                 "change. Make it without them."
             )
-        self.info_space = gym_spaces.info_space(
-            self._info.pick({}) | (RAW_SCORE_INFO if self._reports_raw_score else {})
-        )
+        self.info_space = plain_spaces.like(self._info.pick({}) | (RAW_SCORE_INFO if self._reports_raw_score else {}))
 
     def _create_pool(self, **seeding: Any) -> tuple[Any, Any]:
         """Returns its spaces, which it builds on first use, to a remark from Gymnasium on their bounds."""
@@ -94,8 +93,7 @@ class EnvPoolSimulator(Simulator):
             return self._new_games(mask)
         # A reset would start a new game. The dummy step starts the next life, and ignores its action.
         rows = np.flatnonzero(goes_on)
-        idle = np.zeros((len(rows), *self.action_space.shape), self.action_space.dtype)
-        obs, *_, info = self._pool.step(self._convert_actions(idle), rows)
+        obs, *_, info = self._pool.step(self._convert_actions(nearest_actions(0, self.action_space, len(rows))), rows)
         next_lives = self._spread(self._observe(obs, info), info["env_id"])
         if (is_over := mask & ~goes_on).any():
             write(next_lives, self._new_games(is_over), "observation", is_over)
@@ -105,10 +103,10 @@ class EnvPoolSimulator(Simulator):
         obs, info = self._pool.reset(np.flatnonzero(mask).astype(np.int32))
         return self._spread(self._observe(obs, info), info["env_id"])
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         return self._report(*self._pool.step(self._convert_actions(action)))
 
-    def step_rows(self, mask: np.ndarray, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step_rows(self, mask: np.ndarray, action: Any) -> StepResult:
         rows = np.flatnonzero(mask)
         result = self._pool.step(self._convert_actions(jax.tree.map(lambda leaf: leaf[rows], action)), rows)
         return self._spread(self._report(*result), result[4]["env_id"])
@@ -160,16 +158,13 @@ class EnvPoolSimulator(Simulator):
         return jax.tree.map(spread, values)
 
 
-def _mend_bounds(space: spaces.Space) -> spaces.Space:
+def _mend_bounds(part: Any) -> spaces.Space:
     """EnvPool writes a missing lower bound as the smallest positive float."""
-
-    def mend(part: Any) -> spaces.Space:
-        if isinstance(part, spaces.Box) and part.dtype.kind == "f":
-            low = np.where((part.low > 0) & (part.low < 1e-37), -np.inf, part.low)
-            return spaces.Box(low, part.high, part.shape, part.dtype)
+    if part.dtype.kind != "f":
         return part
-
-    return space.map(mend)
+    return spaces.Box(
+        np.where((part.low > 0) & (part.low < 1e-37), -np.inf, part.low), part.high, part.shape, part.dtype
+    )
 
 
 def make(name: str, /, info_keys: Any = (), action_mask: Any = None, **options: Any) -> Env:

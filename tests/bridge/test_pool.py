@@ -93,7 +93,7 @@ def test_an_interrupt_within_a_step_closes_the_pool_rather_than_leave_it_a_step_
 
     with fenv.from_gymnasium(GymCounter, 2, 2) as env:
         with monkeypatch.context() as patch, pytest.raises(FAILURES, match="KeyboardInterrupt"):
-            patch.setattr(fenv.bridge.workers.group.WorkerGroup, "_wait", interrupted)
+            patch.setattr(fenv.bridge.workers.pool.Pool, "_wait", interrupted)
             provoke(env, 0)
         with pytest.raises(FAILURES, match=r"closed.*interrupted"):
             provoke(env, 0)

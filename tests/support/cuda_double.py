@@ -17,9 +17,8 @@ import numpy as np
 import torch
 import torch.utils._device
 
-from fenv.bridge import env as bridged_env
-from fenv.bridge import episodes
 from fenv.bridge.callback import transports
+from fenv.bridge.hosts import InProcess
 
 GPU = torch.device("cuda:0")
 _READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__"}
@@ -104,9 +103,8 @@ class CudaDouble(torch.overrides.TorchFunctionMode):
         monkeypatch.setattr(transports, "choose", choose_as_on_cuda)
         monkeypatch.setattr(transports, "_call_with_tensors", call_with_tensors)
         monkeypatch.setattr(torch, "from_dlpack", lambda buffer: _mark(from_dlpack(buffer)))
-        monkeypatch.setattr(bridged_env, "start_episodes", self.active()(episodes.start_episodes))
-        for method in ("run", "reach"):
-            monkeypatch.setattr(episodes.Episodes, method, self.active()(getattr(episodes.Episodes, method)))
+        for method in ("__init__", "run", "reach"):
+            monkeypatch.setattr(InProcess, method, self.active()(getattr(InProcess, method)))
         monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
     @contextlib.contextmanager

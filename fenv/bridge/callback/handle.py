@@ -22,10 +22,11 @@ from typing import Any, SupportsInt
 import numpy as np
 
 from ..arrays import is_tensor, to_numpy, write
-from ..episodes import Host
+from ..hosts import Host
+from ..simulator import closed_on_error
 from ..spec import Operation, Spec
-from ..validation import ChoiceCheck
 from . import main_thread, transports
+from .choices import ChoiceCheck
 
 CLOSED = "This env is closed. Make a new one; an env closes as its `with` block ends, or once nothing refers to it."
 STALE = (
@@ -58,7 +59,8 @@ class Handle:
         tokens = np.arange(host.spec.num_envs, dtype=np.int32) + np.int32(secrets.randbits(30))
         self._tickets = np.stack([np.full_like(tokens, self.number), tokens * (not self._pure)], axis=1)
         # A view, so that new tokens are new tickets too.
-        self._tokens, self._stride = self._tickets[:, 1], np.array(0 if self._pure else len(tokens), np.int32)
+        self._tokens = self._tickets[:, 1]
+        self._stride = np.array(0 if self._pure else len(tokens), np.int32)
         self._current_tickets = b""
         self._frame_shape: tuple[int, ...] | None = None
         _OPEN[self.number] = self
@@ -83,7 +85,8 @@ class Handle:
         """The size of one picture, found by drawing one."""
         if self._frame_shape is None:
             frames = self._in_turn(lambda: self._open_host().run("render", {}, {}))
-            self._frame_shape, self.frame_dtype = frames.shape[1:], frames.dtype
+            self._frame_shape = frames.shape[1:]
+            self.frame_dtype = frames.dtype
         return self._frame_shape
 
     def reach(self, *request: Any) -> list[Any]:
@@ -105,12 +108,9 @@ class Handle:
         if _shares_task(host):  # so it must not be closed
             raise ValueError("its factory returns the same object again")
         twin = Handle(host, self._start_another)
-        try:
+        with closed_on_error(twin):
             for request in self._changes:
                 twin.reach(*request)
-        except BaseException:
-            twin.close()
-            raise
         self._twins.append(twin.number)
         return twin
 
@@ -129,7 +129,8 @@ class Handle:
 
     def _run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> Any:
         """Returns the new tokens."""
-        host, expected = self._open_host(), self._current_tickets
+        host = self._open_host()
+        expected = self._current_tickets
         arrived: list[np.ndarray] = []
         if checks_later := is_tensor(tickets):
             host.readback.request(tickets, arrived.append)
@@ -144,7 +145,7 @@ class Handle:
             self._check_tickets(operation, arrived[0], expected)
         self._tokens += self._stride
         self._current_tickets = self._tickets.tobytes()
-        self._check_choices(outputs)
+        self._check_choices(outputs["obs"])
         if is_tensor(outputs["token"]) and operation == "step":
             return inputs["ticket"][:, 1] + int(self._stride)  # the same tokens, without a copy to the device
         return self._tokens.copy()
@@ -167,7 +168,8 @@ class Handle:
         if _OPEN.pop(self.number, None) and self.spec.slot is not None:
             del _SLOTS[self.spec.slot]
         main_thread.dependents.discard(self.number)
-        host, self._host, self._start_another = self._host, None, None
+        host = self._host
+        self._host = self._start_another = None
         return host
 
     def _open_host(self) -> Host:

@@ -1,1 +1,1 @@
-"""Worker processes: a pool under this interpreter, or guests under another, over shared memory."""
+"""A pool of worker processes, under this Python or another, over shared memory."""

@@ -6,16 +6,13 @@ from typing import Any, Callable, Sequence
 
 import numpy as np
 
-from ...bridge.introspection import class_names, parts
+from ...bridge.introspection import for_each_part, parts
 
 
 def action_converter(space: Any) -> Callable[[Any], Any]:
     """A function that gives a batch of actions the dtypes that sampling `space` would give."""
     if (nested := parts(space)) is not None:
-        converters = {key: action_converter(part) for key, part in nested.items()}
-        if "Dict" in class_names(space):  # in the space's order of keys, which envs rely on
-            return lambda batch: {key: convert(batch[key]) for key, convert in converters.items()}
-        return lambda batch: tuple(convert(batch[place]) for place, convert in converters.items())
+        return for_each_part(space, {key: action_converter(part) for key, part in nested.items()})
     dtype = np.dtype(space.dtype)
     bounds = (space.low, space.high) if dtype.kind == "f" and dtype.itemsize > 4 else ()
     with np.errstate(over="ignore"):

@@ -14,7 +14,7 @@ from . import global_rngs, training_aids
 from .actions import action_converter, split_actions
 from .description import describe_env, identify_env
 from .options import EnvOptions, Findings
-from .single_env import GymnasiumApi, OldGymApi, SingleEnv, make_env, play_trial
+from .single_env import GymnasiumApi, OldGymApi, SingleEnv, make_env
 from .success import writes_success
 from .trial import Trial
 
@@ -23,35 +23,35 @@ class GymBatch(Instances):
     """Builds the envs, and after them a spare one for the trial, so that those in the batch all have the same past.
 
     The spare stays open as long as the others: closing an env often shuts down a library that they share.
-    Its spaces are plain data.
     """
 
     def __init__(self, factory: Callable[[], Any], options: EnvOptions, num_envs: int, api: Any = GymnasiumApi):
+        apis: list[GymnasiumApi] = []
         with contextlib.ExitStack() as opened, global_rngs.restored():  # envs seed those generators as they are built
 
             def build() -> GymnasiumApi:
-                return opened.enter_context(contextlib.closing(api(factory(), options.reset_options)))
+                return opened.enter_context(contextlib.closing(api(_checked(factory(), apis), options)))
 
-            apis = [build() for _ in range(num_envs)]
+            while len(apis) < num_envs:
+                apis.append(build())
             self._envs = [each.env for each in apis]
             first = self._envs[0]
-            _check_alike(self._envs)
+            common("observation_space", (plain_spaces.convert(env.observation_space) for env in self._envs))
+            self.action_space = common("action_space", (plain_spaces.of_action(env.action_space) for env in self._envs))
             training_aids.check_wrappers(layers(first))
             trial = Trial(first.action_space, writes_success(first))
             if options.trial_steps:
-                play_trial(trial, _spare(build) or apis[0], options)
-            findings = Findings(options, trial, first.observation_space, first.action_space)
-            instances = [SingleEnv(each, options, findings) for each in apis]
-            self.info_space: Any = common("info", (plain_spaces.like(each.info_example) for each in instances))
+                spare = _spare(build) or apis[0]
+                trial.play(spare.trial_reset, spare.trial_step, options.trial_steps)
+            findings = Findings(options, trial, first.observation_space)
+            instances = [SingleEnv(each, findings, trial.generators) for each in apis]
+            self.observation_space = findings.observation_space
+            self.info_space = common("info", (plain_spaces.like(each.info_example) for each in instances))
             self._open = opened.pop_all()
-        self.observation_space: Any = findings.observation_space
-        self.action_space: Any = plain_spaces.of_action(first.action_space)
-        self.notices = findings.notices
         metadata = getattr(first, "metadata", {})
-        self.render_fps = float(metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30)
+        self.render_fps = metadata.get("render_fps") or metadata.get("video.frames_per_second") or 30
         self._convert_actions = action_converter(first.action_space)
-        obs, info = (plain_spaces.allocate(space, num_envs) for space in (self.observation_space, self.info_space))
-        super().__init__(instances, obs, info)
+        super().__init__(instances)
 
     def split_actions(self, batch: Any) -> Sequence[Any]:
         return split_actions(self._convert_actions(batch))
@@ -69,9 +69,17 @@ class GymBatch(Instances):
         self._open.close()
 
 
-def _check_alike(envs: list[Any]) -> None:
-    common("observation_space", (plain_spaces.of_observation(env.observation_space, []) for env in envs))
-    common("action_space", (plain_spaces.of_action(env.action_space) for env in envs))
+def _checked(env: Any, earlier: list[GymnasiumApi]) -> Any:
+    if "VectorEnv" in class_names(env):
+        env.close()
+        raise TypeError("The factory returned a VectorEnv. Pass that VectorEnv itself to from_gymnasium.")
+    if hasattr(env, "possible_agents"):
+        raise ValueError("This is a multi-agent or turn-based env, and fenv supports neither.")
+    if not all(hasattr(env, name) for name in ("reset", "step", "observation_space", "action_space")):
+        raise TypeError(f"The factory returned {env!r}, but must return a Gymnasium env.")
+    if earlier and layers(env)[-1] is layers(earlier[-1].env)[-1]:
+        raise ValueError("The factory returned the same env twice. It must build a new one on each call.")
+    return env
 
 
 def _spare(build: Callable[[], GymnasiumApi]) -> GymnasiumApi | None:

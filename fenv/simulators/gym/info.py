@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import numbers
 import warnings
 from typing import Any, Mapping
 
 import numpy as np
+
+from ...bridge.arrays import by_path, is_tensor, map_leaves
 
 SUCCESS_KEYS = ("success", "is_success")
 
@@ -57,6 +60,16 @@ def success_in(info: Mapping[str, Any]) -> bool | None:
     return None
 
 
+def scalars_in(extras: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
+    """What a batched task reports as one number, or as one for each env, by its path."""
+    return {
+        path: value
+        for path, value in by_path(extras)
+        if isinstance(value, numbers.Real)
+        or ((is_tensor(value) or isinstance(value, np.ndarray)) and value.shape in ((), (1,), (num_envs,)))
+    }
+
+
 def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
     if name not in info:
         close = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(name, map(str, info), n=1))
@@ -65,11 +78,7 @@ def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
             f"have, give the value of the others: info_keys={{{name!r}: 0.0}}."
         )
     # A Python int says little: envs write 0 on one step and 0.5 on the next.
-    return _zeroed(_as_numbers(name, 0.0 if type(info[name]) is int else info[name]))
-
-
-def _zeroed(value: Any) -> Any:
-    return {key: _zeroed(part) for key, part in value.items()} if isinstance(value, dict) else np.zeros_like(value)
+    return map_leaves(np.zeros_like, _as_numbers(name, 0.0 if type(info[name]) is int else info[name]))
 
 
 def _as_numbers(name: str, value: Any) -> Any:

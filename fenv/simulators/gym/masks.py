@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Mapping
 
 import numpy as np
 
 from ...bridge.introspection import class_names, layers, parts, takes_no_arguments
-from ...bridge.plain_spaces import PlainSpace, box, dict_of
+from ...bridge.plain_spaces import PlainSpace, box, dict_of, notify
 
 MASK = "action_mask"
-_USUAL_NAMES = ("action_masks", MASK, "legal_action_mask")
+USUAL_NAMES = ("action_masks", MASK, "legal_action_mask")
 
 
-def mask_names(option: Any) -> tuple[str, ...]:
-    """The `info` keys and methods in which the `action_mask` option says to look."""
-    return (option,) if isinstance(option, str) and option != "auto" else _USUAL_NAMES
-
-
-def mask_reader(env: Any, option: Any) -> Callable[[Mapping[str, Any]], Any]:
-    """A function from the latest `info` to one env's mask, or to None where it gives none."""
-    names = mask_names(option)
-    method = next(_mask_methods(env, names), (None, None))[1]
-    return (lambda info: method()) if method else lambda info: mask_in_info(info, names)
-
-
-def mask_method_name(env: Any, names: tuple[str, ...]) -> str | None:
-    return next(_mask_methods(env, names), (None, None))[0]
-
-
-def _mask_methods(env: Any, names: tuple[str, ...]) -> Iterator[tuple[Any, Any]]:
+def find_method(env: Any, names: tuple[str, ...]) -> tuple[Any, Any]:
+    """The name of the method that gives the mask, and the method. Both are None if there is none."""
     for layer in layers(env):
         for name in names:
             # Not `hasattr`, which old wrappers pass on to the env with a warning.
             if name in dir(layer) and callable(method := getattr(layer, name)) and takes_no_arguments(method):
-                yield name, method
+                return name, method
+    return None, None
 
 
 def mask_in_info(info: Mapping[str, Any], names: tuple[str, ...]) -> Any:
@@ -92,10 +78,12 @@ class ActionMask:
 
 
 def choose_mask(
-    option: Any, observation_space: Any, action_space: Any, after_reset: Any, after_step: Any, notices: list[str]
+    options: Any, observation_space: Any, action_space: Any, after_reset: Any, after_step: Any
 ) -> ActionMask | None:
-    """What the `action_mask` option asks for, given the masks that a trial saw."""
-    is_required, size = option not in (False, "auto"), sum(choice_sizes(action_space))
+    """What the `action_mask` of some `EnvOptions` asks for, given the masks that a trial saw."""
+    option = options.action_mask
+    is_required = option not in (False, "auto")
+    size = sum(choice_sizes(action_space))
     if option is False or mask_in_observation(observation_space) is not None or not (size or is_required):
         return None
     example = after_step if after_reset is None else after_reset
@@ -103,13 +91,13 @@ def choose_mask(
         if is_required:
             raise ValueError(
                 f"action_mask is {option!r}, but the env has no info key or method named "
-                f"{' or '.join(mask_names(option))}. Give the mask's name as action_mask=, or leave the option out."
+                f"{' or '.join(options.mask_names)}. Give the mask's name as action_mask=, or leave the option out."
             )
         return None
     if (given := as_flags(example).size) != size:
         raise ValueError(f"{_wrong_size(given, size)} To train without it, pass action_mask=False.")
     if after_reset is None:
-        notices.append(
+        notify(
             "The env gives an action mask after a step but not after a reset, so an episode's first action is not "
             "masked. Return the mask in reset's info too, or from an action_masks() method."
         )

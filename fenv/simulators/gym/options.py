@@ -6,7 +6,7 @@ from typing import Any, Mapping
 
 from ...bridge import plain_spaces
 from .info import ChosenInfo
-from .masks import choose_mask
+from .masks import USUAL_NAMES, choose_mask
 from .trial import DEFAULT_TRIAL_STEPS, Trial
 
 ENV_OPTIONS = ("info_keys", "action_mask", "reset_options", "trial_steps")
@@ -32,7 +32,7 @@ class EnvOptions:
             raise ValueError(f"trial_steps is {trial_steps!r}, but must be a whole number of at least 0.")
         names = [info_keys] if isinstance(info_keys, str) else info_keys
         self.info_keys = dict(names) if isinstance(names, Mapping) else list(names)
-        self.action_mask = "auto" if action_mask is None else action_mask
+        self.action_mask: Any = "auto" if action_mask is None else action_mask
         self.trial_steps = trial_steps
         self.reset_options = None if reset_options is None else dict(reset_options)
         if not trial_steps and self.needs_trial:
@@ -43,23 +43,25 @@ class EnvOptions:
         has_bare_names = isinstance(self.info_keys, list) and bool(self.info_keys)
         return has_bare_names or self.action_mask not in (False, "auto")
 
+    @property
+    def mask_names(self) -> tuple[str, ...]:
+        """The `info` keys and methods in which to look for a mask."""
+        return USUAL_NAMES if self.action_mask in (True, False, "auto") else (self.action_mask,)
+
     @classmethod
     def taken_from(cls, keywords: dict[str, Any]) -> EnvOptions:
         return cls(**{name: keywords.pop(name) for name in ENV_OPTIONS if name in keywords})
 
 
 class Findings:
-    """What every env of a batch passes on, and what the user should be told."""
+    """What every env of a batch passes on."""
 
-    def __init__(self, options: EnvOptions, trial: Trial, observation_space: Any, action_space: Any):
+    def __init__(self, options: EnvOptions, trial: Trial, observation_space: Any):
+        self.observation_space = plain_spaces.of_observation(observation_space)
         if trial.error is not None and trial.step_info is None and options.needs_trial:
             raise trial.error
-        self.notices: list[str] = []
-        self.generators = trial.generators
         self.info = ChosenInfo(options.info_keys, trial.step_info or {}, trial.reports_success)
         masks = trial.mask_after_reset, trial.mask_after_step
-        self.mask = choose_mask(options.action_mask, observation_space, action_space, *masks, self.notices)
-        self.read = plain_spaces.reader(observation_space)
-        self.observation_space = plain_spaces.of_observation(observation_space, self.notices)
+        self.mask = choose_mask(options, observation_space, trial.action_space, *masks)
         if self.mask:
             self.observation_space = self.mask.added_to(self.observation_space)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import copy
 import warnings
-from typing import Any, Callable, Tuple
+from typing import Any, Callable
 
 import numpy as np
 
+from ...bridge import plain_spaces
 from ...bridge.introspection import class_names
-from . import global_rngs, training_aids
-from .masks import mask_reader
+from ...bridge.simulator import StepResult
+from . import global_rngs, masks, training_aids
 from .options import EnvOptions, Findings
-from .trial import Seen, Trial
-
-StepResult = Tuple[Any, Any, Any, Any, Any]
+from .trial import Seen
 
 
 def make_env(make: Callable[..., Any], env_id: Any, keywords: dict[str, Any]) -> Any:
@@ -30,13 +29,16 @@ def make_env(make: Callable[..., Any], env_id: Any, keywords: dict[str, Any]) ->
 class GymnasiumApi:
     """Calls an env that has the interface of Gymnasium, or of Gym from 0.26 on."""
 
-    def __init__(self, env: Any, reset_options: dict[str, Any] | None):
-        self.env, self._reset_options = env, reset_options
+    def __init__(self, env: Any, options: EnvOptions):
+        self.env = env
+        self._options = options
+        _, self._mask_method = masks.find_method(env, options.mask_names)
         self._switched_mode = False
 
     def _reset_keywords(self) -> dict[str, Any]:
         # A copy, since envs pop their options.
-        return {} if self._reset_options is None else {"options": copy.deepcopy(self._reset_options)}
+        options = copy.deepcopy(self._options.reset_options)
+        return {} if options is None else {"options": options}
 
     def reset(self, seed: int | None) -> tuple[Any, Any]:
         result = self.env.reset(**({} if seed is None else {"seed": seed}), **self._reset_keywords())
@@ -50,11 +52,31 @@ class GymnasiumApi:
             raise _wrong_result(result, "step", "obs, reward, terminated, truncated, info")
         return result
 
+    def mask(self, info: Any, ended: bool = False) -> Any:
+        """None where the env gives none."""
+        try:
+            return self._mask_method() if self._mask_method else masks.mask_in_info(info, self._options.mask_names)
+        except Exception:
+            if not ended:  # trainers never ask for a mask once the episode is over, so envs need not have one
+                raise
+            return None
+
+    def trial_reset(self, seed: int | None) -> list[Seen]:
+        obs, info = self.reset(seed)
+        return [Seen(obs, info, self.mask(info))]
+
+    def trial_step(self, actions: list[Any]) -> list[Seen]:
+        obs, _, terminated, truncated, info = self.step(actions[0])
+        ended = bool(terminated or truncated)
+        return [Seen(obs, info, self.mask(info, ended), ended)]
+
     def render(self) -> Any:
         base = getattr(self.env, "unwrapped", self.env)
-        metadata, mode = getattr(base, "metadata", {}), getattr(base, "render_mode", None)
+        metadata = getattr(base, "metadata", {})
+        mode = getattr(base, "render_mode", None)
         if mode is None and "rgb_array" in metadata.get("render_modes", metadata.get("render.modes", ())):
-            base.render_mode, self._switched_mode = "rgb_array", True
+            base.render_mode = "rgb_array"
+            self._switched_mode = True
         elif mode != "rgb_array":
             raise NotImplementedError(f"{base} cannot be drawn: it needs render_mode='rgb_array'.")
         try:
@@ -107,25 +129,17 @@ def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
     return TypeError(f"The env's {method} returned {given}, but must return ({fields}), as in Gymnasium.")
 
 
-def _read_mask(reader: Callable[[Any], Any], info: Any, ended: bool) -> Any:
-    try:
-        return reader(info)
-    except Exception:
-        if not ended:  # trainers never ask for a mask once the episode is over, so envs need not have one
-            raise
-        return None
-
-
 class SingleEnv:
     """Gives the observation with its mask, and only the chosen `info`."""
 
-    def __init__(self, api: GymnasiumApi, options: EnvOptions, findings: Findings):
+    def __init__(self, api: GymnasiumApi, findings: Findings, generators: list[global_rngs.Generator]):
+        self._api = api
         self._has_reset = False
-        self._streams = global_rngs.PrivateStreams(findings.generators)
-        self._reset, self._step = self._streams.around(api.reset), self._streams.around(api.step)
-        self._render = api.render
-        self._pick, self._read, self._mask = findings.info.pick, findings.read, findings.mask
-        self._mask_reader = self._streams.around(mask_reader(api.env, options.action_mask))
+        self._streams = global_rngs.PrivateStreams(generators)
+        self._reset, self._step, self._get_mask = map(self._streams.around, (api.reset, api.step, api.mask))
+        self._read = plain_spaces.reader(api.env.observation_space)
+        self._pick = findings.info.pick
+        self._mask = findings.mask
         inner = training_aids.beneath_training_aids(api.env)
         self._score = None if inner is None else training_aids.RawScore(api.env, inner)
         self.info_example = {**self._pick({}), **(training_aids.RAW_SCORE_INFO if self._score else {})}
@@ -137,8 +151,9 @@ class SingleEnv:
         if self._score:
             self._score.before_reset(starts_over=first)
         obs, info = self._reset(seed if first else None)
-        obs, self._has_reset = self._read(obs), True
-        return self._mask.join(obs, self._mask.flags(self._mask_reader(info))) if self._mask else obs
+        self._has_reset = True
+        obs = self._read(obs)
+        return self._mask.join(obs, self._mask.flags(self._get_mask(info))) if self._mask else obs
 
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self._step(action)
@@ -147,26 +162,11 @@ class SingleEnv:
         if self._score:
             chosen.update(self._score.after_step(terminated, truncated))
         if self._mask:
-            obs = self._mask.join(obs, self._mask.flags(_read_mask(self._mask_reader, info, terminated or truncated)))
+            obs = self._mask.join(obs, self._mask.flags(self._get_mask(info, terminated or truncated)))
         return obs, reward, terminated, truncated, chosen
 
     def render(self) -> np.ndarray:
         if not self._has_reset:
             self.reset(0, first=True)
         with global_rngs.restored():  # so that drawing changes neither the episode nor the user's numbers
-            return np.asarray(self._render())
-
-
-def play_trial(trial: Trial, api: GymnasiumApi, options: EnvOptions) -> None:
-    reader = mask_reader(api.env, options.action_mask)
-
-    def reset(seed: int | None) -> list[Seen]:
-        obs, info = api.reset(seed)
-        return [Seen(obs, info, reader(info))]
-
-    def step(actions: list[Any]) -> list[Seen]:
-        obs, _, terminated, truncated, info = api.step(actions[0])
-        ended = bool(terminated or truncated)
-        return [Seen(obs, info, _read_mask(reader, info, ended), ended)]
-
-    trial.play(reset, step, options.trial_steps)
+            return np.asarray(self._api.render())

@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import dis
 from types import CodeType, FunctionType
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
-from ...bridge.introspection import layers
+from ...bridge.introspection import layers, with_nested
 from .info import SUCCESS_KEYS
 
 
@@ -18,7 +18,8 @@ def writes_success(env: Any) -> bool:
     """Whether `step`, or a function of the same project that it names, puts a success key into an `info`."""
     chain = layers(env)
     packages = {cls.__module__.partition(".")[0] for layer in chain for cls in type(layer).__mro__}
-    pending, seen = _attributes(chain, "step"), set()
+    pending = _attributes(chain, "step")
+    seen = set()
     while pending:
         function = pending.pop()
         if not isinstance(function, FunctionType) or function in seen:
@@ -26,7 +27,7 @@ def writes_success(env: Any) -> bool:
         seen.add(function)
         if "-packages" in function.__code__.co_filename and str(function.__module__).split(".")[0] not in packages:
             continue
-        for code in _with_nested(function.__code__):
+        for code in with_nested(function.__code__):
             ops = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
             loaded: list[Any] = []
             for place, op in enumerate(ops):
@@ -35,13 +36,6 @@ def writes_success(env: Any) -> bool:
                     return True
                 pending += loaded
     return False
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)
 
 
 def _loaded_by(op: dis.Instruction, code: CodeType, function: FunctionType, owners: list[Any]) -> list[Any]:
@@ -69,7 +63,8 @@ def _is_info_key(value: Any, ops: list[dis.Instruction], place: int, code: CodeT
     if ops[place].opname == "RETURN_CONST" or not any(type(name) is str and name in SUCCESS_KEYS for name in names):
         return False
     statement = _rest_of_statement(ops[place + 1 :])
-    following, last = statement[0].opname, statement[-1]
+    following = statement[0].opname
+    last = statement[-1]
     if following == "STORE_SUBSCR":  # info[key] = ...
         return any("info" in str(op.argval) for op in ops[max(place - 2, 0) : place])
     if type(value) is tuple:  # {key: ..., other: ...}, dict(key=...) or update(key=...)

@@ -62,9 +62,12 @@ class RawScore:
 
     def __init__(self, env: Any, inner: Any):
         self._life_wrappers = [layer for layer in layers(env) if "EpisodicLifeEnv" in class_names(layer)]
-        self._reward, self._inner_ended, self._lost_life = 0.0, False, False
-        self._inner_step, self._inner_reset = inner.step, inner.reset
-        inner.step, inner.reset = self._step, self._reset
+        self._reward = 0.0
+        self._inner_ended = self._lost_life = False
+        self._inner_step = inner.step
+        self._inner_reset = inner.reset
+        inner.step = self._step
+        inner.reset = self._reset
 
     def _step(self, action: Any) -> Any:
         result = self._inner_step(action)
@@ -73,7 +76,8 @@ class RawScore:
         return result
 
     def _reset(self, **keywords: Any) -> Any:
-        self._reward, self._inner_ended = 0.0, False
+        self._reward = 0.0
+        self._inner_ended = False
         return self._inner_reset(**keywords)
 
     def after_step(self, terminated: bool, truncated: bool) -> dict[str, Any]:

@@ -8,14 +8,15 @@ from typing import Any, Callable, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
-from ...bridge.introspection import class_names, nested_like, parts
+from ...bridge.introspection import class_names, parts
 from . import global_rngs
 from .info import success_in
 from .masks import as_flags, choice_sizes, mask_in_observation
 
 DEFAULT_TRIAL_STEPS = 1000
 _IDLE_STEPS = 16
-_ENOUGH_STEPS, _ENOUGH_EPISODES = 64, 2
+_ENOUGH_STEPS = 64
+_ENOUGH_EPISODES = 2
 _MAX_SECONDS = 10.0
 
 
@@ -35,16 +36,16 @@ class Trial:
     """
 
     def __init__(self, action_space: Any, reports_success: bool = False):
-        self._action_space = action_space
+        self.action_space = action_space
         self.step_info: Mapping[str, Any] | None = None
         self.mask_after_reset: Any = None
         self.mask_after_step: Any = None
         self.reports_success = reports_success
         self.error: Exception | None = None
-        self.generators = list(global_rngs.global_generators())  # until a trial shows which are unused
+        self.generators = global_rngs.global_generators()  # until a trial shows which are unused
 
-    def play(self, reset: Callable[[Any], list[Seen]], step: Callable[[list[Any]], list[Seen]], max_steps: int) -> None:
-        """`reset` takes a seed or None, and `step` an action for each env."""
+    def play(self, reset: Callable, step: Callable, max_steps: int) -> None:
+        """`reset` takes a seed or None, and `step` an action for each env. Both give a `Seen` for each env."""
 
         def work() -> None:
             try:
@@ -55,8 +56,10 @@ class Trial:
         if max_steps:
             self.generators = global_rngs.used_by(work)
 
-    def _play(self, reset: Callable[[Any], list[Seen]], step: Callable[[list[Any]], list[Seen]], limit: int) -> None:
-        deadline, rng, episodes = time.monotonic() + _MAX_SECONDS, np.random.RandomState(0), 0
+    def _play(self, reset: Callable, step: Callable, limit: int) -> None:
+        deadline = time.monotonic() + _MAX_SECONDS
+        rng = np.random.RandomState(0)
+        episodes = 0
         batch = reset(0)
         self.mask_after_reset = batch[0].mask
         for count in range(1, limit + 1):
@@ -76,19 +79,20 @@ class Trial:
                 batch = reset(None)
 
     def action(self, seen: Seen, rng: Any = None) -> Any:
-        sizes = choice_sizes(self._action_space)
+        sizes = choice_sizes(self.action_space)
         flags = np.ones(sum(sizes), bool)
         for mask in (seen.mask, mask_in_observation(seen.obs)):
             with contextlib.suppress(TypeError, ValueError):  # `choose_mask` reports one that does not fit
                 if mask is not None:
                     flags = as_flags(mask).reshape(sum(sizes))
-        return _mild_action(self._action_space, iter(np.split(flags, np.cumsum(sizes, dtype=int))), rng)
+        return _mild_action(self.action_space, iter(np.split(flags, np.cumsum(sizes, dtype=int))), rng)
 
 
 def _mild_action(space: Any, masks: Iterator[np.ndarray], rng: Any) -> Any:
     """An allowed action, small even where the bounds are huge. Without `rng`, it is zero or the first choice."""
     if (nested := parts(space)) is not None:
-        return nested_like(space, {key: _mild_action(nested[key], masks, rng) for key in sorted(nested)})
+        chosen = {key: _mild_action(nested[key], masks, rng) for key in sorted(nested)}
+        return {key: chosen[key] for key in nested} if "Dict" in class_names(space) else tuple(chosen.values())
     if "Box" in class_names(space):
         noise = np.zeros(space.shape) if rng is None else rng.standard_normal(space.shape)
         return np.asarray(np.clip(noise, space.low, space.high)).astype(space.dtype)

@@ -15,12 +15,12 @@ import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import parse_env_id
 
-from ...bridge.env import BRIDGE_OPTIONS, from_simulator, split_options
+from ...bridge.env import from_simulator, refuse_unknown, split_options
 from ...checks import suggest
 from ...env import Env
+from ..gym.batch import GymBatch
 from ..gym.options import ENV_OPTIONS, EnvOptions
 from ..gym.single_env import make_env
-from .factories import GymnasiumBatch
 from .vector import VectorSimulator
 
 # Packages that register their ids when imported, by how those ids begin.
@@ -28,12 +28,8 @@ _REGISTRARS = {"MiniGrid-": "minigrid", "BabyAI-": "minigrid", "ALE/": "ale_py"}
 
 
 def from_gymnasium(source: Any, num_envs: int | None, num_workers: int, **options: Any) -> Env:
+    refuse_unknown(options, "from_gymnasium", ENV_OPTIONS, "Set the env's own options inside the factory.")
     env_options = EnvOptions.taken_from(options)
-    if unknown := sorted(set(options) - set(BRIDGE_OPTIONS)):
-        raise TypeError(
-            f"from_gymnasium has no option {unknown[0]!r}, only {', '.join(ENV_OPTIONS + BRIDGE_OPTIONS)}. "
-            "Set the env's own options inside the factory."
-        )
     if isinstance(source, gymnasium.vector.VectorEnv):
         if num_workers:
             raise ValueError("A VectorEnv lives in this process. Leave num_workers out, or pass a factory.")
@@ -47,7 +43,7 @@ def from_gymnasium(source: Any, num_envs: int | None, num_workers: int, **option
         )
     if num_workers:
         source = functools.partial(_with_registrations, source, _pickled_registrations())
-    factory = functools.partial(GymnasiumBatch, source, env_options)
+    factory = functools.partial(GymBatch, source, env_options)
     return from_simulator(factory, 1 if num_envs is None else num_envs, num_workers, **options)
 
 
@@ -82,7 +78,7 @@ def make(name: str, /, **options: Any) -> Env:
         theirs["max_episode_steps"] = -1  # no limit of Gymnasium's own: the bridge applies the user's
     # The spec travels to the workers, so they can build ids that were registered only here.
     factory = functools.partial(make_env, gymnasium.make, _find_spec(name), {"disable_env_checker": True, **theirs})
-    return from_simulator(functools.partial(GymnasiumBatch, factory, env_options), **ours)
+    return from_simulator(functools.partial(GymBatch, factory, env_options), **ours)
 
 
 def _find_spec(name: str) -> Any:

@@ -15,8 +15,9 @@ from ...bridge.arrays import is_tensor
 from ...bridge.introspection import class_names, layers
 from ..gym import training_aids
 from ..gym.description import identify_env
-from ..gym.masks import mask_reader
-from ..gym.trial import Seen, Trial
+from ..gym.options import EnvOptions
+from ..gym.single_env import GymnasiumApi
+from ..gym.trial import Trial
 
 _PASS_A_FACTORY = "Pass from_gymnasium a function that builds one env, with num_envs and any num_workers."
 
@@ -67,9 +68,10 @@ class _CopyLast(gymnasium.Wrapper):
 
 
 def _reuses_buffer(env: Any) -> bool:
-    obs, info = env.reset(seed=0)
-    last = env.step(Trial(env.action_space).action(Seen(obs, info, mask_reader(env, "auto")(info))))[0]
-    before, start = copy.deepcopy(last), env.reset(seed=1)[0]
+    (first,) = GymnasiumApi(env, EnvOptions()).trial_reset(0)
+    last = env.step(Trial(env.action_space).action(first))[0]
+    before = copy.deepcopy(last)
+    start = env.reset(seed=1)[0]
     return share_memory(last, start) or not data_equivalence(before, last)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...bridge import devices
-from ...bridge.env import from_simulator, split_options
+from ...bridge.env import from_simulator, refuse_unknown
 from ...bridge.workers.foreign import Recipe, find_python
 from ...env import Env
 from ..trainers import TrainerConfig
@@ -22,21 +22,20 @@ def make(
     render_device: str | None = None,
     **options: Any,
 ) -> Env:
-    ours, theirs = split_options(options)
-    if theirs:
-        raise TypeError(f"isaacgym/ has no option {min(theirs)!r}. A task's settings go in cfg={{'env.<name>': ...}}.")
-    _interpreter(ours.get("python"))
+    advice = "A task's settings go in cfg={'env.<name>': ...}."
+    refuse_unknown(options, "isaacgym/", ("cfg", "sim_device", "render_device"), advice)
+    _interpreter(options.get("python"))
     if not isinstance(cfg or {}, Mapping):
         raise TypeError(f"cfg is {cfg!r}, but must be a dict of dotted paths, as in {{'env.envSpacing': 2.0}}.")
     keywords = {
         "task": name,
         "sim_device": devices.check_device("sim_device", sim_device),
         "render_device": render_device and devices.check_device("render_device", render_device),
-        "limit": ours.get("max_episode_steps"),
+        "limit": options.get("max_episode_steps"),
         "cfg": dict(cfg or {}),
     }
     devices.leave_memory_for(sim_device)
-    return from_simulator(Recipe("fenv_guest.simulators.isaacgym.isaacgym_task:make", keywords), **ours)
+    return from_simulator(Recipe("fenv_guest.simulators.isaacgym.isaacgym_task:make", keywords), **options)
 
 
 def trainer_config(

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import importlib
 import inspect
-import numbers
 import random
 import warnings
-from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import numpy as np
 
-from ...bridge.arrays import to_numpy
+from ...bridge.arrays import by_path, to_numpy
 from ...bridge.plain_spaces import box, dict_of
+from ...bridge.simulator import Simulator, StepResult
+from ..gym.info import scalars_in
 from .isaacgym_config import composed
 
 
@@ -56,17 +56,9 @@ def make(num_envs: int, task: str, sim_device: str, render_device: str | None, l
 
 def _has_curriculum(task_config: dict[str, Any]) -> bool:
     """Whether a setting named for one is on, or the domain randomisation grows with the steps taken."""
-    names = [path for path, value in _flattened(task_config) if value]
+    names = [path for path, value in by_path(task_config) if value]
     is_scheduled = "task/randomize" in names and any(name.endswith("/schedule") for name in names)
     return is_scheduled or any("curriculum" in name.lower() for name in names)
-
-
-def _flattened(nested: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in nested.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}/")
-        else:
-            yield f"{prefix}{key}", value
 
 
 def _seed(seed: int) -> None:
@@ -87,25 +79,27 @@ def _check_supported(env: Any, name: str) -> None:
         )
 
 
-class IsaacGymTask:
+class IsaacGymTask(Simulator):
     sparse_info = ("log",)
 
     def __init__(self, env: Any, name: str, has_bounded_actions: bool, has_curriculum: bool):
         _check_supported(env, name)
-        self._name, self.has_curriculum = name, has_curriculum
-        self._torch, self._env, self._reset_idx = importlib.import_module("torch"), env, env.reset_idx
+        self._torch = importlib.import_module("torch")
+        self._env = env
+        self._name = name
+        self._reset_idx = env.reset_idx
+        self.num_envs = env.num_envs
+        self.has_curriculum = has_curriculum
         # The hand tasks also want to know whose goals to redraw.
         self._takes_goals = "goal_env_ids" in inspect.signature(env.reset_idx).parameters
         self.torch_device = env.device
         self.render_fps = 1 / (env.dt * env.control_freq_inv)
         bound = 1 if has_bounded_actions else np.inf
         self.action_space = box([env.num_acts], low=-bound, high=bound)
-        is_on_gpu = self.torch_device != "cpu"
-        self._generator = (
-            self._torch.cuda.default_generators[self._torch.device(env.device).index]
-            if is_on_gpu
-            else self._torch.default_generator
-        )
+        if env.device == "cpu":
+            self._generator = self._torch.default_generator
+        else:
+            self._generator = self._torch.cuda.default_generators[self._torch.device(env.device).index]
         self._before_reset: Any = None
         self._rng_state_at_reset: Any = None
         self._restarted = np.zeros(env.num_envs, bool)
@@ -114,23 +108,17 @@ class IsaacGymTask:
         with mock.patch.object(env, "reset_idx", wraps=self._reset_idx) as spy:
             self._obs = self._groups(env.step(env.zero_actions())[0])
         self._resets_before_physics = spy.called and bool((env.progress_buf == 1).all())
-        groups = {name: box(group.shape[1:]) for name, group in self._obs.items()}
-        self.observation_space = dict_of(groups)
+        self.observation_space = dict_of({name: box(group.shape[1:]) for name, group in self._obs.items()})
         # Some numbers are reported only on an episode's last step.
-        env.reset_buf[:], env.progress_buf[:] = 0, env.max_episode_length - 2
+        env.reset_buf[:] = 0
+        env.progress_buf[:] = env.max_episode_length - 2
         env.step(env.zero_actions())
         self._log_keys = sorted(self._scalars())
         self._seen_keys = set(self._log_keys)
         self.info_space = dict_of({"log": dict_of({key: box(()) for key in self._log_keys})})
 
     def _scalars(self) -> dict[str, Any]:
-        """What `extras` holds as one number, or as one for each env."""
-        shapes = (), (1,), (self._env.num_envs,)
-        return {
-            key: value
-            for key, value in _flattened(self._env.extras)
-            if key != "time_outs" and (isinstance(value, numbers.Real) or getattr(value, "shape", None) in shapes)
-        }
+        return scalars_in({key: value for key, value in self._env.extras.items() if key != "time_outs"}, self.num_envs)
 
     def _log(self) -> dict[str, np.ndarray]:
         scalars = self._scalars()
@@ -138,7 +126,7 @@ class IsaacGymTask:
             self._seen_keys.add(key)
             warnings.warn(f"The task logged {key!r} only after its trial steps, so it is dropped.", stacklevel=1)
         means = {key: to_numpy(scalars.get(key, np.nan)).mean() for key in self._log_keys}
-        return {key: np.full(self._env.num_envs, mean) for key, mean in means.items()}
+        return {key: np.full(self.num_envs, mean) for key, mean in means.items()}
 
     def _groups(self, obs: dict[str, Any]) -> dict[str, np.ndarray]:
         names = {"obs": "policy", "states": "critic"}
@@ -154,7 +142,7 @@ class IsaacGymTask:
     def reset(self, seeds: np.ndarray) -> Any:
         _seed(int(seeds[0]))
         self._restarted[:] = False
-        return self.reset_rows(np.ones(len(seeds), bool), seeds)
+        return super().reset(seeds)
 
     def reset_rows(self, mask: np.ndarray, seeds: np.ndarray) -> Any:
         waiting = mask & ~self._restarted
@@ -182,15 +170,15 @@ class IsaacGymTask:
         elapsed = (fractions * (self._env.max_episode_length - 1)).astype(np.int64)
         self._env.progress_buf[:] = self._torch.as_tensor(elapsed, device=self.torch_device)
 
-    def step(self, action: Any) -> tuple[Any, ...]:
-        env, self._before_reset = self._env, None
-        env.reset_idx = self._repeat_reset if self._resets_before_physics else self._observe_and_reset
-        try:
+    def step(self, action: Any) -> StepResult:
+        env = self._env
+        self._before_reset = None
+        reset_idx = self._repeat_reset if self._resets_before_physics else self._observe_and_reset
+        with mock.patch.object(env, "reset_idx", reset_idx):
             obs, reward, done, _ = env.step(action)
-        finally:
-            env.reset_idx = self._reset_idx
-        self._obs, done = self._groups(obs), to_numpy(done) != 0
-        last_obs, progress = self._obs, to_numpy(env.progress_buf)
+        self._obs = last_obs = self._groups(obs)
+        done = to_numpy(done) != 0
+        progress = to_numpy(env.progress_buf)
         # Left standing, a flag would spend the next step on a reset.
         env.reset_buf[:] = 0
         self._restarted = done & (progress == 0) & (self._before_reset is not None)
@@ -214,7 +202,8 @@ class IsaacGymTask:
         Such tasks hand a reset to the physics themselves, merged with new goals: of several such calls
         in one step, Isaac Gym may keep only the last. So ours served only to show the start.
         """
-        generator_state, progress = self._generator.get_state(), self._env.progress_buf.clone()
+        generator_state = self._generator.get_state()
+        progress = self._env.progress_buf.clone()
         self._generator.set_state(self._rng_state_at_reset)
         try:
             return self._reset_idx(*args, **kwargs)

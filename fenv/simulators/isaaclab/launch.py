@@ -2,19 +2,17 @@
 
 import atexit
 import contextlib
-import dataclasses
 import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...bridge import devices
 from ...bridge.callback import handle, main_thread
 from ...checks import suggest
-from ...wrappers.episodes import as_names
-from . import config as isaac_config
+from .config import edited
+from .options import IsaacOptions
 
 NOT_INSTALLED = (
     "This needs Isaac Lab 2.3 or 3.x in the same Python environment. Install fenv into Isaac Lab's own, or run "
@@ -25,49 +23,15 @@ NOT_INSTALLED = (
 _kit_launchers: list[Any] = []
 
 
-@dataclasses.dataclass(frozen=True)
-class LaunchOptions:
-    """Which task to load, and how to start the app for it."""
-
-    task: str
-    presets: tuple[str, ...]
-    launcher_arguments: Mapping[str, Any]
-    sim_device: str | None
-    render_device: str | None
-
-    @classmethod
-    def checked(
-        cls, task: str, presets: Sequence[str], launch: Any, sim_device: str | None, render_device: str | None
-    ) -> "LaunchOptions":
-        if not all(isinstance(preset, str) and preset.isidentifier() for preset in as_names(presets)):
-            raise ValueError(f"presets is {presets!r}, but must list names, such as ['newton_mjwarp'].")
-        if not isinstance(launch or {}, Mapping):
-            raise TypeError(f"launch is {launch!r}, but must be a dict, such as {{'enable_cameras': True}}.")
-        sim_device = sim_device and devices.check_device("sim_device", sim_device)
-        render_device = render_device and devices.check_device("render_device", render_device)
-        if render_device == "cpu":
-            raise ValueError("render_device is 'cpu', but Isaac Lab draws on a GPU. Use 'cuda:N', or leave it out.")
-        if importlib.util.find_spec("isaaclab") is None:
-            raise ModuleNotFoundError(NOT_INSTALLED, name="isaaclab")
-        return cls(task, as_names(presets), launch or {}, sim_device, render_device)
-
-    @property
-    def overrides(self) -> dict[str, list[str]]:
-        """The keyword with which 3.x's config loaders take presets."""
-        return {"overrides": [f"presets={','.join(self.presets)}"] if self.presets else []} if is_version_3() else {}
-
-
-@dataclasses.dataclass(frozen=True)
-class ConfigOptions:
-    """How the task's config is to differ from the registered one."""
-
-    edits: Any
-    play: bool
-    max_episode_steps: int | None
-
-
 def is_version_3() -> bool:
     return hasattr(importlib.import_module("isaaclab.app"), "launch_simulation")
+
+
+def preset_keywords(options: IsaacOptions) -> dict[str, list[str]]:
+    """The keyword with which 3.x's config loaders take presets."""
+    if not is_version_3():
+        return {}
+    return {"overrides": [f"presets={','.join(options.presets)}"] if options.presets else []}
 
 
 def kit_is_running() -> bool:
@@ -82,16 +46,18 @@ def simulation_is_open() -> bool:
     return context is not None and context.instance() is not None
 
 
-def import_tasks(options: LaunchOptions) -> tuple[str, str]:
+def import_tasks(name: str, options: IsaacOptions) -> tuple[str, str]:
     """Do what must come before a config can be read. Returns the task's id, and the device of its physics."""
+    if importlib.util.find_spec("isaaclab") is None:
+        raise ModuleNotFoundError(NOT_INSTALLED, name="isaaclab")
     device = _choose_device(options) if is_version_3() else _start_kit_2(options)
     import gymnasium
     from isaaclab_tasks.utils import parse_env_cfg  # noqa: F401  (it registers the tasks)
 
-    package, _, task = options.task.rpartition(":")
+    package, _, task = name.rpartition(":")
     if package:
         importlib.import_module(package)
-    tasks = [name for name, spec in gymnasium.registry.items() if "env_cfg_entry_point" in spec.kwargs]
+    tasks = [spec.id for spec in gymnasium.registry.values() if "env_cfg_entry_point" in spec.kwargs]
     if task not in tasks:
         raise ValueError(
             f"Isaac Lab has no task {task!r}.{suggest(task, tasks)} If importing a package registers it, "
@@ -100,10 +66,10 @@ def import_tasks(options: LaunchOptions) -> tuple[str, str]:
     return task, device
 
 
-def build_env(options: LaunchOptions, changes: ConfigOptions, num_envs: int, cleanup: contextlib.ExitStack) -> Any:
+def build_env(name: str, options: IsaacOptions, num_envs: int, cleanup: contextlib.ExitStack) -> Any:
     """Start the app, and return what `gymnasium.make` does. Closing `cleanup` stops what can start again."""
-    task, device = import_tasks(options)
-    task, config = _load_config(task, options, changes, device, num_envs)
+    task, device = import_tasks(name, options)
+    task, config = _load_config(task, options, device, num_envs)
     if is_version_3():  # it reads the config first, and starts Kit only if that needs it
         from isaaclab.app import launch_simulation
 
@@ -115,7 +81,7 @@ def build_env(options: LaunchOptions, changes: ConfigOptions, num_envs: int, cle
     return importlib.import_module("gymnasium").make(task, cfg=config)
 
 
-def _choose_device(options: LaunchOptions) -> str:
+def _choose_device(options: IsaacOptions) -> str:
     import torch
 
     gpus = torch.cuda.device_count()
@@ -125,7 +91,7 @@ def _choose_device(options: LaunchOptions) -> str:
     return device
 
 
-def _start_kit_2(options: LaunchOptions) -> str:
+def _start_kit_2(options: IsaacOptions) -> str:
     """2.3 always needs Kit, and its tasks cannot be imported until that runs. Returns the device."""
     if options.presets:
         raise ValueError("Presets need Isaac Lab 3. Leave presets out, and edit the config with cfg=.")
@@ -147,33 +113,33 @@ def _keep_kit(launcher: Any) -> None:
     atexit.register(handle.close_all)  # last in, first out: envs close before Kit does
 
 
-def _launcher_arguments(options: LaunchOptions, device: str, render_flag: str) -> dict[str, Any]:
-    arguments = {"device": device, **options.launcher_arguments}
+def _launcher_arguments(options: IsaacOptions, device: str, render_flag: str) -> dict[str, Any]:
+    arguments = {"device": device, **(options.launch or {})}
     if options.render_device:
         flag = render_flag.format(options.render_device.partition(":")[2])
         arguments["kit_args"] = f"{arguments.get('kit_args', '')} {flag}".strip()
     return arguments
 
 
-def _load_config(task: str, options: LaunchOptions, changes: ConfigOptions, device: str, num_envs: int) -> Any:
+def _load_config(task: str, options: IsaacOptions, device: str, num_envs: int) -> Any:
     """The id to build, and its config. A play config is another id before 3.0, and a method of the config since."""
     import gymnasium
     from isaaclab_tasks.utils import parse_env_cfg
 
-    if changes.play and (play_id := re.sub(r"(-v\d+)?$", r"-Play\1", task, count=1)) in gymnasium.registry:
+    if options.play and (play_id := re.sub(r"(-v\d+)?$", r"-Play\1", task, count=1)) in gymnasium.registry:
         task = play_id
-    config = parse_env_cfg(task, device=device, num_envs=num_envs, **options.overrides)
-    if changes.play and "Play" not in task.split("-"):
+    config = parse_env_cfg(task, device=device, num_envs=num_envs, **preset_keywords(options))
+    if options.play and "Play" not in task.split("-"):
         if not hasattr(config, "play_mode"):
             raise ValueError(f"{task} has no play config: no id {play_id}, and no play_mode method. Leave play out.")
         config.play_mode()
         config.scene.num_envs = num_envs  # which play_mode caps, for the sake of a viewer
     if config.seed is None:
         config.seed = 0  # what is drawn once, at start-up, would otherwise differ from run to run
-    config = isaac_config.edited(config, changes.edits)
+    config = edited(config, options.cfg)
     if config.scene.num_envs != num_envs:
         raise ValueError(f"cfg changes the batch. Leave that out, and pass num_envs={config.scene.num_envs}.")
-    if changes.max_episode_steps is not None:
+    if options.max_episode_steps is not None:
         # The task's own limit, so that its logs count time-outs. It rounds up, so stay just below.
-        config.episode_length_s = (changes.max_episode_steps - 1e-6) * config.sim.dt * config.decimation
+        config.episode_length_s = (options.max_episode_steps - 1e-6) * config.sim.dt * config.decimation
     return task, config

@@ -2,10 +2,13 @@
 
 import numbers
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
+
+from ..gym.info import scalars_in
 
 _NO_METRICS = ("log", "final_obs", "observations", "time_outs")
 
@@ -28,7 +31,7 @@ class Log:
     def readings(self) -> dict[str, Any]:
         """The latest numbers outside `extras["log"]`. They stay in place, since a task may read them back."""
         extras = {key: value for key, value in self._env.extras.items() if key not in _NO_METRICS}
-        return dict(_scalars(extras, self._env.num_envs))
+        return scalars_in(extras, self._env.num_envs)
 
     def fix_keys(self, keys: Iterable[str]) -> list[str]:
         self._keys = {key: place for place, key in enumerate(sorted(set(keys)))}
@@ -41,7 +44,9 @@ class Log:
         for side, values in enumerate((self.of_step, self.of_step | self.of_reset)):
             for key, value in values.items():
                 if key in keys:
-                    table[side, keys[key]] = value.detach().float().mean() if torch.is_tensor(value) else float(value)
+                    table[side, keys[key]] = (
+                        value.detach().float().mean() if torch.is_tensor(value) else float(np.mean(value))
+                    )
                 elif key not in self._dropped:
                     self._dropped.add(key)
                     warnings.warn(
@@ -50,12 +55,3 @@ class Log:
                         stacklevel=1,
                     )
         return dict(zip(keys, torch.where(ended, table[1], table[0]), strict=True))
-
-
-def _scalars(values: dict[str, Any], num_envs: int, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Those that are one number, or one for each env, by their paths with slashes."""
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _scalars(value, num_envs, f"{prefix}{key}/")
-        elif isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.shape in ((), (1,), (num_envs,))):
-            yield f"{prefix}{key}", value

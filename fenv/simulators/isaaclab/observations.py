@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import torch
 
+from ...bridge.arrays import where_rows
+from ...bridge.introspection import class_names
+
 # Isaac Lab's classes that advance whenever they are given an observation.
 _MEMORIES = {"CircularBuffer", "DelayBuffer", "ModifierBase", "NoiseModel"}
 _SEARCH_DEPTH = 3
@@ -45,7 +48,7 @@ def _observe_direct(env: Any) -> Any:
 
 
 def _memories(owner: Any, depth: int) -> Iterator[Any]:
-    if any(cls.__name__ in _MEMORIES for cls in type(owner).__mro__):
+    if class_names(owner) & _MEMORIES:
         yield owner
         depth = max(depth, 1)  # a delay keeps a buffer of its own
     if depth and not isinstance(owner, type | types.ModuleType):
@@ -65,7 +68,9 @@ def _wound_back(holders: list[Any], starting: torch.Tensor | None) -> Iterator[N
         writes = []
         for holder, saved, tensors in zip(holders, attributes, copies, strict=True):
             for name, (version, copy) in tensors.items():
-                old, new, axis = saved[name], vars(holder).get(name), _env_axis(holder, name)
+                old = saved[name]
+                new = vars(holder).get(name)
+                axis = _env_axis(holder, name)
                 # Only those that torch saw change: the others may be views that the physics has refreshed.
                 if old._version != version:
                     writes.append((old, _with_rows(copy, old, starting, axis)))
@@ -78,14 +83,14 @@ def _wound_back(holders: list[Any], starting: torch.Tensor | None) -> Iterator[N
 
 def _env_axis(holder: Any, name: str) -> int:
     """A CircularBuffer has time first, unless it stacks frames."""
-    is_ring = name == "_buffer" and any(cls.__name__ == "CircularBuffer" for cls in type(holder).__mro__)
+    is_ring = name == "_buffer" and "CircularBuffer" in class_names(holder)
     return int(is_ring and getattr(holder, "_stack_dim_internal", None) is None)
 
 
 def _with_rows(old: torch.Tensor, new: torch.Tensor, rows: torch.Tensor | None, axis: int) -> torch.Tensor:
     if rows is None or old.shape != new.shape or old.shape[axis : axis + 1] != rows.shape:
         return old
-    return torch.where(rows.to(old.device).reshape(-1, *[1] * (old.ndim - axis - 1)), new, old)
+    return where_rows(rows, new, old, axis)
 
 
 def _is_writable(value: Any) -> bool:

@@ -2,23 +2,24 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import jax
 import numpy as np
 import torch
 
-from ... import spaces
-from ...bridge.arrays import to_numpy, write
-from ...bridge.simulator import Simulator
-from ...bridge.spec import space_of_rows
+from ...bridge import plain_spaces
+from ...bridge.arrays import own_copy, to_numpy, where_rows, write
+from ...bridge.simulator import Simulator, StepResult
+from ...bridge.spec import as_space, nearest_actions
 from ...spaces import Box, Space
-from .. import gym_spaces
 from .description import describe_task
 from .log import Log
 from .observations import observer
+from .options import IsaacOptions
 
 NO_FINAL_OBSERVATION = (
     "This task ended an episode without calling its _reset_idx, where fenv takes the final observation. "
@@ -32,33 +33,32 @@ class IsaacTask(Simulator):
 
     sparse_info = ("log",)
 
-    def __init__(
-        self,
-        env: Any,
-        log_keys: Sequence[str],
-        clip_actions: float | None,
-        needs_main_thread: bool,
-        on_close: Callable[[], None],
-    ):
-        self.env, self.needs_main_thread, self._on_close = env, needs_main_thread, on_close
-        self._clip_actions, self.has_curriculum = clip_actions, has_curriculum(env)
-        self.num_envs, self.torch_device = env.num_envs, str(env.device)
+    def __init__(self, env: Any, options: IsaacOptions, needs_main_thread: bool, on_close: Callable[[], None]):
+        self.env = env
+        self.num_envs = env.num_envs
+        self.torch_device = str(env.device)
+        self.render_device = options.render_device
         self.render_fps = 1 / env.step_dt
-        self.action_space = gym_spaces.action_space(env.single_action_space)
-        self._log, self._patches = Log(env), self._step_patches()
+        self.needs_main_thread = needs_main_thread
+        self.has_curriculum = has_curriculum(env)
+        self.action_space = as_space(plain_spaces.of_action(env.single_action_space))
+        self._clip_actions = options.clip_actions
+        self._on_close = on_close
+        self._log = Log(env)
+        self._patches = self._step_patches()
         self._restarted = np.zeros(self.num_envs, bool)
         self._obs: Any = None
         self._final_obs: Any = None
-        keys = self._log.fix_keys([*self._warm_up(), *log_keys])
+        keys = self._log.fix_keys([*self._warm_up(), *options.log_keys])
         self.observation_space = _space_of(self._obs, env.single_observation_space)
-        self.info_space = spaces.Dict(log=spaces.Dict(dict.fromkeys(keys, Box(-np.inf, np.inf, ()))))
+        self.info_space = plain_spaces.like({"log": dict.fromkeys(keys, 0.0)})
 
     def _warm_up(self) -> list[str]:
         """Take a step, and then one that times out. Returns the keys that they logged.
 
         Newton captures a CUDA graph in its first step, which must not overlap JAX's work on the card.
         """
-        idle = jax.tree.map(self._idle_action, self.action_space.tree())
+        idle = own_copy(nearest_actions(0, self.action_space, self.num_envs), self.torch_device)
         self.env.reset()
         keys = list(self._log.take())
         self._observe = observer(self.env)
@@ -67,10 +67,6 @@ class IsaacTask(Simulator):
             self._step(idle)
             keys += [*self._log.of_step, *self._log.of_reset]
         return keys
-
-    def _idle_action(self, part: Any) -> torch.Tensor:
-        nearest = np.clip(0, part.low, part.high).astype(np.float32 if isinstance(part, Box) else part.dtype)
-        return torch.as_tensor(np.repeat(nearest[None], self.num_envs, axis=0), device=self.torch_device)
 
     def reset(self, seeds: np.ndarray) -> Any:
         obs, _ = self.env.reset(seed=int(seeds[0]))
@@ -82,11 +78,12 @@ class IsaacTask(Simulator):
         elapsed = (fractions * self.env.max_episode_length).astype(np.int64)
         self.env.episode_length_buf[:] = torch.as_tensor(elapsed, device=self.torch_device)
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         reward, terminated, truncated = self._step(action)
-        ended, last_obs = terminated | truncated, self._obs
+        ended = terminated | truncated
+        last_obs = self._obs
         if self._restarted.any():
-            last_obs = jax.tree.map(lambda final, obs: _where(ended, final, obs), self._final_obs, self._obs)
+            last_obs = jax.tree.map(functools.partial(where_rows, ended), self._final_obs, self._obs)
         if self.env.cfg.is_finite_horizon:  # the limit is part of the task, and nothing lies beyond it
             terminated = ended
         return last_obs, reward, terminated, truncated, {"log": self._log.columns(ended)}
@@ -97,8 +94,8 @@ class IsaacTask(Simulator):
         self._log.of_step, self._log.of_reset = {}, {}
         action = jax.tree.map(self._as_isaac_action, self.action_space.tree(), action)
         with contextlib.ExitStack() as stack:
-            for owner, name, value in self._patches:
-                stack.enter_context(_replaced(owner, name, value))
+            for patch in self._patches:
+                stack.enter_context(patch)
             self._obs, reward, terminated, truncated, _ = self.env.step(action)
         self._log.of_step = self._log.readings() | self._log.of_step | self._log.take()
         self._restarted = to_numpy(terminated | truncated)
@@ -111,21 +108,20 @@ class IsaacTask(Simulator):
             return action.long().reshape(len(action), *(part.shape or (1,)))
         return action if self._clip_actions is None else action.clamp(-self._clip_actions, self._clip_actions)
 
-    def _step_patches(self) -> list[tuple[Any, str, Any]]:
-        """The attributes to replace during a step, so that the env is observed once before it resets."""
+    def _step_patches(self) -> list[Any]:
+        """What to replace during a step, so that the env is observed once before it resets."""
         env = self.env
-        reset_rows: Any = functools.partial(self._observe_and_reset, env._reset_idx, lambda: True)
-        patches = [(env, "_reset_idx", reset_rows)]
+        resets = {"_reset_idx": lambda: True}
         # A task that overrides this resets by mask on every step, and need not call `_reset_idx`.
         if sum(_RESET_BY_MASK in vars(cls) for cls in type(env).__mro__) > 1:
-            reset = getattr(env, _RESET_BY_MASK)
-            patches.append((env, _RESET_BY_MASK, functools.partial(self._observe_and_reset, reset, self._any_ended)))
+            resets[_RESET_BY_MASK] = lambda: env.reset_buf.any()
+        patches: list[Any] = [
+            mock.patch.object(env, name, functools.partial(self._observe_and_reset, getattr(env, name), is_needed))
+            for name, is_needed in resets.items()
+        ]
         if getattr(env.cfg, "compute_final_obs", False):  # Isaac Lab's own look would advance histories and filters
-            patches.append((env.cfg, "compute_final_obs", False))
+            patches.append(mock.patch.object(env.cfg, "compute_final_obs", False))
         return patches
-
-    def _any_ended(self) -> bool:
-        return bool(self.env.reset_buf.any())
 
     def _observe_and_reset(self, reset: Callable, is_needed: Callable[[], bool], *args: Any, **kwargs: Any) -> Any:
         if self._final_obs is None and is_needed():
@@ -177,27 +173,12 @@ def has_curriculum(env: Any) -> bool:
     return not is_switched_off and any(value is not None for value in named)
 
 
-def _where(rows: torch.Tensor, if_true: torch.Tensor, if_false: torch.Tensor) -> torch.Tensor:
-    return torch.where(rows.to(if_true.device).reshape(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
-
-
-def _space_of(obs: Any, declared: Any) -> Space:
+def _space_of(obs: Any, declared: Any) -> Any:
     """Isaac Lab never checks a task's declared spaces, so only discrete ones are taken at their word."""
     parts = getattr(declared, "spaces", None)
     if isinstance(obs, dict):
-        return spaces.Dict({key: _space_of(part, (parts or {}).get(key)) for key, part in obs.items()})
+        return plain_spaces.dict_of({key: _space_of(part, (parts or {}).get(key)) for key, part in obs.items()})
     if isinstance(obs, tuple):
-        return spaces.Tuple(_space_of(part, parts and parts[place]) for place, part in enumerate(obs))
-    if isinstance(declared, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete):
-        return gym_spaces.observation_space(declared)
-    return space_of_rows(obs)
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+        return {"type": "Tuple", "spaces": [_space_of(part, parts and parts[place]) for place, part in enumerate(obs)]}
+    is_discrete = isinstance(declared, gymnasium.spaces.Discrete | gymnasium.spaces.MultiDiscrete)
+    return plain_spaces.convert(declared) if is_discrete else plain_spaces.of_rows(obs)

@@ -4,27 +4,20 @@ import contextlib
 import importlib.util
 import sys
 import types
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from ..trainers import TrainerConfig
-from .launch import LaunchOptions, import_tasks, is_version_3
+from .launch import import_tasks, is_version_3, preset_keywords
+from .options import IsaacOptions
 
 _LIBRARIES = ("rsl_rl", "rl_games")
 
 
-def trainer_config(
-    name: str,
-    /,
-    presets: Sequence[str] = (),
-    launch: Mapping[str, Any] | None = None,
-    sim_device: str | None = None,
-    render_device: str | None = None,
-    **_options: Any,
-) -> TrainerConfig | None:
+def trainer_config(name: str, /, **keywords: Any) -> TrainerConfig | None:
     """The task's rsl_rl config, or else its rl_games config, or None."""
-    options = LaunchOptions.checked(name, presets, launch, sim_device, render_device)
-    task, device = import_tasks(options)
+    options = IsaacOptions.among(keywords)
+    task, device = import_tasks(name, options)
     for library in _LIBRARIES:
         if (key := f"{library}_cfg_entry_point") not in importlib.import_module("gymnasium").spec(task).kwargs:
             continue
@@ -43,10 +36,10 @@ def trainer_config(
     return None
 
 
-def _load(task: str, key: str, options: LaunchOptions) -> tuple[Any, Any]:
+def _load(task: str, key: str, options: IsaacOptions) -> tuple[Any, Any]:
     utils = importlib.import_module("isaaclab_tasks.utils")
     if is_version_3():  # either config may be a set of presets
-        return utils.resolve_task_config(task, key, **options.overrides)
+        return utils.resolve_task_config(task, key, **preset_keywords(options))
     return utils.parse_env_cfg(task), utils.load_cfg_from_registry(task, key)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...bridge import devices
+from ...bridge import devices, streams
 from .. import vulkan
 
 sapien = vulkan.import_sapien()  # here, so that in a worker too it comes before ManiSkill's own import
@@ -44,7 +44,7 @@ def choose(keywords: dict[str, Any], sim_device: str | None, render_device: str 
 
 def _card(backend: str) -> str | None:
     _, colon, index = backend.partition(":")
-    return devices.pinned(f"cuda{colon}{index}")
+    return streams.pinned(f"cuda{colon}{index}")
 
 
 def _given_backend(keywords: dict[str, Any], part: str, engine: str, device: str | None) -> Any:

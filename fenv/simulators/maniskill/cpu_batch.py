@@ -10,7 +10,6 @@ import torch
 
 from ...bridge.instances import Instances, common, split_rows
 from ...bridge.simulator import Simulator
-from ...bridge.spec import allocate, narrow, shapes
 from .scene import Scene
 
 
@@ -18,15 +17,14 @@ def cpu_batch(make_scene: Callable[[int], Scene], num_envs: int) -> Simulator:
     return make_scene(1) if num_envs == 1 else _Scenes(make_scene, num_envs)
 
 
-class _Scenes(Instances, Simulator):
+class _Scenes(Instances):
     def __init__(self, make_scene: Callable[[int], Scene], num_envs: int):
         with contextlib.ExitStack() as opened:
             self._scenes = [opened.enter_context(contextlib.closing(make_scene(1))) for _ in range(num_envs)]
             for name in ("observation_space", "action_space", "info_space", "max_episode_steps", "render_fps"):
                 setattr(self, name, common(name, (getattr(scene, name) for scene in self._scenes)))
             self._open = opened.pop_all()
-        obs, info = (allocate(shapes(narrow(space)), num_envs) for space in (self.observation_space, self.info_space))
-        super().__init__([_SceneInstance(scene) for scene in self._scenes], obs, info)
+        super().__init__([_SceneInstance(scene) for scene in self._scenes])
 
     def split_actions(self, batch: Any) -> Sequence[Any]:
         """Each scene takes a batch of one, in torch."""
@@ -52,7 +50,8 @@ class _Scenes(Instances, Simulator):
 
 class _SceneInstance:
     def __init__(self, scene: Scene):
-        self._scene, self.step = scene, scene.step
+        self._scene = scene
+        self.step = scene.step
 
     def reset(self, seed: int, first: bool) -> Any:
         return self._scene.reset(np.array([seed]))

@@ -1,16 +1,13 @@
 """A ManiSkill task's `info` as arrays of fixed shapes, with its scalars gathered under `log`."""
 
 import numbers
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from ... import spaces
-from ...bridge.instances import Notice
-from ...bridge.spec import space_of_rows
+from ...bridge import plain_spaces
 
 Path = tuple[str, ...]
 _REPORTED_ELSEWHERE = {("success",), ("elapsed_steps",)}
@@ -24,7 +21,8 @@ class TaskInfo:
     """
 
     def __init__(self, trial: Mapping[str, Any], num_envs: int, device: Any):
-        self._num_envs, self._device = num_envs, device
+        self._num_envs = num_envs
+        self._device = device
         values = {path: self._as_batch(value) for path, value in _leaves(trial)}
         self._known = set(values)
         kept = {path: value for path, value in values.items() if value is not None}
@@ -37,8 +35,7 @@ class TaskInfo:
             self._known - {*self._absent, *self._logged.values()},
             "Only a number, or an array with a row for each env, can reach JAX; under 'log', one number for each env.",
         )
-        example = self.pick(trial)
-        self.space = spaces.Dict({key: space_of_rows(value) for key, value in example.items()})
+        self.space = plain_spaces.of_rows(self.pick(trial))
 
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
         values: dict[Path, Any] = {path: self._as_batch(value) for path, value in _leaves(info)}
@@ -87,4 +84,4 @@ def _log_name(path: Path) -> str:
 
 def _warn_dropped(paths: Iterable[Path], reason: str) -> None:
     if names := sorted("info" + "".join(f"[{key!r}]" for key in path) for path in paths):
-        warnings.warn(f"Dropped {', '.join(names)}. {reason}", Notice, stacklevel=1)
+        plain_spaces.notify(f"Dropped {', '.join(names)}. {reason}")

@@ -8,11 +8,11 @@ import jax
 import numpy as np
 import torch
 
-from ...bridge import devices
+from ...bridge import plain_spaces, streams
 from ...bridge.arrays import own_copy, write
-from ...bridge.simulator import Simulator
-from ...bridge.spec import space_of_rows
-from .. import gym_spaces, vulkan
+from ...bridge.simulator import Simulator, StepResult, closed_on_error
+from ...bridge.spec import as_space, nearest_actions
+from .. import vulkan
 from ..gym.success import writes_success
 from . import backends
 from .backends import sapien
@@ -27,30 +27,29 @@ class Scene(Simulator):
             backends.enable_gpu_physx()
         vulkan.require_device()
         self.env = task.make(num_envs=num_envs, **kwargs)
-        self.num_envs, self.max_episode_steps = num_envs, task.max_episode_steps
+        self.num_envs = num_envs
+        self.max_episode_steps = task.max_episode_steps
         self._ignore_terminations = ignore_terminations
         # Seeding two generators for each env of a large batch takes time, and only a replay needs it.
         self.reseeds_every_episode = rewind or num_envs == 1
-        try:
+        with closed_on_error(self):
             self._inspect_task(rewind)
-        except BaseException:
-            self.close()
-            raise
 
     def _inspect_task(self, rewind: bool) -> None:
         self._rebuilds_scene = self.env.reconfiguration_freq != 0
         if self.num_envs > 1 and self._rebuilds_scene:
             raise ValueError("A batched scene cannot be rebuilt while some envs run on. Set reconfiguration_freq=0.")
-        self.torch_device, self.render_device = devices.pinned(str(self.env.device)), _render_gpu(self.env)
+        self.torch_device = streams.pinned(str(self.env.device))
+        self.render_device = _render_gpu(self.env)
         if self.env.gpu_sim_enabled:
             # SAPIEN orders PhysX and its cameras with this stream, whichever is torch's current one.
             self.cuda_stream = torch.cuda.default_stream(self.torch_device)
         self.render_fps = float(self.env.control_freq)
-        self.action_space = gym_spaces.action_space(self.env.single_action_space)
+        self.action_space = as_space(plain_spaces.of_action(self.env.single_action_space))
         seeds = np.arange(self.num_envs)
         self.reset(seeds)
         obs, info = self._idle_step()  # a task reports its reward terms only on a step
-        self.observation_space = space_of_rows(obs)
+        self.observation_space = plain_spaces.of_rows(obs)
         info = ({"success": False} if writes_success(self.env) else {}) | info
         self._info = TaskInfo(info, self.num_envs, self.env.device)
         self.info_space = self._info.space
@@ -58,11 +57,9 @@ class Scene(Simulator):
             self._task_state = TaskState(self.env, lambda: self.reset(self.num_envs + seeds), self._idle_step)
 
     def _idle_step(self) -> tuple[Any, dict[str, Any]]:
-        def idle(part: Any) -> np.ndarray:
-            return np.repeat(np.clip(0, part.low, part.high).astype(part.dtype)[None], self.num_envs, axis=0)
-
+        idle = own_copy(nearest_actions(0, self.action_space, self.num_envs), self.torch_device)
         with torch.random.fork_rng():
-            obs, *_, info = self.env.step(own_copy(jax.tree.map(idle, self.action_space.tree()), self.torch_device))
+            obs, *_, info = self.env.step(idle)
         return obs, info
 
     def reset(self, seeds: np.ndarray) -> Any:
@@ -112,13 +109,14 @@ class Scene(Simulator):
             if len(rows):
                 env._episode_rng = env._batched_episode_rng.rngs[rows[0]]
 
-        env._set_main_rng, env._set_episode_rng = set_main_rng, set_episode_rng
+        env._set_main_rng = set_main_rng
+        env._set_episode_rng = set_episode_rng
         try:
             yield
         finally:
             del env._set_main_rng, env._set_episode_rng
 
-    def step(self, action: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self.env.step(action)
         if self._ignore_terminations:
             terminated = torch.zeros_like(terminated)
@@ -159,13 +157,14 @@ class Scene(Simulator):
             old.remove_entity(entity)
         for entity in entities:
             new.add_entity(entity)
-        scene.sub_scenes[0], scene.px = new, physics
+        scene.sub_scenes[0] = new
+        scene.px = physics
 
     def task_copies(self) -> list[Any]:
         return [self.env]
 
     def describe(self) -> dict[str, Any]:
-        return describe_task(self.env, self.observation_space.shape)
+        return describe_task(self.env, as_space(self.observation_space).shape)
 
     def close(self) -> None:
         self.env.close()

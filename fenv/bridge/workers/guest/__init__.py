@@ -1,4 +1,4 @@
-"""A worker's side of the link. Under another interpreter, `boot.py` starts it.
+"""A worker's side of the link. Under another Python, `boot.py` starts it.
 
-All that such a worker loads must keep to Python 3.8, and import only NumPy. pyproject.toml lists those files for ruff.
+All that a worker loads there must keep to Python 3.8, and import only NumPy. pyproject.toml lists those files for ruff.
 """

@@ -13,5 +13,4 @@ for marker in ROOT.rglob("__init__.py"):
     sys.modules[package.__name__] = package
 
 if __name__ == "__main__":
-    job, link = (importlib.import_module(f"fenv_guest.bridge.workers.guest.{name}") for name in ("job", "link"))
-    link.serve(job.Job(), *json.loads(sys.argv.pop()))
+    importlib.import_module("fenv_guest.bridge.workers.guest.link").serve(*json.loads(sys.argv.pop()))

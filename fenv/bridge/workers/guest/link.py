@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
-import mmap
 import os
 import select
 import signal
@@ -15,17 +14,15 @@ import traceback
 from multiprocessing.connection import Connection
 from typing import Any, Callable, Iterator
 
-DONE, _MESSAGE_FOLLOWS = b"d", b"m"
+DONE = b"d"
+_MESSAGE_FOLLOWS = b"m"
 REACH = 255  # the command that a message follows
 _SPIN_SECONDS = 0.003
+_IS_GUEST = __name__.startswith("fenv_guest.")
 
 
-def serve(job: Any, channel: int, sentinel: int, memory: int, stack_log: int) -> None:
-    """Run the parent's commands until it closes the channel.
-
-    `job.start(message)` builds the envs and describes them, `job.attach(arrays, first_row)` gets its rows
-    of the shared memory, `job.run(command)` runs a one-byte command, and `job.reach(message)` reaches the tasks.
-    """
+def serve(channel: int, sentinel: int, memory: int, stack_log: int) -> None:
+    """Start the parent's job, and run its commands until it closes the channel."""
     for descriptor in (channel, sentinel, memory, stack_log):
         os.set_inheritable(descriptor, False)
     _end_with_parent(sentinel)
@@ -33,33 +30,33 @@ def serve(job: Any, channel: int, sentinel: int, memory: int, stack_log: int) ->
     faulthandler.enable(stack_log)
     faulthandler.register(signal.SIGUSR1, stack_log)
     parent = Connection(channel)
+    job: Any = None
+
+    def start(message: bytes) -> Any:
+        nonlocal job
+        try:
+            from .job import Job  # late, so that the absence of NumPy is reported like any other error
+
+            job = Job(message, _IS_GUEST)
+        except ModuleNotFoundError as error:
+            if not _IS_GUEST:
+                raise
+            raise ModuleNotFoundError(f"{error}. Install it for {sys.executable}, or change python=.") from None
+        return job.episodes.facts, job.notices
+
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has closed
-        if _reply(parent, job.start, parent.recv_bytes()):
-            with contextlib.closing(job):
-                layout, rows = parent.recv()
-                job.attach(map_arrays(memory, layout, rows), rows.start)
-                gc.freeze()  # the collector need never again walk what was imported and built
-                for command in _commands(channel):
-                    if command == REACH:
-                        _reply(parent, job.reach, parent.recv_bytes())
-                    else:
-                        _reply(parent, job.run, command)
-
-
-def map_arrays(descriptor: int, layout: Any, rows: slice) -> Any:
-    """Some rows of the shared arrays. `layout` nests dicts and tuples around lists of shape, dtype and offset."""
-    return _views(mmap.mmap(descriptor, 0), layout, rows)
-
-
-def _views(memory: mmap.mmap, layout: Any, rows: slice) -> Any:
-    import numpy as np  # late, so that its absence is reported like any other error
-
-    if isinstance(layout, dict):
-        return {key: _views(memory, part, rows) for key, part in layout.items()}
-    if isinstance(layout, tuple):
-        return tuple(_views(memory, part, rows) for part in layout)
-    shape, dtype, offset = layout
-    return np.ndarray(shape, dtype, memory, offset)[rows]
+        _reply(parent, start, parent.recv_bytes())
+        if job is None:
+            return
+        with contextlib.closing(job.episodes):
+            layout, rows, plan = parent.recv()
+            job.attach(layout, memory, rows, plan)
+            gc.freeze()  # the collector need never again walk what was imported and built
+            for command in _commands(channel):
+                if command == REACH:
+                    _reply(parent, job.reach, parent.recv_bytes())
+                else:
+                    _reply(parent, job.run, command)
 
 
 def _end_with_parent(sentinel: int) -> None:
@@ -94,8 +91,8 @@ def _commands(descriptor: int) -> Iterator[int]:
         yield command[0]
 
 
-def _reply(channel: Connection, work: Callable[[Any], Any], argument: Any) -> bool:
-    """Reply with the result, or with the error's kind, message and traceback. Returns whether it went well."""
+def _reply(channel: Connection, work: Callable[[Any], Any], argument: Any) -> None:
+    """Reply with the result, or with the error's kind, message and traceback."""
     try:
         status, payload = "ok", work(argument)
     except Exception as error:
@@ -104,4 +101,3 @@ def _reply(channel: Connection, work: Callable[[Any], Any], argument: Any) -> bo
     os.write(channel.fileno(), DONE if payload is None else _MESSAGE_FOLLOWS)
     if payload is not None:
         channel.send((status, payload))
-    return status == "ok"
