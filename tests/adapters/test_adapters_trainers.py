@@ -205,34 +205,6 @@ def test_tensors_cross_as_copies():
     assert (env.step(td)["next", "observation", "before"] == 1).all()
 
 
-@torchrl
-@pytest.mark.simulator("mani_skill")
-def test_torchrl_on_maniskill_cameras():
-    import torch
-    from torchrl.envs import check_env_specs
-
-    options = {"obs_mode": "rgbd", "max_episode_steps": 2, "sensor_configs": {"width": 16, "height": 16}}
-    with fenv.make("maniskill/PushCube-v1", num_envs=4, **options) as simulator:
-        env = to_torchrl(simulator)
-        check_env_specs(env, break_when_any_done=False)
-        env.set_seed(0)
-        steps = env.rollout(3, break_when_any_done=False)
-
-        # The same episodes without the adapter.
-        keys = jax.vmap(jax.random.wrap_key_data)(np.array([divmod(s, 2**32) for s in env._batch.spread(0)], np.uint32))
-        state, timestep = jax.vmap(simulator.reset)(keys)
-        for action in steps["action"].unbind(1)[:2]:
-            state, timestep = jax.vmap(simulator.step)(state, action.numpy())
-    assert steps["next", "truncated"][:, :, 0].tolist() == [[False, True, False]] * 4
-    camera = "observation", "sensor_data", "base_camera"
-    assert (steps[(*camera, "rgb")].dtype, steps[(*camera, "depth")].dtype) == (torch.uint8, torch.int16)
-    final, start = steps["next", "observation"][:, 1], steps["observation"][:, 2]
-    for ours, theirs in [(final, timestep.final_obs), (start, timestep.obs)]:
-        np.testing.assert_allclose(ours["agent", "qpos"], theirs["agent"]["qpos"], atol=1e-4)
-        np.testing.assert_allclose(ours[(*camera[1:], "depth")], theirs["sensor_data"]["base_camera"]["depth"], atol=1)
-    assert (final["agent", "qvel"] != 0).any(1).all() and (start["agent", "qvel"] == 0).all()
-
-
 def as_actions(framework, values):
     if framework == "jax":
         return jax.numpy.asarray(values)

@@ -10,12 +10,10 @@ import warnings
 import weakref
 
 import chex
-import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from paths import SUPPORT
 from toys import (
     IDLE,
     KEY,
@@ -30,7 +28,7 @@ from toys import (
 )
 
 import fenv
-from fenv.bridge import from_simulator, seed_from_key
+from fenv.bridge import from_simulator
 from fenv.spaces import Box
 
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier program failed")
@@ -44,22 +42,6 @@ def reset(env):
 
 def step(env, state, actions=ZEROS):
     return jax.block_until_ready(jax.vmap(env.step)(state, actions))
-
-
-@pytest.mark.simulator("gymnasium")
-def test_a_thousand_scanned_steps_equal_a_plain_loop(transport):
-    actions = np.random.default_rng(0).integers(2, size=(1000, 2), dtype=np.int32)
-    with fenv.make("gymnasium/CartPole-v1", num_envs=2, transport=transport) as env:
-        scanned = jax.jit(lambda: jax.lax.scan(jax.vmap(env.step), reset(env), actions)[1])()
-        scanned = jax.device_get(scanned)
-    for row, key in enumerate(keys(2)):
-        plain = gymnasium.make("CartPole-v1")
-        plain.reset(seed=int(seed_from_key(key)))
-        for t, action in enumerate(actions[:, row]):
-            final_obs, reward, terminated, truncated, _ = plain.step(action)
-            obs = plain.reset()[0] if terminated or truncated else final_obs
-            np.testing.assert_array_equal([scanned.obs[t, row], scanned.final_obs[t, row]], [obs, final_obs])
-            assert (scanned.reward[t, row], scanned.terminated[t, row]) == (reward, terminated)
 
 
 def test_discarded_steps_still_happen_once_per_batch(transport):
@@ -244,27 +226,8 @@ def test_a_new_env_of_the_same_shape_compiles_nothing():
         assert first_env(steps.terminated) == [False, False, True]
 
 
-def run_on_two_devices(program):
-    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(SUPPORT)}
-    return subprocess.run([sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True)
-
-
 @pytest.mark.slow
-def test_sharded_inputs_are_refused_rather_than_crashing_xla():
-    program = """
-import jax, numpy as np, toys
-mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
-keys = jax.device_put(toys.keys(4), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
-with toys.bridged_counter() as (env, _):
-    jax.jit(jax.vmap(env.reset))(keys)
-"""
-    result = run_on_two_devices(program)
-    assert result.returncode == 1
-    assert "one process per device" in result.stderr
-
-
-@pytest.mark.slow
-def test_the_learner_may_be_on_any_of_jaxs_devices():
+def test_the_learner_may_be_on_any_one_of_jaxs_devices_and_sharded_inputs_are_refused():
     program = """
 import jax, numpy as np, toys
 first, second = jax.devices()
@@ -278,9 +241,16 @@ for transport in ("dlpack", "host"):
         state, _ = jax.vmap(env.reset)(jax.device_put(toys.keys(4), first))
         _, timestep = jax.vmap(env.step)(state, jax.device_put(np.zeros(4, np.int32), second))
         assert timestep.obs.devices() == {second} and timestep.obs[0, 0] == 1
+
+mesh = jax.sharding.Mesh(np.array(jax.devices()), "x")
+keys = jax.device_put(toys.keys(4), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x")))
+with toys.bridged_counter() as (env, _):
+    jax.jit(jax.vmap(env.reset))(keys)
 """
-    result = run_on_two_devices(program)
-    assert result.returncode == 0, result.stderr
+    settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run([sys.executable, "-c", program], env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 1  # and no crash of XLA
+    assert "one process per device" in result.stderr
 
 
 class OnCuda(CounterSimulator):

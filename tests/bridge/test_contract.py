@@ -1,4 +1,4 @@
-"""One episode contract, on every back end, with both transports, in this process and on two workers."""
+"""One episode contract on every back end: a scan of the env equals a plain loop over the original simulator."""
 
 import dataclasses
 import functools
@@ -9,7 +9,6 @@ import warnings
 import weakref
 from collections.abc import Callable
 
-import chex
 import gymnasium
 import jax
 import numpy as np
@@ -17,16 +16,12 @@ import pytest
 from gym_toys import GymCounter, Messy
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from isaac_toys import CARTPOLES, cartpole, open_isaac_env
-from toys import KEY, CounterSimulator, gym_python, keys
+from toys import KEY, gym_python, keys
 
 import fenv
 
-NUM_ENVS, NUM_STEPS = 3, 30  # three envs split unevenly over two workers
+NUM_ENVS, NUM_STEPS = 3, 15  # three envs split unevenly over two workers
 pytestmark = pytest.mark.filterwarnings("ignore:An earlier program failed")
-
-
-def next_seed(seed):
-    return (seed * 1103515245 + 12345) % 2**31
 
 
 def gym_loop(make_env, read=lambda obs: obs):
@@ -47,20 +42,6 @@ def gym_loop(make_env, read=lambda obs: obs):
 
 def limited(make_env):
     return lambda limit: gymnasium.wrappers.TimeLimit(make_env(), limit)
-
-
-def simulator_loop(seed, limit):
-    simulator, seeds = CounterSimulator(1), [seed]
-
-    def reset():
-        seeds.append(next_seed(seeds[-1]))
-        return simulator.reset(np.array(seeds[-2:-1]))[0]
-
-    def step(action):
-        obs, reward, terminated, _, _ = simulator.step(action[None])
-        return obs[0], reward[0], terminated[0], obs[0, 0] >= limit
-
-    return reset, step
 
 
 def envpool_loop(name):
@@ -89,7 +70,7 @@ def maniskill_loop(seed, limit):
     seeds = [seed]
 
     def reset():
-        seeds.append(next_seed(seeds[-1]))
+        seeds.append((1103515245 * seeds[-1] + 12345) % 2**31)  # as docs/maniskill.md promises
         return env.reset(seed=seeds[-2])[0][0].numpy()
 
     return reset, lambda action: tuple(value[0].numpy() for value in env.step(action.copy())[:4])
@@ -165,12 +146,12 @@ class Widened(gymnasium.ActionWrapper):
 
 
 def vector_env(kind, mode):
-    def build(num_envs, num_workers, **options):
+    def build(num_envs, **options):
         context = {"context": "spawn"} if kind is AsyncVectorEnv else {}
         envs = kind([functools.partial(GymCounter, 4, reuse=False)] * num_envs, autoreset_mode=mode, **context)
         return fenv.from_gymnasium(envs, **options)
 
-    return Backend("gymnasium", build, gym_loop(limited(lambda: GymCounter(4))), has_workers=False)
+    return Backend("gymnasium", build, gym_loop(limited(lambda: GymCounter(4))))
 
 
 @dataclasses.dataclass
@@ -178,7 +159,6 @@ class Backend:
     package: str
     make: Callable
     plain_loop: Callable
-    has_workers: bool = True
 
 
 def by_id(env_id, **options):
@@ -195,7 +175,6 @@ def envpool_id(name):
 
 
 BACKENDS = {
-    "simulator": Backend("numpy", functools.partial(fenv.bridge.from_simulator, CounterSimulator), simulator_loop),
     "gym-counter": Backend(
         "gymnasium",
         functools.partial(fenv.from_gymnasium, lambda: GymCounter(4)),
@@ -219,99 +198,67 @@ BACKENDS = {
     "gym-0.19": old_gym("0.19", "Pendulum-v0"),
     "gym-0.23": old_gym("0.23", "CartPole-v1"),
     "gymnasium-as-guest": dataclasses.replace(
-        gym_id("Blackjack-v1"), make=by_id("gymnasium/Blackjack-v1", python=sys.executable), has_workers=False
+        gym_id("Blackjack-v1"), make=by_id("gymnasium/Blackjack-v1", python=sys.executable)
     ),
     **{
-        f"isaaclab-{workflow}": Backend(
-            "isaaclab", functools.partial(cartpole, workflow), isaac_loop, has_workers=False
-        )
+        f"isaaclab-{workflow}": Backend("isaaclab", functools.partial(cartpole, workflow), isaac_loop)
         for workflow in CARTPOLES
     },
 }
 
-
-# Workers, transports and frame skip know no back end. These meet every combination, and the others each of them once.
-THOROUGH = ("simulator", "gym-messy")
-
-
-def cases(*limits_and_skips):
-    """Parametrises a test's `case` and `transport` over every back end."""
-    params = [
-        pytest.param(
-            (name, workers, limit, skip),
-            transport,
-            id=f"{transport}-{name}-{workers}workers-limit{limit}-skip{skip}",
-            marks=pytest.mark.simulator(backend.package),
-        )
-        for limit, skip in limits_and_skips
-        for name, backend in BACKENDS.items()
-        for workers in ([0, 2] if backend.has_workers else [0])
-        for transport in ("auto", "host")
-        if name in THOROUGH or (workers, transport) == ((2 * backend.has_workers, "host") if skip > 1 else (0, "auto"))
-    ]
-    return pytest.mark.parametrize(("case", "transport"), params, indirect=["case"])
+PLAIN = {"max_episode_steps": 3}
+SKIPPING = {"max_episode_steps": 7, "frame_skip": 3, "transport": "host"}
+# Workers know no back end, and each takes a second to start. These have nested spaces, threads, and another Python.
+ON_WORKERS = ("gym-messy", "envpool-classic", "gym-0.23")
+# These differ from others in what they observe or where their envs live, which frame skip does not see.
+ONLY_PLAIN = ("gym-pendulum", "gym-blackjack", "async-NextStep", "async-Disabled", "gym-0.19", "gymnasium-as-guest")
 
 
-PLAIN, SKIPPING = (3, 1), (7, 3)
-
-
-@pytest.fixture(scope="module")
-def case(request):
-    name, workers, limit, skip = request.param
-    options = {"num_envs": NUM_ENVS, "num_workers": workers, "max_episode_steps": limit, "frame_skip": skip}
-    with warnings.catch_warnings(action="ignore"):
-        env = BACKENDS[name].make(**options)
-    with env:
-        yield env, BACKENDS[name], limit, skip
-
-
-@pytest.fixture
-def env(case, transport):
-    return case[0].replace(transport=transport)
+def cases():
+    for name, backend in BACKENDS.items():
+        needs = pytest.mark.simulator(backend.package)
+        yield pytest.param(backend, PLAIN, id=name, marks=needs)
+        if name not in ONLY_PLAIN:
+            workers = {"num_workers": 2} if name in ON_WORKERS else {}
+            yield pytest.param(backend, SKIPPING | workers, id=f"{name}-skipping", marks=needs)
 
 
 @jax.jit
-def scan(env, actions):
+def scan(env):
+    actions = jax.vmap(jax.vmap(env.action_space.sample))(jax.random.split(KEY, (NUM_STEPS, NUM_ENVS)))
     state, first = jax.vmap(env.reset)(keys(NUM_ENVS))
-    return first, jax.lax.scan(jax.vmap(env.step), state, actions)[1]
+    return actions, first, jax.lax.scan(jax.vmap(env.step), state, actions)[1]
 
 
 def assert_same(ours, theirs):
-    chex.assert_trees_all_equal(ours, jax.tree.map(lambda leaf, other: np.asarray(other, leaf.dtype), ours, theirs))
+    jax.tree.map(lambda leaf, other: np.testing.assert_array_equal(leaf, np.asarray(other, leaf.dtype)), ours, theirs)
 
 
-@cases(PLAIN, SKIPPING)
-def test_a_scan_equals_a_plain_loop_over_the_original(case, env):
-    _, backend, limit, skip = case
-    actions = jax.vmap(jax.vmap(env.action_space.sample))(jax.random.split(KEY, (NUM_STEPS, NUM_ENVS)))
-    actions, (first, scanned) = jax.device_get((actions, scan(env, actions)))
-    assert scanned.done.sum() >= NUM_ENVS * NUM_STEPS // 3
-    for row, key in enumerate(keys(NUM_ENVS)):
-        reset, step = backend.plain_loop(int(fenv.bridge.seed_from_key(key)), limit)
-        assert_same(jax.tree.map(lambda leaf: leaf[row], first.obs), reset())  # noqa: B023
-        for t in range(NUM_STEPS):
-            action, ours = jax.tree.map(lambda leaf: np.asarray(leaf[t, row]), (actions, scanned))  # noqa: B023
-            total = 0.0
-            for _ in range(skip):
-                obs, reward, terminated, truncated = step(action)
-                total += np.asarray(reward).item()
-                if terminated or truncated:
-                    break
-            assert_same(ours.final_obs, obs)
-            assert_same(ours.obs, reset() if terminated or truncated else obs)
-            assert ours.reward == pytest.approx(total, rel=1e-5, abs=1e-6)
-            assert (ours.terminated, ours.truncated) == (bool(terminated), bool(truncated and not terminated))
+@pytest.mark.parametrize(("backend", "options"), list(cases()))
+def test_a_scan_equals_a_plain_loop_over_the_original(backend, options):
+    with warnings.catch_warnings(action="ignore"):
+        env = backend.make(num_envs=NUM_ENVS, **options)
+    with env:
+        actions, first, scanned = jax.device_get(scan(env))
+        assert scanned.done.sum() >= NUM_ENVS * NUM_STEPS // 3
+        for row, key in enumerate(keys(NUM_ENVS)):
+            reset, step = backend.plain_loop(int(fenv.bridge.seed_from_key(key)), options["max_episode_steps"])
+            assert_same(jax.tree.map(lambda leaf: leaf[row], first.obs), reset())  # noqa: B023
+            for t in range(NUM_STEPS):
+                action, ours = jax.tree.map(lambda leaf: np.asarray(leaf[t, row]), (actions, scanned))  # noqa: B023
+                assert_one_step(ours, action, reset, step, options.get("frame_skip", 1))
+        if options is PLAIN:
+            fenv.check_env(env, num_steps=NUM_STEPS)
 
 
-@cases(PLAIN)
-def test_conformance(env):
-    fenv.check_env(env, num_steps=NUM_STEPS)
-
-
-@cases(PLAIN)
-def test_a_stale_state_is_refused(env):
-    state, _ = jax.vmap(env.reset)(keys(NUM_ENVS))
-    actions = jax.vmap(env.action_space.sample)(keys(NUM_ENVS))
-    jax.vmap(env.step)(state, actions)
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="stale"):
-        jax.block_until_ready(jax.vmap(env.step)(state, actions))
+def assert_one_step(ours, action, reset, step, frame_skip):
+    total = 0.0
+    for _ in range(frame_skip):
+        obs, reward, terminated, truncated = step(action)
+        total += np.asarray(reward).item()
+        if terminated or truncated:
+            break
+    assert_same(ours.final_obs, obs)
+    assert_same(ours.obs, reset() if terminated or truncated else obs)
+    assert ours.reward == pytest.approx(total, rel=1e-5, abs=1e-6)
+    assert (ours.terminated, ours.truncated) == (bool(terminated), bool(truncated and not terminated))

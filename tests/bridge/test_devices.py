@@ -87,17 +87,18 @@ def test_a_numpy_simulator_gives_the_right_values(device):
 
 
 @pytest.mark.parametrize("main_thread", [False, True], ids=["any thread", "main thread"])
-def test_ten_thousand_steps_on_a_side_stream_lose_no_observation_or_action(sim_device, main_thread):
+def test_many_steps_on_a_side_stream_lose_no_observation_or_action(sim_device, main_thread):
     def slowly(weights, key, obs):
         return obs[0] + 1 + jnp.tanh((weights * obs[0]) @ weights).sum()  # the sum is zero, which XLA cannot know
 
     kind = type("Simulator", (SideStream,), {"needs_main_thread": main_thread})
     size = 32 if jax.config.jax_default_device.platform == "cpu" else 1024
+    limit = 100 if sim_device == "cpu" and size == 32 else 2500  # only a GPU has streams that could race
     policy = fenv.as_policy(jax.tree_util.Partial(slowly, np.zeros((size, size), np.float32)))
-    with bridged(kind, sim_device, 2, max_episode_steps=2500) as env:
-        steps = jax.device_get(play(env, policy, 10_000))
-    counts = np.tile(np.arange(1, 2501), 4)
-    np.testing.assert_array_equal(steps.final_obs, np.broadcast_to(counts[:, None, None], (10_000, 2, 2)))
+    with bridged(kind, sim_device, 2, max_episode_steps=limit) as env:
+        steps = jax.device_get(play(env, policy, 4 * limit))
+    counts = np.tile(np.arange(1, limit + 1), 4)
+    np.testing.assert_array_equal(steps.final_obs, np.broadcast_to(counts[:, None, None], (4 * limit, 2, 2)))
     np.testing.assert_array_equal(steps.obs[:, 0, 0], counts - 1)
     assert steps.reward[:, 0].tolist() == counts.tolist()
 
@@ -173,8 +174,10 @@ if order == "env first":
 """
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("order", ["env first", "JAX first"])
+@pytest.mark.parametrize(
+    ("device", "order"),
+    [("cpu", "env first"), *(pytest.param("cuda:0", one, marks=pytest.mark.gpu) for one in ("env first", "JAX first"))],
+)
 @pytest.mark.slow
 def test_torch_can_take_half_the_device_or_the_user_is_told_what_to_set(device, order):
     warned = "XLA_PYTHON_CLIENT_PREALLOCATE=false" in run_python(SHARING, device, order)

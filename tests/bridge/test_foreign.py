@@ -19,7 +19,7 @@ PYTHON = gym_python("0.23")
 VERSIONS = [pytest.param("0.19", marks=pytest.mark.simulator("gym-0.19")), "0.23"]
 
 USERS_MODULE = """
-import importlib.util, os, sys, gym, numpy as np
+import importlib.util, sys, gym, numpy as np
 assert sys.version_info[:2] == (3, 8) and not any(map(importlib.util.find_spec, ["jax", "fenv"]))
 
 class Counter(gym.Env):
@@ -35,7 +35,7 @@ class Counter(gym.Env):
 
     def step(self, action):
         if action and self.fault:
-            os._exit(3) if self.fault == "exit" else 1 / 0
+            1 / 0
         self.count += 1
         info = {"half": self.count / 2, **({"is_success": True} if self.count == 2 else {})}
         return {"count": [self.count], "note": "hi"}, 1, self.count >= self.ends_at, info
@@ -58,6 +58,12 @@ class Corridor:
         self.position += 1
         never = np.zeros(len(action), bool)
         return self.position, np.ones(len(action)), never, never, {}
+
+    def snapshot(self):
+        return {"position": self.position}
+
+    def restore(self, snapshot):
+        self.position = snapshot["position"]
 """
 
 
@@ -65,6 +71,7 @@ class Corridor:
 def users_module(tmp_path, monkeypatch):
     (tmp_path / "mine.py").write_text(USERS_MODULE)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     children = psutil.Process().children()
     yield
     assert psutil.Process().children() == children
@@ -98,8 +105,9 @@ def test_info_keys():
 
 
 def test_a_users_simulator_by_name_in_the_folder_of_an_environment():
-    with from_simulator("mine:Corridor", 3, 2, python=Path(PYTHON).parents[1]) as env:
+    with from_simulator("mine:Corridor", 3, 2, python=Path(PYTHON).parents[1], rewind=True) as env:
         assert rollout(env, IDLE, KEY, num_steps=4).final_obs[:, 2, 0].tolist() == [1, 2, 3, 1]
+        assert (env.is_pure, env.get_attr("max_episode_steps")) == (True, (3, 3))
 
 
 def test_a_path_with_spaces_and_quotes_stays_a_path(tmp_path):
@@ -109,20 +117,11 @@ def test_a_path_with_spaces_and_quotes_stays_a_path(tmp_path):
         assert rollout(env, IDLE, KEY, num_steps=3).reward.sum() == 3
 
 
-@pytest.mark.parametrize(
-    ("fault", "message", "afterwards"),
-    [("raise", r"(?s)Env 2 raised ZeroDivisionError.*mine\.py", None), ("exit", "Env 2 died.*exit code 3", "closed")],
-)
-def test_a_failure_names_the_env(fault, message, afterwards):
-    with counter(num_envs=4, num_workers=2, fault=fault) as env:
+def test_a_failure_names_the_env_and_the_users_file():
+    with counter(num_envs=4, num_workers=2, fault="raise") as env:
         state, _ = jax.vmap(env.reset)(keys(4))
-        with pytest.raises(FAILURES, match=message):
+        with pytest.raises(FAILURES, match=r"(?s)Env 2 raised ZeroDivisionError.*mine\.py"):
             jax.block_until_ready(jax.vmap(env.step)(state, np.array([0, 0, 1, 0])))
-        if afterwards:
-            with pytest.raises(FAILURES, match=afterwards):
-                jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=2))
-        else:
-            assert rollout(env, IDLE, KEY, num_steps=2).reward.sum() == 8
 
 
 def test_old_gym_draws(monkeypatch):

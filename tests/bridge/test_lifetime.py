@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import sys
 import time
 import types
 
@@ -110,7 +111,7 @@ def test_what_the_user_or_another_env_still_uses_is_not_closed():
 def test_rerunning_a_cell_leaves_no_worker_behind():
     before = psutil.Process().children()
     for _ in range(2):
-        env = from_simulator(CounterSimulator, 2, 1)
+        env = fenv.make("gymnasium/CartPole-v1", num_envs=2, python=sys.executable)
         jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=2))
     assert len(psutil.Process().children()) == len(before) + 1
     env.close()

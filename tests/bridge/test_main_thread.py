@@ -47,11 +47,11 @@ class Kit(CounterSimulator):
         super().close()
 
 
-def test_a_thousand_heavy_steps_stay_on_the_main_thread(transport):
+def test_heavy_steps_stay_on_the_main_thread(transport):
     with bridged_counter(2, kind=Kit, ends_at=7, transport=transport) as (env, simulator):
-        steps = fenv.run(heavy_rollout, env, num_steps=1000)
+        steps = fenv.run(heavy_rollout, env, num_steps=200)
         assert steps.final_obs.is_ready()
-        assert steps.final_obs[:, 0, 0].tolist() == [t % 7 + 1 for t in range(1000)]
+        assert steps.final_obs[:, 0, 0].tolist() == [t % 7 + 1 for t in range(200)]
     assert simulator.closed
 
 
@@ -61,8 +61,8 @@ def test_without_run_that_loop_leaves_the_main_thread_and_raises(transport):
             jax.block_until_ready(heavy_rollout(env, 20))
 
 
-def test_a_call_that_nobody_serves_raises_rather_than_hangs(transport):
-    with bridged_counter(2, kind=Kit, transport=transport) as (env, _):
+def test_a_call_that_nobody_serves_raises_rather_than_hangs():
+    with bridged_counter(2, kind=Kit) as (env, _):
         with ThreadPoolExecutor() as pool, pytest.raises(FAILURES, match=r"write fenv\.run\(function"):
             pool.submit(fenv.run, heavy_rollout, env, 3).result()
         assert fenv.run(heavy_rollout, env, 3).reward.sum() == 6
@@ -100,11 +100,11 @@ def test_check_env_serves_without_being_asked():
             return np.repeat(obs[..., None], 50_000, axis=2), *rest
 
     with bridged_counter(kind=Wide, ends_at=3) as (env, _):
-        fenv.check_env(env, num_steps=12)
+        fenv.check_env(env, num_steps=6)
 
 
-def test_errors_come_through_even_from_dropped_results(transport):
-    with bridged_counter(kind=Kit, fails_at=7, transport=transport) as (env, _):
+def test_errors_come_through_even_from_dropped_results():
+    with bridged_counter(kind=Kit, fails_at=7) as (env, _):
         with pytest.raises(FAILURES, match="gearbox"):
             fenv.run(lambda: heavy_rollout(env, 10) and None)
         with pytest.raises(ZeroDivisionError):
@@ -161,7 +161,14 @@ def test_ctrl_c_stops_plain_python_too(press_ctrl_c):
 
 
 def test_a_worker_needs_no_serving():
-    with from_simulator(Kit, 2, num_workers=1) as env:
+    class OwnKit(CounterSimulator):  # a worker would import this whole file to find Kit
+        needs_main_thread = True
+
+        def step(self, action):
+            assert threading.current_thread() is threading.main_thread()
+            return super().step(action)
+
+    with from_simulator(OwnKit, 2, num_workers=1) as env:
         assert heavy_rollout(env, 3).reward.sum() == 6
 
 

@@ -39,7 +39,7 @@ def test_text_is_dropped_with_one_notice(num_workers):
 @pytest.mark.simulator("minigrid")
 def test_results_follow_the_key_and_not_the_workers():
     results = []
-    for num_workers in (0, 1, 3):
+    for num_workers in (0, 2):
         with pytest.warns(UserWarning, match="mission"):
             env = fenv.make("gymnasium/MiniGrid-DoorKey-5x5-v0", num_envs=5, num_workers=num_workers)
         with env:
@@ -93,12 +93,15 @@ def test_workers_can_build_an_id_registered_only_here():
 
 @pytest.mark.simulator("minigrid")
 @pytest.mark.filterwarnings("ignore:Dropped")
-@pytest.mark.parametrize("env_id", ["MiniGrid-Empty-5x5-v0", "mine/Counter-v3"])
-def test_a_factory_on_a_worker_can_use_this_processs_registrations(env_id):
+def test_a_factory_on_a_worker_can_use_this_processs_registrations():
     import minigrid  # noqa: F401
 
+    def factory():
+        gymnasium.make("MiniGrid-Empty-5x5-v0").close()
+        return gymnasium.make("mine/Counter-v3", max_episode_steps=2)
+
     gymnasium.registry.setdefault("mine/Counter-v3", gymnasium.envs.registration.EnvSpec("mine/Counter-v3", GymCounter))
-    with fenv.from_gymnasium(lambda: gymnasium.make(env_id, max_episode_steps=2), 1, 1) as env:
+    with fenv.from_gymnasium(factory, 1, 1) as env:
         assert first_env(rollout(env, IDLE, KEY, num_steps=2).truncated) == [False, True]
 
 

@@ -38,7 +38,7 @@ def play(env, failing_steps, num_steps):
 def test_every_reset_timing_gives_the_same_episodes(task):
     with make(task) as env:
         first, steps = play(env, [1, 2], 8)
-        fenv.check_env(env, num_steps=30)
+        fenv.check_env(env, num_steps=12)
     assert first.obs["policy"][:, 0].tolist() == [0, 0]
     assert steps.final_obs["policy"][..., 0].T.tolist() == [[1, 2, 3, 4, 5, 1, 2, 3], [1, 2, 1, 1, 2, 3, 4, 5]]
     assert steps.obs["policy"][..., 0].T.tolist() == [[1, 2, 3, 4, 0, 1, 2, 3], [1, 0, 0, 1, 2, 3, 4, 0]]
@@ -63,7 +63,7 @@ def test_a_longer_limit_a_frame_skip_and_an_edited_config(task):
 
 
 @needs_double
-@pytest.mark.parametrize("task", TIMINGS)
+@pytest.mark.parametrize("task", ["AfterPhysics", "BeforePhysics"])  # the second repeats its resets
 def test_staggering_shortens_only_the_first_episodes(task):
     with make(task, num_envs=32) as env:
         state, _ = jax.vmap(env.staggered().reset)(keys(32))

@@ -88,11 +88,13 @@ class TestBothWorkflows:
             fenv.from_isaaclab(open_isaac_env())
         assert pushed(env)[1].done.any()
 
-    def test_one_simulation_serves_a_sweep_and_then_its_evaluation(self, env):
-        ppo = PPO(num_steps=26, total_steps=52)
+
+def test_one_simulation_serves_a_sweep_and_then_its_evaluation():
+    ppo = PPO(num_steps=6, total_steps=12, num_epochs=1, num_minibatches=1, hidden_sizes=())
+    with cartpole("manager", num_envs=4, max_episode_steps=5) as env:
         result = sweep(ppo, env, {"learning_rate": [1e-4, 1e-3]}, 1, eval_episodes=2, progress=False)
-        assert np.isfinite(result.scores).all()
-        assert [curve["episode_length"].tolist() for curve in result.curves] == [[25], [25]]
+    assert np.isfinite(result.scores).all()
+    assert [curve["episode_length"].tolist() for curve in result.curves] == [[5], [5]]
 
 
 def test_histories_end_on_the_newest_frame_and_filters_advance_once():
@@ -197,12 +199,12 @@ def test_an_env_for_evaluation_leaves_the_curriculum_of_training_alone():
 
 
 def test_the_play_config_keeps_the_batch_and_comes_before_the_users_edits():
-    from fenv.simulators.isaaclab.launch import ConfigOptions, LaunchOptions, _load_config, import_tasks
+    from fenv.simulators.isaaclab.launch import _load_config, import_tasks
+    from fenv.simulators.isaaclab.options import IsaacOptions
 
-    options = LaunchOptions.checked("Isaac-Lift-Franka", (), None, "cpu", None)
-    task, device = import_tasks(options)
+    task, device = import_tasks("Isaac-Lift-Franka", IsaacOptions(sim_device="cpu"))
     edits = {"observations.proprio.enable_corruption": True}
-    train, play = (_load_config(task, options, ConfigOptions(edits, on, None), device, 64)[1] for on in (False, True))
+    train, play = (_load_config(task, IsaacOptions(edits, play=on), device, 64)[1] for on in (False, True))
     assert [cfg.curriculum.adr.params["init_difficulty"] for cfg in (train, play)] == [0, 10]
     assert [cfg.observations.policy.enable_corruption for cfg in (train, play)] == [True, False]
     assert (play.scene.num_envs, play.observations.proprio.enable_corruption) == (64, True)

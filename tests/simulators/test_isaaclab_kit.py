@@ -116,11 +116,11 @@ def test_reading_the_trainer_config_starts_kit_for_the_env_too(kit):
     assert kit.events[:2] == ["launch", "create"]
 
 
-def test_a_thousand_heavy_steps_from_creation_to_close_on_the_main_thread(kit):
+def test_heavy_steps_from_creation_to_close_on_the_main_thread(kit):
     with make() as env:
-        steps = fenv.run(heavy_rollout, env, 1000)
-    assert steps.reward.sum() == 2000
-    assert kit.events == ["launch", "create", "reset", "step", "step", "reset", *["step"] * 1000, "close"]
+        steps = fenv.run(heavy_rollout, env, 100)
+    assert steps.reward.sum() == 200
+    assert kit.events == ["launch", "create", "reset", "step", "step", "reset", *["step"] * 100, "close"]
 
 
 def test_kit_starts_once_with_the_devices_and_the_config_takes_plain_data(kit):

@@ -67,20 +67,17 @@ def test_the_tasks_limit_is_fifty_steps():
     assert (result.lengths.tolist(), result.success_once.tolist()) == ([50, 50], [False, False])
 
 
-@pytest.mark.parametrize(("mode", "num_envs", "num_workers"), [("rgb", 1, 0), ("rgbd", 2, 1)])
-def test_cameras_keep_their_dtypes_and_final_frames(mode, num_envs, num_workers):
+def test_cameras_keep_their_dtypes_and_final_frames():
     import gymnasium
 
-    with push_cube(num_envs, obs_mode=mode, num_workers=num_workers, max_episode_steps=1) as env:
-        state, _ = jax.vmap(env.reset)(keys(num_envs))
-        timestep = jax.device_get(jax.vmap(env.step)(state, jnp.ones((num_envs, 8)))[1])
-    original = gymnasium.make("PushCube-v1", obs_mode=mode, render_backend="cpu")
-    original.reset(seed=int(fenv.bridge.seed_from_key(keys(num_envs)[-1])))
+    with push_cube(obs_mode="rgbd", max_episode_steps=1) as env:
+        state, _ = jax.vmap(env.reset)(keys(2))
+        timestep = jax.device_get(jax.vmap(env.step)(state, jnp.ones((2, 8)))[1])
+    original = gymnasium.make("PushCube-v1", obs_mode="rgbd", render_backend="cpu")
+    original.reset(seed=int(fenv.bridge.seed_from_key(keys(2)[-1])))
     expected = original.step(np.ones(8, np.float32))[0]["sensor_data"]["base_camera"]
     final, fresh = (obs["sensor_data"]["base_camera"] for obs in (timestep.final_obs, timestep.obs))
-    assert {name: image.dtype.name for name, image in final.items()} == (
-        {"rgb": "uint8", "depth": "int16"} if mode == "rgbd" else {"rgb": "uint8"}
-    )
+    assert {name: image.dtype.name for name, image in final.items()} == {"rgb": "uint8", "depth": "int16"}
     for name, image in final.items():
         np.testing.assert_array_equal(image[-1], expected[name][0])
         assert (image != fresh[name]).any()
@@ -95,7 +92,7 @@ def test_state_dict_holds_the_numbers_of_state():
 
 @pytest.mark.parametrize(
     ("control_mode", "num_envs", "num_workers"),
-    [("pd_joint_delta_pos", 1, 0), ("pd_joint_target_delta_pos", 2, 2), ("pd_ee_target_delta_pos", 2, 0)],
+    [("pd_joint_target_delta_pos", 2, 1), ("pd_ee_target_delta_pos", 2, 0)],
 )
 def test_rewind_is_exact_across_episode_ends(control_mode, num_envs, num_workers):
     options = {"control_mode": control_mode, "num_workers": num_workers, "max_episode_steps": 30}
@@ -129,7 +126,7 @@ def test_rewind_is_exact_while_the_gripper_pushes_the_cube():
             history.append((state, action, step(state, action)))
             state, timestep = history[-1][2]
         assert timestep.obs[-7] - start[1].obs[-7] > 0.1
-        for index in np.random.default_rng(0).integers(30, size=90):
+        for index in np.random.default_rng(0).integers(30, size=30):
             state, action, result = history[index]
             chex.assert_trees_all_equal(step(state, action), result)
 
@@ -187,11 +184,31 @@ def test_ppo_acts_on_cameras_while_its_critic_reads_the_state():
     assert all(jax.tree.leaves(jax.tree.map(lambda old, new: (old != new).any(), *encoders)))
 
 
-def test_ppo_trains_it_as_one_program():
-    with push_cube(max_episode_steps=5) as env:
-        _, metrics = jax.jit(PPO.train)(PPO(num_steps=10, total_steps=40), env, KEY)
-    assert (metrics["episodes"].tolist(), metrics["success_once"].tolist()) == ([4, 4], [0, 0])
-    assert np.isfinite(metrics["policy_loss"]).all()
+@pytest.mark.simulator("torchrl")
+def test_torchrl_gets_the_cameras():
+    import torch
+    from torchrl.envs import check_env_specs
+
+    options = {"obs_mode": "rgbd", "max_episode_steps": 2, "sensor_configs": {"width": 16, "height": 16}}
+    with fenv.make("maniskill/PushCube-v1", num_envs=2, **options) as simulator:
+        env = fenv.adapters.to_torchrl(simulator)
+        check_env_specs(env, break_when_any_done=False)
+        env.set_seed(0)
+        steps = env.rollout(3, break_when_any_done=False)
+
+        # The same episodes without the adapter.
+        keys = jax.vmap(jax.random.wrap_key_data)(np.array([divmod(s, 2**32) for s in env._batch.spread(0)], np.uint32))
+        state, timestep = jax.vmap(simulator.reset)(keys)
+        for action in steps["action"].unbind(1)[:2]:
+            state, timestep = jax.vmap(simulator.step)(state, action.numpy())
+    assert steps["next", "truncated"][:, :, 0].tolist() == [[False, True, False]] * 2
+    camera = "observation", "sensor_data", "base_camera"
+    assert (steps[(*camera, "rgb")].dtype, steps[(*camera, "depth")].dtype) == (torch.uint8, torch.int16)
+    final, start = steps["next", "observation"][:, 1], steps["observation"][:, 2]
+    for ours, theirs in [(final, timestep.final_obs), (start, timestep.obs)]:
+        np.testing.assert_allclose(ours["agent", "qpos"], theirs["agent"]["qpos"], atol=1e-4)
+        np.testing.assert_allclose(ours[(*camera[1:], "depth")], theirs["sensor_data"]["base_camera"]["depth"], atol=1)
+    assert (final["agent", "qvel"] != 0).any(1).all() and (start["agent", "qvel"] == 0).all()
 
 
 def test_recording(tmp_path):

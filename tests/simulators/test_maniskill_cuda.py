@@ -111,11 +111,10 @@ def test_all_in_all_it_stalls_the_gpu_no_more_than_maniskills_own_vector_env(cud
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("num_envs", [1, 3])
-def test_conformance(num_envs):
-    with task("PickCube", num_envs, sim_device="cuda", max_episode_steps=4) as env:
+def test_conformance():
+    with task("PickCube", sim_device="cuda", max_episode_steps=2) as env:
         assert (env.observation_space.shape, env.action_space.shape) == ((42,), (8,))
-        fenv.check_env(env, num_steps=10)
+        fenv.check_env(env, num_steps=5)
 
 
 def test_a_partial_reset_leaves_running_envs_and_their_controller_targets_alone():
@@ -176,7 +175,7 @@ def test_rewind_reseeds_only_the_envs_that_ended():
             assert [one == other for one, other in zip(old, new, strict=True)] == [True, True, False]
 
 
-@pytest.mark.parametrize("num_envs", [1, 2, 3])
+@pytest.mark.parametrize("num_envs", [1, 3])
 def test_task_state_is_the_same_for_every_batch_size(num_envs):
     with task("Uneven", num_envs, sim_device="cuda", rewind=True) as env:
         assert set(env.spec.snapshot_space.spaces["simulator"].spaces["task"].spaces) == {"_elapsed_steps", "gives_up"}

@@ -35,7 +35,7 @@ def make(host, settings, **options):
     if host in VECTOR_MODES:
         return fenv.from_gymnasium(SyncVectorEnv([lambda: Undeclared(**settings)] * 4, autoreset_mode=host), **options)
     if host == "old gym":
-        options |= {"python": gym_python("0.23"), "num_workers": 2}
+        options |= {"python": gym_python("0.23")}
         return fenv.make("gym/undeclared:Undeclared-v0", num_envs=4, **settings, **options)
     return fenv.make("gymnasium/Undeclared-v0", num_envs=4, num_workers=2 * (host == "workers"), **settings, **options)
 

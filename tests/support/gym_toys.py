@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import time
 
 import gymnasium
 import numpy as np
@@ -68,7 +67,7 @@ class Messy(gymnasium.Env):
 class Faulty(GymCounter):
     """Misbehaves when it is given action 1."""
 
-    def __init__(self, fault):
+    def __init__(self, fault=None):
         super().__init__()
         self.fault = fault
 
@@ -85,8 +84,6 @@ class Faulty(GymCounter):
                 os._exit(3)
             case "crash":
                 ctypes.string_at(0)
-            case "hang":
-                time.sleep(600)
             case "hang holding the GIL":
                 os.write(1, b"stuck\n")
                 ctypes.PyDLL(None).sleep(600)
@@ -108,3 +105,4 @@ class Canvas(GymCounter):
 
 
 gymnasium.register("Messy-v0", Messy)
+gymnasium.register("Faulty-v0", Faulty)
