@@ -247,7 +247,7 @@ def test_a_scan_equals_a_plain_loop_over_the_original(backend, options):
             for t in range(NUM_STEPS):
                 action, ours = jax.tree.map(lambda leaf: np.asarray(leaf[t, row]), (actions, scanned))  # noqa: B023
                 assert_one_step(ours, action, reset, step, options.get("frame_skip", 1))
-        if options is PLAIN:
+        if options is PLAIN and backend.package != "mani_skill":  # test_maniskill.py checks that, with its renderer
             fenv.check_env(env, num_steps=NUM_STEPS)
 
 

@@ -175,6 +175,6 @@ def test_a_worker_needs_no_serving():
 @pytest.mark.slow
 def test_fit_and_sweep_serve_the_main_thread_without_being_asked(tmp_path):
     ppo = PPO(num_steps=4, num_epochs=1, num_minibatches=1, total_steps=32, hidden_sizes=())
-    with bridged_counter(kind=Kit, ends_at=3) as (env, _):
+    with from_simulator(lambda num_envs: Kit(num_envs, 3), 4) as env:
         assert fit(ppo, env, tmp_path, eval_every=16, eval_episodes=4).summary["eval_return_mean"] == 3
         assert sweep(ppo, env, {"gamma": [0.5, 0.9]}, 1, eval_episodes=2).scores.tolist() == [[3], [3]]

@@ -83,6 +83,11 @@ def test_cameras_keep_their_dtypes_and_final_frames():
         assert (image != fresh[name]).any()
 
 
+def test_conformance():
+    with push_cube(max_episode_steps=3) as env:
+        fenv.check_env(env, num_steps=9)
+
+
 def test_state_dict_holds_the_numbers_of_state():
     with push_cube(obs_mode="state_dict") as nested, push_cube() as flat:
         parts, vector = (jax.vmap(env.reset)(keys(2))[1].obs for env in (nested, flat))
