@@ -20,12 +20,11 @@ def excuse_missing(first_obs: Any, limits: dict[int, tuple[Any, ...]]) -> None:
 
 def is_plainly_healthy(reward: Any, obs: Any) -> bool:
     """A quick look that spares most steps `unhealthy_rows`. Tensors get none, since it would wait for the GPU."""
-    if type(reward) is not np.ndarray:
+    if type(reward) is not np.ndarray or not float(np.vdot(reward, reward)) < HUGE**2:
         return False
-    for part in (reward, *leaves(obs)):
-        if part.dtype.kind == "f" and not float(np.vdot(part, part)) < HUGE**2:
-            return False
-    return True
+    if type(obs) is np.ndarray:
+        return obs.dtype.kind != "f" or float(np.vdot(obs, obs)) < HUGE**2
+    return all(float(np.vdot(part, part)) < HUGE**2 for part in leaves(obs) if part.dtype.kind == "f")
 
 
 def unhealthy_rows(reward: Any, obs: Any, limits: dict[int, tuple[Any, ...]]) -> Any:

@@ -33,13 +33,15 @@ class ChosenInfo:
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {name: info.get(name, default) for name, default in self.defaults.items()} if self.defaults else {}
         if self.adds_success:
-            chosen["success"] = bool(success_in(info))
+            chosen["success"] = self.success(info)
         elif self._watches_success and info and ("success" in info or "is_success" in info):
-            self._warn_of_success(info)
+            self.success(info)
         return chosen
 
-    def _warn_of_success(self, info: Mapping[str, Any]) -> None:
-        if success_in(info) is not None:
+    def success(self, info: Mapping[str, Any]) -> bool:
+        """It warns, once, of a report that is not kept."""
+        flag = success_in(info)
+        if self._watches_success and flag is not None:
             self._watches_success = False
             name = next(name for name in SUCCESS_KEYS if name in info)
             warnings.warn(
@@ -47,6 +49,7 @@ class ChosenInfo:
                 f"is kept. To keep one, make the env with info_keys={{{name!r}: False}}.",
                 stacklevel=1,
             )
+        return bool(flag)
 
 
 def success_in(info: Mapping[str, Any]) -> bool | None:

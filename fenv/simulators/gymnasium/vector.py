@@ -54,9 +54,7 @@ class VectorSimulator(Simulator):
             trial = self._inspect(ends_early)
         self._found = Findings(options, trial, env.single_observation_space)
         self.observation_space = self._found.observation_space
-        absent = self._found.info.pick({})
-        self._absent_info = jax.tree.map(lambda value: np.stack([value] * self.num_envs), absent)
-        self.info_space = plain_spaces.of_rows(self._absent_info)
+        self.info_space = plain_spaces.like(self._found.info.pick({}))
         self._streams = global_rngs.PrivateStreams(trial.generators)
         self._reset_privately = self._streams.around(self._reset_env)
         self._step_privately = self._streams.around(self._step_env)
@@ -104,9 +102,16 @@ class VectorSimulator(Simulator):
 
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = self._step_privately(self._convert_actions(action))
-        self._obs = self._observe(obs, info)
-        has_restarted = self._mode == AutoresetMode.SAME_STEP and self._ended.any()
-        return self._final_obs(info) if has_restarted else self._obs, reward, terminated, truncated, self._chosen(info)
+        self._obs = final_obs = _copy(self._observe(obs, info))
+        defaults = self._found.info.defaults
+        chosen = self._columns(info, defaults)
+        if self._mode == AutoresetMode.SAME_STEP and self._ended.any():
+            final_obs = self._final_obs(info)
+            final_info = info.get("final_info", {})
+            # A key that a vector wrapper added lies outside final_info, and stays as it is.
+            moved = {name: chosen[name] for name in chosen if name in final_info}
+            write(moved, self._columns(final_info, defaults), "final_info", self._ended)
+        return final_obs, reward, terminated, truncated, chosen | self._success(info)
 
     def render(self) -> np.ndarray:
         if self._env.render_mode != "rgb_array":
@@ -148,7 +153,7 @@ class VectorSimulator(Simulator):
         return result
 
     def _observe(self, obs: Any, info: dict[str, Any]) -> Any:
-        obs = _copy(self._read(obs))
+        obs = self._read(obs)
         mask = self._found.mask
         return mask.join(obs, np.stack(list(map(mask.flags, self._masks(info))))) if mask else obs
 
@@ -163,21 +168,29 @@ class VectorSimulator(Simulator):
             write(jax.tree.map(lambda leaf: leaf[row, ...], final_obs), obs, "final_obs")  # noqa: B023
         return final_obs
 
-    def _chosen(self, info: dict[str, Any]) -> dict[str, Any]:
-        names = {*self._absent_info, *SUCCESS_KEYS} & {*info, *info.get("final_info", ())}
-        if not names:
-            return self._absent_info
-        chosen = plain_spaces.allocate(self.info_space, self.num_envs)
-        for row, target in enumerate(split_rows(chosen, self.num_envs)):
-            write(target, self._found.info.pick(self._step_info(info, row, names)), "info")
-        return chosen
+    def _columns(self, info: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+        """The chosen values for the whole batch."""
+        columns: dict[str, Any] = {}
+        for name, default in defaults.items():
+            if isinstance(default, dict):
+                columns[name] = self._columns(info.get(name, {}), default)
+                continue
+            columns[name] = np.repeat(default[None], self.num_envs, axis=0)
+            if name in info:
+                write(columns[name], info[name], f"info[{name!r}]", info.get(f"_{name}"))
+        return columns
 
-    def _step_info(self, info: dict[str, Any], row: int, names: set[str]) -> dict[str, Any]:
-        """In same-step mode, an ended env's is moved into `final_info`, apart from what a vector wrapper added."""
-        if "final_info" not in info or not self._ended[row]:
-            return _row_of(info, row, names)
-        added = names - {*info["final_info"], *SUCCESS_KEYS}
-        return _row_of(info, row, added) | _row_of(info["final_info"], row, names)
+    def _success(self, info: dict[str, Any]) -> dict[str, Any]:
+        success = np.zeros(self.num_envs, bool)
+        if any(name in info or name in info.get("final_info", ()) for name in SUCCESS_KEYS):
+            for row in range(self.num_envs):
+                success[row] = self._found.info.success(self._step_info(info, row, SUCCESS_KEYS))
+        return {"success": success} if self._found.info.adds_success else {}
+
+    def _step_info(self, info: dict[str, Any], row: int, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """What one env's step reported. In same-step mode, an ended env's is moved into `final_info`."""
+        own = info.get("final_info", info) if self._ended[row] else info
+        return _row_of(own, row, names or own)
 
     def _find_mask_method(self, one: Any) -> Any:
         """A function that gives every env's mask, or None if they are in `info`. `one` is like its single envs."""
@@ -202,13 +215,13 @@ class VectorSimulator(Simulator):
 
     def _seen(self, obs: Any, info: dict[str, Any]) -> list[Seen]:
         rows = split_rows(_copy(self._read(obs)), self.num_envs)
-        infos = [self._step_info(info, row, {*info, *info.get("final_info", ())}) for row in range(self.num_envs)]
+        infos = [_row_of(info, row, info) | self._step_info(info, row) for row in range(self.num_envs)]
         return list(map(Seen, rows, infos, self._masks(info), self._ended.tolist()))
 
     def _check_seeding(self) -> None:
         """The global generators of an AsyncVectorEnv's processes are out of reach."""
         seeds = np.arange(self.num_envs)
-        if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _equal(self.reset(seeds), self.reset(seeds)):
+        if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _equal(_copy(self.reset(seeds)), self.reset(seeds)):
             plain_spaces.notify(f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}")
 
     def _try_masked_reset(self, trial: Trial) -> str | None:
