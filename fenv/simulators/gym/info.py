@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import difflib
+import numbers
 import warnings
 from typing import Any, Mapping
 
 import numpy as np
+
+from ...bridge.arrays import by_path, is_tensor, map_leaves
 
 SUCCESS_KEYS = ("success", "is_success")
 
@@ -30,13 +33,15 @@ class ChosenInfo:
     def pick(self, info: Mapping[str, Any]) -> dict[str, Any]:
         chosen = {name: info.get(name, default) for name, default in self.defaults.items()} if self.defaults else {}
         if self.adds_success:
-            chosen["success"] = bool(success_in(info))
+            chosen["success"] = self.success(info)
         elif self._watches_success and info and ("success" in info or "is_success" in info):
-            self._warn_of_success(info)
+            self.success(info)
         return chosen
 
-    def _warn_of_success(self, info: Mapping[str, Any]) -> None:
-        if success_in(info) is not None:
+    def success(self, info: Mapping[str, Any]) -> bool:
+        """It warns, once, of a report that is not kept."""
+        flag = success_in(info)
+        if self._watches_success and flag is not None:
             self._watches_success = False
             name = next(name for name in SUCCESS_KEYS if name in info)
             warnings.warn(
@@ -44,6 +49,7 @@ class ChosenInfo:
                 f"is kept. To keep one, make the env with info_keys={{{name!r}: False}}.",
                 stacklevel=1,
             )
+        return bool(flag)
 
 
 def success_in(info: Mapping[str, Any]) -> bool | None:
@@ -57,6 +63,16 @@ def success_in(info: Mapping[str, Any]) -> bool | None:
     return None
 
 
+def scalars_in(extras: Mapping[str, Any], num_envs: int) -> dict[str, Any]:
+    """What a batched task reports as one number, or as one for each env, by its path."""
+    return {
+        path: value
+        for path, value in by_path(extras)
+        if isinstance(value, numbers.Real)
+        or ((is_tensor(value) or isinstance(value, np.ndarray)) and value.shape in ((), (1,), (num_envs,)))
+    }
+
+
 def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
     if name not in info:
         close = "".join(f" Did you mean {key!r}?" for key in difflib.get_close_matches(name, map(str, info), n=1))
@@ -65,11 +81,7 @@ def _zero_like(name: str, info: Mapping[str, Any]) -> Any:
             f"have, give the value of the others: info_keys={{{name!r}: 0.0}}."
         )
     # A Python int says little: envs write 0 on one step and 0.5 on the next.
-    return _zeroed(_as_numbers(name, 0.0 if type(info[name]) is int else info[name]))
-
-
-def _zeroed(value: Any) -> Any:
-    return {key: _zeroed(part) for key, part in value.items()} if isinstance(value, dict) else np.zeros_like(value)
+    return map_leaves(np.zeros_like, _as_numbers(name, 0.0 if type(info[name]) is int else info[name]))
 
 
 def _as_numbers(name: str, value: Any) -> Any:
