@@ -11,8 +11,9 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from .graph import Node, Tensor, Value, batched, cast, elementwise, integers, op, reshape, transpose
+from .graph import Tensor, Value, batched, cast, elementwise, integers, op, reshape, transpose
 
 Rule = Callable[..., Any]
 
@@ -35,8 +36,8 @@ def _arithmetic(rule: Rule) -> Rule:
     return functools.wraps(rule)(lambda *operands, **params: rule(*map(_widened, operands), **params))
 
 
-def _elementwise(operator: str, dtype: Any = None, **attributes: Any) -> Rule:
-    return _arithmetic(lambda *operands: elementwise(operator, *operands, dtype=dtype, **attributes))
+def _elementwise(operator: str) -> Rule:
+    return _arithmetic(functools.partial(elementwise, operator))
 
 
 def _logical(operator: str) -> Rule:
@@ -48,31 +49,34 @@ def _logical(operator: str) -> Rule:
     return rule
 
 
-def _division(operator: str, **attributes: Any) -> Rule:
-    def rule(x: Value, y: Value) -> Tensor:
-        if operator == "Div" and x.dtype.kind == "f" and not isinstance(x, Tensor) and x.tolist() == 1:
-            return elementwise("Reciprocal", y)  # onnxruntime 1.20 breaks some graphs as it optimises 1 / y
-        if x.dtype.kind == "f" or (not isinstance(y, Tensor) and y.all()):
-            return elementwise(operator, x, y, **attributes)
-        # Dividing an integer by 0 would stop the runtime. XLA gives the quotient -1 and the remainder x.
-        is_zero = elementwise("Equal", batched(x, y)[1], np.array(0, y.dtype), dtype=bool)
-        result = elementwise(operator, x, _where(is_zero, np.array(1, y.dtype), y), **attributes)
-        return _where(is_zero, np.array(-1, x.dtype) if operator == "Div" else x, result)
-
-    return _arithmetic(rule)
+def _div(x: Value, y: Value) -> Tensor:
+    if x.dtype.kind == "f" and not isinstance(x, Tensor) and x.tolist() == 1:
+        return op("Reciprocal", y)  # onnxruntime 1.20 breaks some graphs as it optimises 1 / y
+    return _divided("Div", x, y, by_zero=np.array(-1, x.dtype))
 
 
-def _where(condition: Value, if_true: Value, if_false: Value) -> Tensor:
-    return elementwise("Where", condition, if_true, if_false, dtype=if_true.dtype)
+def _divided(operator: str, x: Value, y: Value, by_zero: Value, **attributes: Any) -> Tensor:
+    """Dividing an integer by 0 would stop the runtime. `by_zero` is what XLA gives there."""
+    if x.dtype.kind == "f" or (not isinstance(y, Tensor) and y.all()):
+        return elementwise(operator, x, y, **attributes)
+    is_zero = _equals(batched(x, y)[1], 0)
+    result = elementwise(operator, x, _where(is_zero, np.array(1, y.dtype), y), **attributes)
+    return _where(is_zero, by_zero, result)
+
+
+def _equals(x: Tensor, number: int) -> Tensor:
+    return op("Equal", x, np.array(number, x.dtype))
+
+
+_where = functools.partial(elementwise, "Where")
 
 
 def _select_n(which: Value, *cases: Value) -> Value:
     chosen, *others = map(_widened, cases)
     if which.dtype == np.bool_:
         return _where(which, others[0], chosen)
-    which = batched(which, *cases)[0]
     for index, case in enumerate(others, 1):
-        chosen = _where(elementwise("Equal", which, np.array(index, which.dtype), dtype=bool), case, chosen)
+        chosen = _where(_equals(batched(which, *cases)[0], index), case, chosen)
     return chosen
 
 
@@ -80,56 +84,38 @@ def _broadcast_in_dim(x: Tensor, *, shape: tuple[int, ...], broadcast_dimensions
     if math.prod(x.shape) == math.prod(shape):
         return x
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
-    x = reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))])
-    return op("Expand", x, integers(1, *shape), shape=shape)
+    return op("Expand", reshape(x, [sizes.get(axis, 1) for axis in range(len(shape))]), integers(1, *shape))
 
 
 def _slice(x: Tensor, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Any) -> Tensor:
-    bounds = start_indices, limit_indices, strides or [1] * len(x.shape)
-    shape = tuple(len(range(*axis)) for axis in zip(*bounds, strict=True))
-    starts, ends, steps = (integers(*values) for values in bounds)
-    return op("Slice", x, starts, ends, _onnx_axes(range(len(shape))), steps, shape=shape)
+    axes = integers(*range(len(x.shape))) + 1
+    steps = integers(*strides or [1] * len(axes))
+    return op("Slice", x, integers(*start_indices), integers(*limit_indices), axes, steps)
 
 
 def _concatenate(*operands: Value, dimension: int) -> Tensor:
-    parts = batched(*(x for x in operands if x.shape[dimension]))
-    shape = _resized(parts[0].shape, dimension, sum(x.shape[dimension] for x in parts))
-    return op("Concat", *parts, shape=shape, axis=dimension + 1)
+    return op("Concat", *batched(*(x for x in operands if x.shape[dimension])), axis=dimension + 1)
 
 
 def _reduction(operator: str) -> Rule:
-    def rule(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-        return op(operator, x, _onnx_axes(axes), shape=shape, keepdims=0) if axes else x
-
-    return _arithmetic(rule)
-
-
-def _arg_reduction(operator: str) -> Rule:
-    def rule(x: Tensor, *, axes: Sequence[int]) -> Tensor:
-        (axis,) = axes
-        return op(operator, x, shape=x.shape[:axis] + x.shape[axis + 1 :], dtype=np.int64, axis=axis + 1, keepdims=0)
-
-    return _arithmetic(rule)
-
-
-def _cumsum(x: Tensor, *, axis: int, reverse: bool) -> Tensor:
-    return op("CumSum", x, np.array(axis + 1), shape=x.shape, reverse=int(reverse))
+    return _arithmetic(lambda x, *, axes: op(operator, x, integers(*axes) + 1, keepdims=0) if axes else x)
 
 
 def _top_k(x: Tensor, *, k: int, axis: int = -1, largest: bool = True) -> list[Tensor]:
     """Of equal values the first comes first, in ONNX as in JAX."""
-    axis %= len(x.shape)
-    node = Node("TopK", [x, integers(k)], {"axis": axis + 1, "largest": int(largest)}, num_outputs=2)
-    shape = _resized(x.shape, axis, k)
-    return [Tensor(shape, x.dtype, node, 0), Tensor(shape, np.dtype(np.int64), node, 1)]
+    return op("TopK", x, integers(k), axis=axis % len(x.shape) + 1, largest=int(largest))
+
+
+def _approx_top_k(x: Tensor, *, k: int, reduction_dimension: int, is_max_k: bool) -> list[Tensor]:
+    """Exact, as it is everywhere but on a TPU."""
+    return _top_k(x, k=k, axis=reduction_dimension, largest=is_max_k)
 
 
 def _sort(*operands: Value, dimension: int, num_keys: int) -> list[Tensor]:
     tensors = batched(*operands)
     for key in reversed(range(num_keys)):
-        order = _top_k(tensors[key], k=tensors[key].shape[dimension], axis=dimension, largest=False)[1]
-        tensors = [op("GatherElements", x, order, shape=x.shape, axis=dimension + 1) for x in tensors]
+        _, order = _top_k(tensors[key], k=tensors[key].shape[dimension], axis=dimension, largest=False)
+        tensors = [op("GatherElements", x, order, axis=dimension + 1) for x in tensors]
     return tensors
 
 
@@ -142,7 +128,7 @@ def _dot_general(x: Value, y: Value, *, dimension_numbers: Any) -> Tensor:
     y = _as_matrices(cast(y, dtype), y_stacked, y_summed, y_free)
     if not isinstance(y, Tensor) and x.shape[:-1] == (1,):  # a dense layer: the batch gives the rows
         x = reshape(x, x.shape[1:])
-    return op("MatMul", x, y, shape=(*x.shape[:-1], y.shape[-1]))
+    return op("MatMul", x, y)
 
 
 def _as_matrices(x: Value, stacked: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Value:
@@ -151,37 +137,51 @@ def _as_matrices(x: Value, stacked: Sequence[int], rows: Sequence[int], columns:
     return reshape(transpose(x, [*stacked, *rows, *columns]), shape)
 
 
-def _convolve(images: Value, kernel: Value, *, strides: Any, padding: Any, dilations: Any, groups: int) -> Tensor:
-    """`[images, channels, ...]` by `[out, in, ...]`."""
-    if isinstance(kernel, Tensor):
-        raise unsupported("conv_general_dilated with a kernel that depends on the observation")
-    sides = zip(images.shape[2:], kernel.shape[2:], strides, padding, dilations, strict=True)
-    shape = [(size + sum(pads) - (window - 1) * gap - 1) // stride + 1 for size, window, stride, pads, gap in sides]
-    pads = [pair[side] for side in (0, 1) for pair in padding]
-    # ONNX has one axis for the batch and for each example's images.
-    count, merged = images.shape[0], reshape(images, images.shape[1:])
-    attributes = {"strides": strides, "pads": pads, "dilations": dilations, "group": groups}
-    result = op("Conv", merged, kernel, shape=(len(kernel), *shape), **attributes)
-    return reshape(result, (count, *result.shape))
+def _convolve(images: Value, kernel: Value, **params: Any) -> Tensor:
+    if isinstance(kernel, Tensor) or params["batch_group_count"] != 1:
+        raise unsupported("conv_general_dilated with a kernel that depends on the observation, or a batch_group_count")
+    image_order, kernel_order, result_order = params["dimension_numbers"]
+    # ONNX pads, but it neither crops nor spreads the pixels out.
+    sides = zip(params["padding"], params["lhs_dilation"], strict=True)
+    rest = [(0, 0, 0)] * 2 + [(min(low, 0), min(high, 0), gap - 1) for (low, high), gap in sides]
+    images = _pad(transpose(images, image_order), np.zeros((), images.dtype), padding_config=rest)
+    result = op(
+        "Conv",
+        reshape(images, images.shape[1:]),  # ONNX has one axis for the batch and for each example's images
+        kernel.transpose(kernel_order),
+        strides=params["window_strides"],
+        pads=np.maximum(params["padding"], 0).T.ravel(),
+        dilations=params["rhs_dilation"],
+        group=params["feature_group_count"],
+    )
+    return transpose(reshape(result, (images.shape[0], *result.shape)), np.argsort(result_order))
 
 
-def _take(vector: Value, positions: Value) -> Tensor:
-    if isinstance(vector, Tensor) and isinstance(positions, Tensor):
-        flat = reshape(positions, [math.prod(positions.shape)])
-        return op("GatherElements", vector, flat, shape=flat.shape, axis=1)
-    return op("Gather", vector, positions, shape=positions.shape, axis=int(isinstance(vector, Tensor)))
+def positions_in(x: Any) -> np.ndarray:
+    """Where each element is once `x` is flat."""
+    return np.arange(math.prod(x.shape), dtype=np.int32).reshape(x.shape)
 
 
-def _put(vector: Value, positions: Value, updates: Value, *, reduction: str) -> Tensor:
-    return op("ScatterElements", *batched(vector, positions, updates), shape=vector.shape, axis=1, reduction=reduction)
+def _flat(x: Value) -> Value:
+    return reshape(x, [math.prod(x.shape)])
 
 
-def _onnx_axes(axes: Sequence[int]) -> np.ndarray:
-    return integers(*axes) + 1
+def _pad(x: Value, value: Value, *, padding_config: Sequence[tuple[int, int, int]]) -> Value:
+    if not any(map(any, padding_config)):
+        return x
+    # The value comes first, so the others move on by one.
+    positions = lax.pad(positions_in(x) + 1, np.int32(0), padding_config)
+    return _take(_concatenate(_flat(value), _flat(x), dimension=0), np.asarray(positions))
 
 
-def _resized(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+def _take(x: Value, positions: Value) -> Tensor:
+    if isinstance(x, Tensor) and isinstance(positions, Tensor):
+        return op("GatherElements", _flat(x), _flat(positions), axis=1)
+    return op("Gather", _flat(x), positions, axis=int(isinstance(x, Tensor)))
+
+
+def _put(x: Value, positions: Value, updates: Value, *, reduction: str) -> Tensor:
+    return op("ScatterElements", *batched(*map(_flat, (x, positions, updates))), axis=1, reduction=reduction)
 
 
 def _unchanged(*operands: Value) -> Sequence[Value]:
@@ -193,34 +193,41 @@ _UNCHANGED = """
     convert_element_type squeeze copy stop_gradient optimization_barrier name stage device_put sharding_constraint
     reshard reduce_precision
 """
-_SAME_NAME = "abs neg sign floor ceil exp log sqrt pow erf sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+_SAME_NAME = """
+    add sub mul max min pow abs neg sign floor ceil exp log sqrt erf sin cos tan asin acos atan sinh cosh tanh asinh
+    acosh atanh
+"""
 _COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 OPERATORS: dict[str, Rule] = {
     **dict.fromkeys(_UNCHANGED.split(), _unchanged),
-    **{name: _elementwise(name.title()) for name in (*_SAME_NAME.split(), "add", "sub", "mul", "max", "min")},
-    **{name: _elementwise(operator, bool) for name, operator in _COMPARISONS.items()},
+    **{name: _elementwise(name.title()) for name in _SAME_NAME.split()},
+    **{name: _elementwise(operator) for name, operator in _COMPARISONS.items()},
     **{name: _logical(name.title()) for name in ("and", "or", "xor", "not")},
     **{f"reduce_{name}": _reduction(f"Reduce{name.title()}") for name in ("sum", "prod", "max", "min")},
     "reduce_and": _reduction("ReduceMin"),
     "reduce_or": _reduction("ReduceMax"),
-    "argmax": _arg_reduction("ArgMax"),
-    "argmin": _arg_reduction("ArgMin"),
+    "argmax": _arithmetic(lambda x, *, axes: op("ArgMax", x, axis=axes[0] + 1, keepdims=0)),
+    "argmin": _arithmetic(lambda x, *, axes: op("ArgMin", x, axis=axes[0] + 1, keepdims=0)),
     "logistic": _elementwise("Sigmoid"),
     "round_to_even": _elementwise("Round"),
-    "div": _division("Div"),
-    "rem": _division("Mod", fmod=1),
+    "div": _arithmetic(_div),
+    "rem": _arithmetic(lambda x, y: _divided("Mod", x, y, by_zero=x, fmod=1)),
     "select_n": _select_n,
     "reshape": lambda x, *, dimensions: transpose(x, dimensions or ()),
     "transpose": lambda x, *, permutation: transpose(x, permutation),
     "broadcast_in_dim": _broadcast_in_dim,
     "slice": _slice,
     "concatenate": _concatenate,
-    "cumsum": _arithmetic(_cumsum),
+    "cumsum": _arithmetic(lambda x, *, axis, reverse: op("CumSum", x, np.array(axis + 1), reverse=int(reverse))),
     "top_k": _arithmetic(_top_k),
+    "approx_top_k": _arithmetic(_approx_top_k),
     "sort": _arithmetic(_sort),
     "dot_general": _arithmetic(_dot_general),
-    "convolve": _arithmetic(_convolve),
+    "conv_general_dilated": _arithmetic(_convolve),
+    "pad": _pad,
+    "rev": lambda x, *, dimensions: _take(x, np.flip(positions_in(x), dimensions)),
+    "tile": lambda x, *, reps: _take(x, np.tile(positions_in(x), reps)),
     "take": _take,
     "put": _arithmetic(_put),
 }

@@ -12,35 +12,22 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 
-from .operators import Rule, unsupported
+from fenv.spaces import Box
+
+from .operators import Rule, positions_in, unsupported
 
 
-def _primitive(name: str, function: Callable[..., Array]) -> Callable[..., Array]:
+def _primitive(name: str, result_type: Callable[..., Any]) -> Callable[..., Array]:
     """A special case of one of JAX's primitives, which `OPERATORS` has under `name`."""
-
-    def abstract(*operands: Any, **params: Any) -> Any:
-        result = jax.eval_shape(functools.partial(function, **params), *operands)
-        return jax.core.ShapedArray(result.shape, result.dtype)
-
     primitive = Primitive(name)
-    primitive.def_impl(function)
-    primitive.def_abstract_eval(abstract)
+    primitive.def_abstract_eval(result_type)
     return primitive.bind
 
 
-def _plain_convolution(images: Array, kernel: Array, strides: Any, padding: Any, dilations: Any, groups: int) -> Array:
-    return lax.conv_general_dilated(images, kernel, strides, padding, None, dilations, feature_group_count=groups)
-
-
-def _updated(vector: Array, positions: Array, updates: Array, reduction: str) -> Array:
-    method = {"none": "set", "mul": "multiply"}.get(reduction, reduction)
-    return getattr(jnp.asarray(vector).at[positions], method)(updates)
-
-
-_round_to_even = _primitive("round_to_even", jnp.round)
-_convolve = _primitive("convolve", _plain_convolution)
-_take = _primitive("take", jnp.take)
-_put = _primitive("put", _updated)
+_round_to_even = _primitive("round_to_even", lambda x: x)
+# These two read and write an array as if it were flat.
+_take = _primitive("take", lambda x, positions: jax.core.ShapedArray(positions.shape, x.dtype))
+_put = _primitive("put", lambda x, *_, reduction: jax.core.ShapedArray((x.size,), x.dtype))
 
 
 def _round(x: Array, *, rounding_method: lax.RoundingMethod) -> Array:
@@ -66,13 +53,6 @@ def _lgamma(x: Array) -> Array:
     series = (z - 0.5) * jnp.log(z) - z + math.log(2 * np.pi) / 2 + 1 / (12 * z) - 1 / (360 * z**3) + 1 / (1260 * z**5)
     result = series - sum(jnp.log(positive + step) for step in range(4))
     return jnp.where(x < 0, jnp.log(np.pi / jnp.abs(jnp.sin(np.pi * x))) - result, result)
-
-
-def _approx_top_k(x: Array, *, k: int, reduction_dimension: int, is_max_k: bool) -> list[Array]:
-    """Exact, as it is everywhere but on a TPU."""
-    order = jnp.argsort(-x if is_max_k else x, reduction_dimension)
-    order = lax.slice_in_dim(order, 0, k, axis=reduction_dimension)
-    return [jnp.take_along_axis(x, order, reduction_dimension), order]
 
 
 def _power_of_two(exponent: Array) -> Array:
@@ -117,29 +97,9 @@ def _split(x: Array, *, sizes: Sequence[int], axis: int) -> list[Array]:
     return [lax.slice_in_dim(x, *ends, axis=axis) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def _stack(*parts: Array, axis: int) -> Array:
-    return lax.concatenate([jnp.expand_dims(part, axis) for part in parts], axis)
-
-
-def _tile(x: Array, *, reps: Sequence[int]) -> Array:
-    interleaved = [size for pair in zip(reps, x.shape, strict=True) for size in pair]
-    return lax.broadcast_in_dim(x, interleaved, range(1, 2 * x.ndim, 2))
-
-
-def _positions(x: Array) -> np.ndarray:
-    """Where each element is in `x.ravel()`."""
-    return np.arange(x.size, dtype=np.int32).reshape(x.shape)
-
-
-def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
-    if not any(map(any, padding_config)):
-        return x
-    return _take(jnp.append(x.ravel(), value), lax.pad(_positions(x), np.int32(x.size), padding_config))
-
-
 def _windows(x: Array, indices: Array, axes: lax.GatherDimensionNumbers, sizes: Sequence[int]) -> tuple[Array, Array]:
     """The positions that a gather reads once its windows are moved inside `x`, and whether each was inside."""
-    from_zero = lax.gather(_positions(x), jnp.zeros(indices.shape, jnp.int32), axes, sizes, mode="clip")
+    from_zero = lax.gather(positions_in(x), jnp.zeros(indices.shape, jnp.int32), axes, sizes, mode="clip")
     last = np.array([x.shape[axis] - sizes[axis] for axis in axes.start_index_map], np.int32)
     strides = np.array([math.prod(x.shape[axis + 1 :]) for axis in axes.start_index_map], np.int32)
     starts = jnp.clip(indices.astype(jnp.int32), 0, last)
@@ -149,7 +109,7 @@ def _windows(x: Array, indices: Array, axes: lax.GatherDimensionNumbers, sizes: 
 
 def _gather(x: Array, indices: Array, *, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any) -> Array:
     positions, is_inside = _windows(x, indices, dimension_numbers, slice_sizes)
-    values = _take(x.ravel(), positions)
+    values = _take(x, positions)
     return jnp.where(is_inside, values, fill_value) if mode == lax.GatherScatterMode.FILL_OR_DROP else values
 
 
@@ -162,8 +122,8 @@ def _scatter(reduction: str, x: Array, indices: Array, updates: Array, **params:
     positions, is_inside = _windows(x, indices, axes, [1 if axis in single else next(window) for axis in range(x.ndim)])
     if params["mode"] != lax.GatherScatterMode.CLIP:  # what is dropped goes to a spare element
         positions = jnp.where(is_inside, positions, x.size)
-    with_spare = jnp.append(x.ravel(), jnp.zeros(1, x.dtype))
-    return _put(with_spare, positions.ravel(), updates.ravel(), reduction=reduction)[:-1]
+    with_spare = jnp.append(x, jnp.zeros(1, x.dtype))
+    return _put(with_spare, positions, updates, reduction=reduction)[:-1]
 
 
 def _window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
@@ -171,36 +131,10 @@ def _window(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> Array:
     return _windows(x, jnp.stack(starts), lax.GatherDimensionNumbers(every_axis, (), every_axis), sizes)[0]
 
 
-def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
-    return _put(x.ravel(), _window(x, starts, update.shape).ravel(), update.ravel(), reduction="none")
-
-
-def _conv_general_dilated(images: Array, kernel: Array, **params: Any) -> Array:
-    if params["batch_group_count"] != 1:
-        raise unsupported("conv_general_dilated with a batch_group_count")
-    image_order, kernel_order, result_order = params["dimension_numbers"]
-    # ONNX pads, but it neither crops nor spreads the pixels out.
-    padding = tuple((max(low, 0), max(high, 0)) for low, high in params["padding"])
-    sides = zip(params["padding"], params["lhs_dilation"], strict=True)
-    rest = [(0, 0, 0)] * 2 + [(min(low, 0), min(high, 0), gap - 1) for (low, high), gap in sides]
-    result = _convolve(
-        _pad(images.transpose(image_order), jnp.zeros((), images.dtype), padding_config=rest),
-        kernel.transpose(kernel_order),
-        strides=params["window_strides"],
-        padding=padding,
-        dilations=params["rhs_dilation"],
-        groups=params["feature_group_count"],
-    )
-    return result.transpose(np.argsort(result_order))
-
-
 def _reduce_window(combine: Callable[[Array, Array], Array], x: Array, **params: Any) -> Array:
     """One axis at a time, as a combination of shifted copies."""
-    least, most = (-np.inf, np.inf) if jnp.issubdtype(x.dtype, jnp.floating) else _limits(x.dtype)
-    neutrals: dict[Any, float] = {lax.add: 0, lax.max: least, lax.min: most}
-    neutral = jnp.array(neutrals[combine], x.dtype)
     config = [(*pads, gap - 1) for pads, gap in zip(params["padding"], params["base_dilation"], strict=True)]
-    x = _pad(x, neutral, padding_config=config)
+    x = lax.pad(x, _neutral(combine, x.dtype), config)
     axes = zip(params["window_dimensions"], params["window_strides"], params["window_dilation"], strict=True)
     for axis, (size, stride, gap) in enumerate(axes):
         if (size, stride) != (1, 1):
@@ -210,8 +144,9 @@ def _reduce_window(combine: Callable[[Array, Array], Array], x: Array, **params:
     return x
 
 
-def _limits(dtype: Any) -> tuple[int, int]:
-    return (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _neutral(combine: Any, dtype: np.dtype) -> Array:
+    widest = Box(-np.inf, np.inf, (), dtype)
+    return {lax.max: widest.low, lax.min: widest.high}.get(combine, jnp.zeros((), dtype))
 
 
 def _cumulative(combine: Callable[[Array, Array], Array]) -> Rule:
@@ -271,18 +206,14 @@ REWRITES: dict[str, Rule] = {
     "shift_right_logical": _shift_right_logical,
     "bitcast_convert_type": _bitcast,
     "split": _split,
-    "stack": _stack,
+    "stack": lambda *parts, axis: lax.concatenate([jnp.expand_dims(x, axis) for x in parts], axis),
     "unstack": lambda x, *, axis: _split(x, sizes=[1] * x.shape[axis], axis=axis),
-    "tile": _tile,
-    "rev": lambda x, *, dimensions: _take(x.ravel(), np.flip(_positions(x), dimensions)),
-    "pad": _pad,
     "gather": _gather,
     "scatter": functools.partial(_scatter, "none"),
     **{f"scatter-{name}": functools.partial(_scatter, name) for name in ("add", "mul", "max", "min")},
     "scatter-sub": lambda x, indices, updates, **params: _scatter("add", x, indices, -updates, **params),
-    "dynamic_slice": lambda x, *starts, slice_sizes: _take(x.ravel(), _window(x, starts, slice_sizes)),
-    "dynamic_update_slice": _dynamic_update_slice,
-    "conv_general_dilated": _conv_general_dilated,
+    "dynamic_slice": lambda x, *starts, slice_sizes: _take(x, _window(x, starts, slice_sizes)),
+    "dynamic_update_slice": lambda x, new, *starts: _put(x, _window(x, starts, new.shape), new, reduction="none"),
     "reduce_window_sum": functools.partial(_reduce_window, lax.add),
     "reduce_window_max": functools.partial(_reduce_window, lax.max),
     "reduce_window_min": functools.partial(_reduce_window, lax.min),
@@ -290,7 +221,6 @@ REWRITES: dict[str, Rule] = {
     "cummax": _cumulative(lax.max),
     "cummin": _cumulative(lax.min),
     "cumlogsumexp": _cumulative(jnp.logaddexp),
-    "approx_top_k": _approx_top_k,
     "reduce": _reduce,
     "triangular_solve": _triangular_solve,
 }

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from .complex_numbers import COMPLEX_RULES, Complex
-from .graph import Body, Node, Tensor, batched, cast, model, op, reshape
+from .graph import Tensor, batched, cast, loop, model, op, reshape
 from .operators import OPERATORS, Rule, unsupported
 from .rewrites import REWRITES
 
@@ -25,10 +25,9 @@ _CALLS = {
 
 def to_onnx(function: Callable[..., Sequence[Any]], inputs: Mapping[str, Any], outputs: Sequence[str]) -> Any:
     """The `ModelProto` of `jax.vmap(function)`. `inputs` has an example of each argument, under its name."""
-    tensors = {name: Tensor(example.shape, example.dtype) for name, example in inputs.items()}
+    tensors = [Tensor(example.shape, example.dtype, name) for name, example in inputs.items()]
     with jax.numpy_rank_promotion("allow"), jax.default_matmul_precision("highest"):
-        results = _call(function, *tensors.values())
-    results = _batched_like(next(iter(tensors.values())), results)
+        results = _batched_like(tensors[0], _call(function, *tensors))
     return model(tensors, dict(zip(outputs, results, strict=True)))
 
 
@@ -78,8 +77,7 @@ def _apply(equation: Any, operands: list[Any]) -> list[Any]:
     types = [variable.aval.dtype for variable in (*equation.invars, *equation.outvars)]
     if name in COMPLEX_RULES and any(map(_is_complex, types)):
         return _apply_to_parts(equation, operands)
-    if others := [dtype for dtype in types if not _is_plain(dtype)]:
-        raise unsupported(f"JAX's primitive {name!r} on {others[0]}")
+    _require_plain(types, f"JAX's primitive {name!r} on {{}}")
     operands = [*map(_as_value, operands)]
     if name in OPERATORS:
         results = jax.tree.leaves(_with_params(OPERATORS[name], params)(*operands))
@@ -95,31 +93,33 @@ def _with_params(rule: Rule, params: Mapping[str, Any]) -> Rule:
 
 
 def _apply_to_parts(equation: Any, operands: list[Any]) -> list[Any]:
-    """A complex tensor's node only holds its two parts, and is never written."""
+    """A complex tensor is never written. In the place of a node, it holds its two parts."""
 
     def parts(x: Any) -> Complex:
-        return Complex(*x.node.inputs) if isinstance(x, Tensor) else Complex(np.real(x), np.imag(x))
+        return x.node if isinstance(x, Tensor) else Complex(np.real(x), np.imag(x))
 
-    def whole(parts: Sequence[Any], shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        if not _is_complex(dtype):
-            return _fitted(parts[0], shape, dtype)
-        return Tensor(shape, dtype, Node("Complex", [_fitted(x, shape, np.finfo(dtype).dtype) for x in parts]))
+    def joined(kind: Any) -> Any:
+        if not _is_complex(kind.dtype):
+            return _fitted(next(results), kind.shape, kind.dtype)
+        real, imag = (_fitted(next(results), kind.shape, np.finfo(kind.dtype).dtype) for _ in range(2))
+        return Tensor(kind.shape, kind.dtype, node=Complex(real, imag))
 
     name, params = equation.primitive.name, equation.params
     params = params | {"preferred_element_type": None} if name == "dot_general" else params
     rule = functools.partial(COMPLEX_RULES[name], functools.partial(equation.primitive.bind, **params))
-    results = _call(rule, *(parts(x) if _is_complex(x.dtype) else x for x in operands))
-    step = len(results) // len(equation.outvars)
-    return [whole(results[step * i :][:step], out.aval.shape, out.aval.dtype) for i, out in enumerate(equation.outvars)]
+    results = iter(_call(rule, *(parts(x) if _is_complex(x.dtype) else x for x in operands)))
+    return [joined(out.aval) for out in equation.outvars]
 
 
 def _is_complex(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def _is_plain(dtype: Any) -> bool:
-    """Neither complex nor a random key."""
-    return not (_is_complex(dtype) or jnp.issubdtype(dtype, jax.dtypes.extended))
+def _require_plain(dtypes: Iterable[Any], use: str) -> None:
+    """Refuse complex numbers and random keys."""
+    for dtype in dtypes:
+        if _is_complex(dtype) or jnp.issubdtype(dtype, jax.dtypes.extended):
+            raise unsupported(use.format(dtype))
 
 
 def _fitted(x: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
@@ -132,8 +132,7 @@ def _as_value(x: Any) -> Any:
 
 def _batched_like(tensor: Tensor, values: Sequence[Any]) -> list[Tensor]:
     """For the results of a model, and all that a loop reads."""
-    if others := [x.dtype for x in values if not _is_plain(x.dtype)]:
-        raise unsupported(f"{others[0]} in its results or in a while loop")
+    _require_plain((x.dtype for x in values), "{} in its results or in a while loop")
     return batched(tensor, *map(_as_value, values))[1:]
 
 
@@ -166,23 +165,24 @@ def _scan(equation: Any, *operands: Any) -> list[Any]:
 
 def _while(equation: Any, *operands: Any) -> list[Any]:
     """A loop that goes on until every example has stopped. Those that have keep their values."""
-    params, tensors = equation.params, [x for x in operands if isinstance(x, Tensor)]
-    tensors = _batched_like(tensors[0], tensors)
-    middle, end = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    params = equation.params
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    tensor = _batched_like(tensors[0], tensors)[0]
+    middle = params["cond_nconsts"]
+    end = middle + params["body_nconsts"]
 
-    def loop_state(carry: Sequence[Any]) -> list[Tensor]:
+    def with_flags(carry: Sequence[Any]) -> list[Tensor]:
         """Whether any example goes on, whether each does, and the carry."""
         (each,) = _evaluate(params["cond_jaxpr"], *operands[:middle], *carry)
-        each, *carry = _batched_like(tensors[0], [each, *carry])
-        return [cast(op("ReduceMax", cast(each, np.int32), shape=None, keepdims=0), np.bool_), each, *carry]
+        each, *carry = _batched_like(tensor, [each, *carry])
+        return [cast(op("ReduceMax", cast(each, np.int32), keepdims=0), np.bool_), each, *carry]
 
-    first = loop_state(operands[end:])
-    inputs = [Tensor(None, np.dtype(np.int64)), *(Tensor(x.shape, x.dtype) for x in first)]
-    _count, _any, goes_on, *old = inputs
-    new = _evaluate(params["body_jaxpr"], *operands[middle:end], *old)
-    following = loop_state([_call(jnp.where, goes_on, *pair)[0] for pair in zip(new, old, strict=True)])
-    node = Node("Loop", [None, *first], num_outputs=len(first) - 1, body=Body(inputs, following, tensors))
-    return [Tensor(x.shape, x.dtype, node, index) for index, x in enumerate(old, 1)]
+    def step(state: list[Tensor]) -> list[Tensor]:
+        _, goes_on, *old = state
+        new = _evaluate(params["body_jaxpr"], *operands[middle:end], *old)
+        return with_flags([_call(jnp.where, goes_on, *pair)[0] for pair in zip(new, old, strict=True)])
+
+    return loop(with_flags(operands[end:]), step)[1:]
 
 
 _CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {"cond": _cond, "scan": _scan, "while": _while}

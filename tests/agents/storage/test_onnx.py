@@ -91,6 +91,7 @@ def integers(x, i):
         (lax.bitcast_convert_type(x, jnp.int32) % 999, lax.bitcast_convert_type(i * 2**28 + 2**27 + 5, jnp.float32)),
         (jnp.copysign(x, x[::-1]), jnp.signbit(-x), lax.bitcast_convert_type(1 / i.astype(jnp.float32), jnp.uint32)),
         (lax.select_n(jnp.abs(i) % 3, i, -i, 2 * i), jnp.argmax(flags), x.astype(jnp.float16), i @ i),
+        lax.reduce_window(i, np.int32(-(2**31)), lax.max, (3,), (1,), "SAME"),
     )
 
 
