@@ -4,7 +4,7 @@ import contextlib
 import functools
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +17,13 @@ from ..bridge.env import BridgedEnv
 from ..checks import check_count
 from ..env import Env, TimeStep
 from ..spaces import Box, Space
+from ..struct import select
 from ..wrappers import AutoReset
 
 # How many episode ends must agree before a pattern counts as a fault rather than chance.
 _ENOUGH_ENDS = 8
 _REPLAY_STEPS = 16
+Facts = dict[str, Any]
 
 _FAULTS_OF_A_STEP = {
     "not_finite": "the reward or an observation is NaN or infinite",
@@ -54,12 +56,22 @@ def check_env(env: Env, key: jax.Array | None = None, *, num_steps: int | None =
     _check_declarations(env)
     _check_types(env)
     _check_description(env)
-    _check_runs(env, key, batch)
-    run(_check_repeatable, env, key, batch)
-    if env.is_pure:
-        run(_check_pure, env, key, batch)
-    with _reporting("Playing episodes"):
-        _check_episodes(env, key, batch, num_steps)
+    looping = env if env.auto_resets else AutoReset(env)
+    keys = jax.random.split(key, batch)
+    start, steps = run(_play, looping, keys, num_steps)
+    _check_frames(env, keys)
+    _, again = run(_play, looping, keys, min(num_steps, _REPLAY_STEPS))
+    _require(
+        _close(steps["means"][:_REPLAY_STEPS], again["means"]),
+        "The same key gave different results. Draw all randomness from the key",
+    )
+    for name, fault in _FAULTS_OF_A_STEP.items():
+        is_faulty = steps[name].any(axis=1)
+        _require(not is_faulty.any(), f"On step {is_faulty.argmax() + 1}, {fault}")
+    if env.auto_resets and not steps["done"].any():
+        warnings.warn(f"No episode ended in {num_steps} steps, so no boundary was checked.", stacklevel=2)
+    if not isinstance(looping, AutoReset):  # whose restarts are our own
+        _check_restarts(start, steps)
 
 
 def _require(condition: Any, problem: str) -> None:
@@ -68,19 +80,19 @@ def _require(condition: Any, problem: str) -> None:
 
 
 @contextlib.contextmanager
-def _reporting(activity: str) -> Iterator[None]:
+def _reporting(failure: str) -> Iterator[None]:
     """An error inside the env is a finding of the check."""
     try:
         yield
-    except EnvCheckError:
-        raise
     except Exception as error:
-        raise EnvCheckError(f"{activity} raised {type(error).__name__}: {error}") from error
+        is_tracing_error = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
+        advice = "Fields that set a shape or a Python branch need fenv.static(). " * is_tracing_error
+        raise EnvCheckError(f"{failure} {advice}{type(error).__name__}: {error}") from error
 
 
 def _check_declarations(env: Env) -> None:
     for name in ("observation_space", "action_space"):
-        with _reporting(name):
+        with _reporting(f"{name} raised"):
             space = getattr(env, name)
         _require(isinstance(space, Space), f"{name} is {space!r}, but must come from fenv.spaces")
     for path, part in jax.tree.leaves_with_path(env.action_space.tree()):
@@ -103,7 +115,8 @@ def _check_room(name: str, actions: Box) -> None:
 
 
 def _check_description(env: Env) -> None:
-    sizes, shape = {}, env.observation_space.shape
+    sizes = {}
+    shape = env.observation_space.shape
     with contextlib.suppress(TypeError, AttributeError):  # an env may have a `describe` that means something else
         layouts = run(env.describe).get("observation", {})
         sizes = {part: sum(size for _, size in layout) for part, layout in layouts.items()}
@@ -115,33 +128,26 @@ def _check_description(env: Env) -> None:
 
 
 def _types(tree: Any) -> dict[str, str]:
-    return {
-        jax.tree_util.keystr(
-            path
-        ): f"{'weakly typed ' * getattr(leaf, 'weak_type', False)}{leaf.dtype}{list(leaf.shape)}"
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
+    def name(leaf: Any) -> str:
+        return f"{'weakly typed ' * getattr(leaf, 'weak_type', False)}{leaf.dtype}{list(leaf.shape)}"
+
+    return {jax.tree_util.keystr(path): name(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def _require_same_types(name: str, one: Any, other: Any, where: tuple[str, str], advice: str) -> None:
-    first, second = _types(one), _types(other)
+def _require_same_types(name: str, one: Any, other: Any, problem: str) -> None:
+    """`problem` has a place for each of the two types."""
+    first = _types(one)
+    second = _types(other)
     for path in sorted(first | second):
         found = first.get(path, "missing"), second.get(path, "missing")
-        _require(found[0] == found[1], f"{name}{path} is {found[0]} {where[0]}, but {found[1]} {where[1]}. {advice}")
-    structures = {jax.tree.structure(one), jax.tree.structure(other)}
-    _require(len(structures) == 1, f"{name} changes structure. {advice}")
+        _require(found[0] == found[1], f"{name}{path} {problem.format(*found)}")
+    structures: Any = jax.tree.structure(one), jax.tree.structure(other)
+    _require(structures[0] == structures[1], f"{name} {problem.format(*structures)}")
 
 
 def _trace(method: str, env: Env, *arguments: Any) -> tuple[Any, TimeStep]:
-    try:
+    with _reporting(f"{method} fails under jit, given {list(_types(arguments).values())}."):
         result = jax.eval_shape(lambda env, *arguments: getattr(env, method)(*arguments), env, *arguments)
-    except Exception as error:
-        is_tracing_error = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        advice = "Fields that set a shape or a Python branch need fenv.static(). " * is_tracing_error
-        raise EnvCheckError(
-            f"{method} fails under jit, given {list(_types(arguments).values())}. {advice}"
-            f"{type(error).__name__}: {error}"
-        ) from error
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], TimeStep)
     _require(is_pair, f"{method} must return (state, fenv.TimeStep)")
     return result
@@ -151,70 +157,96 @@ def _check_types(env: Env) -> None:
     for key in (jax.random.key(0), jax.random.PRNGKey(0)):
         state, first = _trace("reset", env, key)
         next_state, second = _trace("step", env, state, jax.eval_shape(env.action_space.sample, key))
-        where, advice = ("after reset", "after step"), "Both must give the same keys, shapes and dtypes"
-        _require_same_types("state", state, next_state, where, advice)
-        _require_same_types("timestep", first, second, where, advice)
+        problem = "is {} after reset, but {} after step. Both must give the same keys, shapes and dtypes"
+        _require_same_types("state", state, next_state, problem)
+        _require_same_types("timestep", first, second, problem)
 
     declared = jax.eval_shape(env.observation_space.sample, key)
-    for name in ("obs", "final_obs"):
-        where = "in the timestep", "in observation_space"
-        _require_same_types(name, getattr(second, name), declared, where, "Change one of them")
-    for name, kind in (("reward", "f"), ("terminated", "b"), ("truncated", "b")):
+    problem = "is {} in the timestep, but {} in observation_space. Change one of them"
+    _require_same_types("obs", second.obs, declared, problem)
+    _require_same_types("final_obs", second.final_obs, declared, problem)
+    for name, kind in {"reward": "float", "terminated": "bool", "truncated": "bool"}.items():
         value = getattr(second, name)
-        wanted = "one float" if kind == "f" else "one bool"
-        is_right = getattr(value, "shape", None) == () and value.dtype.kind == kind
-        _require(is_right, f"{name} is {list(_types(value).values())}, but must be {wanted}")
+        is_right = getattr(value, "shape", None) == () and value.dtype.name.startswith(kind)
+        _require(is_right, f"{name} is {list(_types(value).values())}, but must be one {kind}")
     _require(isinstance(second.info, dict), "info must be a dict")
 
 
-def _equal(one: Any, other: Any) -> jax.Array:
-    return jnp.all(jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, one, other)), bool))
-
-
-def _equal_but_for_rounding(one: Any, other: Any) -> jax.Array:
-    """XLA may compute one value in two kernels, which need not round alike."""
-
+def _equal(one: Any, other: Any, tolerance: float = 0) -> jax.Array:
     def same(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.allclose(a, b, rtol=1e-6, atol=1e-6) if a.dtype.kind == "f" else jnp.array_equal(a, b)
+        return jnp.allclose(a, b, tolerance, tolerance) if a.dtype.kind == "f" else jnp.array_equal(a, b)
 
-    return jnp.all(jnp.array(jax.tree.leaves(jax.tree.map(same, one, other)), bool))
+    return jnp.array(jax.tree.leaves(jax.tree.map(same, one, other)), bool).all()
 
 
 def _close(one: Any, other: Any) -> bool:
-    def close(a: jax.Array, b: jax.Array) -> bool:
-        return np.allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=True)
-
-    return jax.tree.all(jax.tree.map(close, one, other))
+    return jax.tree.all(jax.tree.map(lambda a, b: np.allclose(a, b, 1e-4, 1e-4, equal_nan=True), one, other))
 
 
-def _random_step(env: Env, state: Any, key: jax.Array) -> tuple[Any, TimeStep]:
-    return env.step(state, env.action_space.sample(key))
+class _Carry(NamedTuple):
+    state: Any
+    timestep: TimeStep
+    episode_start: Any
+    key: jax.Array
 
 
-def _check_runs(env: Env, key: jax.Array, batch: int) -> None:
-    """Tracing does not reach a simulator's own code, so each method is also run."""
-
-    def finished(method: Any, *arguments: Any) -> Any:
-        return run(lambda: jax.block_until_ready(jax.jit(jax.vmap(method))(*arguments)))
-
-    keys = jax.random.split(key, batch)
-    with _reporting("reset"):
-        state, _ = finished(env.reset, keys)
-    with _reporting("step"):
-        state, _ = finished(functools.partial(_random_step, env), state, keys)
-    _check_frames(env, state)
+def _reset(env: Env, key: jax.Array) -> tuple[_Carry, jax.Array]:
+    state, ts = env.reset(key)
+    is_valid = env.observation_space.contains(ts.obs) & _equal(ts.obs, ts.final_obs) & ~ts.done
+    return _Carry(state, ts, ts.obs, jax.random.fold_in(key, 1)), is_valid
 
 
-def _check_frames(env: Env, state: Any) -> None:
+def _step(env: Env, carry: _Carry) -> tuple[_Carry, Facts]:
+    """A random action. The facts hold no whole observation, so that images do not fill the memory."""
+    key, action_key = jax.random.split(carry.key)
+    state, ts = env.step(carry.state, env.action_space.sample(action_key))
+    numbers = jax.tree.leaves((ts.reward, ts.done, ts.obs, ts.final_obs, carry.episode_start))
+    facts = {
+        "not_finite": ~jnp.array([jnp.isfinite(leaf).all() for leaf in numbers]).all(),
+        "obs_outside": ~env.observation_space.contains(ts.obs),
+        "final_obs_outside": ~env.observation_space.contains(ts.final_obs),
+        # XLA may compute one value in two kernels, which need not round alike.
+        "final_obs_differs": ~ts.done & ~_equal(ts.obs, ts.final_obs, 1e-6),
+        "done": ts.done,
+        "final_is_next": _equal(ts.final_obs, ts.obs),
+        "final_is_previous": _equal(ts.final_obs, carry.timestep.obs),
+        "start_repeats": _equal(ts.obs, carry.episode_start),
+        "means": jnp.array([leaf.mean() for leaf in numbers]),
+    }
+    return _Carry(state, ts, select(ts.done, ts.obs, carry.episode_start), key), facts
+
+
+def _play(env: Env, keys: jax.Array, num_steps: int) -> tuple[TimeStep, Facts]:
+    """The first timesteps, and facts as `[step, env]`. Each call traces anew, so that Python-side randomness shows."""
+    reset, step = (jax.jit(jax.vmap(functools.partial(function, env))) for function in (_reset, _step))
+    with _reporting("reset raised"):
+        first, is_valid = jax.block_until_ready(reset(keys))
+    _require(
+        is_valid.all(),
+        "After reset, obs must lie in observation_space, final_obs must equal it, and neither flag may be set",
+    )
+    carry = first
+    history = []
+    with _reporting("step raised"):
+        once = step(first)[0].timestep if env.is_pure else None
+        for _ in range(num_steps):
+            carry, facts = step(carry)
+            history.append(jax.device_get(facts))
+        again = once and step(first)[0].timestep
+    _require(_close(once, again), "Stepping one state twice gave different results")
+    return first.timestep, jax.tree.map(lambda *facts: np.stack(facts), *history)
+
+
+def _check_frames(env: Env, keys: jax.Array) -> None:
     try:
-        frames = run(jax.eval_shape, jax.vmap(env.render), state)
+        frames = run(jax.eval_shape, jax.vmap(lambda key: env.render(env.reset(key)[0])), keys)
         as_rgb(np.zeros((1, *frames.shape[1:]), np.uint8))
     except NotImplementedError:
         return
     except (TypeError, ValueError) as error:
         raise EnvCheckError(f"render raised {type(error).__name__}: {error}") from error
     except Exception as error:  # the machine may lack what drawing needs, which is no fault of the env
-        warnings.warn(f"Frames were not checked: render raised {type(error).__name__}: {error}", stacklevel=4)
+        warnings.warn(f"Frames were not checked: render raised {type(error).__name__}: {error}", stacklevel=3)
         return
     dtypes = [frames.dtype]
     if isinstance(base := env.unwrapped, BridgedEnv):  # the bridge casts whatever a simulator drew
@@ -223,83 +255,19 @@ def _check_frames(env: Env, state: Any) -> None:
         _require(dtype == np.uint8, f"render gives {dtype} frames, but must give uint8, from 0 to 255")
 
 
-def _check_repeatable(env: Env, key: jax.Array, batch: int) -> None:
-    def play() -> Any:
-        # A new function each time, so that it is traced anew and Python-side randomness shows.
-        def one_env(env: Env, key: jax.Array) -> Any:
-            state, first = env.reset(key)
-            keys = jax.random.split(jax.random.fold_in(key, 1), _REPLAY_STEPS)
-            rest = jax.lax.scan(functools.partial(_random_step, env), state, keys)[1]
-            return jax.tree.map(jnp.mean, (first.obs, rest.obs, rest.reward, rest.done))
-
-        return jax.jit(jax.vmap(one_env, in_axes=(None, 0)))(env, jax.random.split(key, batch))
-
-    _require(_close(play(), play()), "The same key gave different results. Draw all randomness from the key")
-
-
-def _check_pure(env: Env, key: jax.Array, batch: int) -> None:
-    keys = jax.random.split(key, batch)
-    step = jax.jit(jax.vmap(functools.partial(_random_step, env)))
-    state, _ = jax.jit(jax.vmap(env.reset))(keys)
-    later, first = step(state, keys)
-    step(later, keys)
-    _require(_close(first, step(state, keys)[1]), "Stepping one state twice gave different results")
-
-
-def _observe_steps(env: Env, key: jax.Array, num_steps: int) -> dict[str, jax.Array]:
-    """Facts about each step of one env. Only flags are kept, so that images do not fill the memory."""
-    space = env.observation_space
-    state, start = env.reset(key)
-
-    def step(carry: tuple, key: jax.Array) -> tuple[tuple, dict[str, jax.Array]]:
-        state, before, last_start = carry
-        state, ts = _random_step(env, state, key)
-        finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((ts.reward, ts.obs, ts.final_obs))]
-        facts = {
-            "not_finite": ~jnp.array(finite).all(),
-            "obs_outside": ~space.contains(ts.obs),
-            "final_obs_outside": ~space.contains(ts.final_obs),
-            "final_obs_differs": ~ts.done & ~_equal_but_for_rounding(ts.obs, ts.final_obs),
-            "done": ts.done,
-            "final_is_next": _equal(ts.final_obs, ts.obs),
-            "final_is_previous": _equal(ts.final_obs, before),
-            "start_repeats": _equal(ts.obs, last_start),
-        }
-        last_start = jax.tree.map(lambda new, old: jnp.where(ts.done, new, old), ts.obs, last_start)
-        return (state, ts.obs, last_start), facts
-
-    keys = jax.random.split(jax.random.fold_in(key, 1), num_steps)
-    facts = jax.lax.scan(step, (state, start.obs, start.obs), keys)[1]
-    is_valid = space.contains(start.obs) & _equal(start.obs, start.final_obs) & ~start.done
-    return facts | {"start": start.obs, "start_is_valid": is_valid}
-
-
-def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> None:
-    looping = env if env.auto_resets else AutoReset(env)
-    observe = jax.vmap(lambda key: _observe_steps(looping, key, num_steps))
-    facts = jax.device_get(run(jax.jit(observe), jax.random.split(key, batch)))
-    _require(
-        facts["start_is_valid"].all(),
-        "After reset, obs must lie in observation_space, final_obs must equal it, and neither flag may be set",
-    )
-    for name, fault in _FAULTS_OF_A_STEP.items():
-        faulty_steps = facts[name].any(axis=0)
-        _require(not faulty_steps.any(), f"On step {faulty_steps.argmax() + 1}, {fault}")
-
-    done = facts["done"]
-    if not done.any() and env.auto_resets:
-        warnings.warn(f"No episode ended in {num_steps} steps, so no boundary was checked.", stacklevel=3)
-    # What follows judges restarts by their pattern, which is needless where they are our own.
-    if done.sum() < _ENOUGH_ENDS or isinstance(looping, AutoReset):
+def _check_restarts(start: TimeStep, steps: Facts) -> None:
+    """A restart can be judged only by the pattern of many."""
+    done = steps["done"]
+    if done.sum() < _ENOUGH_ENDS:
         return
-    later = np.cumsum(done, axis=1) - done > 0
+    later = np.cumsum(done, axis=0) - done > 0
     _require(
-        done[:, 0].any() or later.sum() < _ENOUGH_ENDS or not done[later].all(),
+        done[0].any() or later.sum() < _ENOUGH_ENDS or not done[later].all(),
         "Every episode after the first lasts one step. Restart the whole state, counters included",
     )
-    moves = ~facts["final_is_previous"]
+    moves = ~steps["final_is_previous"]
     _require(
-        not (facts["final_is_next"][done].all() and moves.any()),
+        not (steps["final_is_next"][done].all() and moves.any()),
         "At every episode's end, final_obs equals obs. final_obs must be the observation that the episode "
         "ended on, and obs the first of a new episode",
     )
@@ -307,9 +275,10 @@ def _check_episodes(env: Env, key: jax.Array, batch: int, num_steps: int) -> Non
         moves[done].any() or done.all() or moves[~done].mean() < 0.99,
         "At every episode's end, final_obs is the observation from before the action, not after it",
     )
-    starts = np.concatenate([leaf.reshape(batch, -1) for leaf in jax.tree.leaves(facts["start"])], axis=1)
+    batch = len(start.reward)
+    starts = np.hstack([np.reshape(leaf, (batch, -1)) for leaf in jax.tree.leaves(start.obs)])
     starts_vary = len(np.unique(starts, axis=0)) > batch / 2 + 0.5
     _require(
-        not (starts_vary and facts["start_repeats"][done].all()),
+        not (starts_vary and steps["start_repeats"][done].all()),
         "Every episode replays its env's first start. Draw a new start for each episode",
     )

@@ -2,15 +2,14 @@
 
 import importlib.metadata
 import importlib.util
-import json
 import os
 import platform
+import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..bridge import devices
 from ..bridge.workers.foreign import find_python
@@ -18,7 +17,7 @@ from . import nvidia, placement
 from .nvidia import Gpu, Problem
 
 _SECONDS_PER_PROBE = 900  # Newton compiles its kernels on first use
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv.pop()); from fenv.diagnostics import probes; probes.main()"
+_BOOT = "import sys; sys.path[:] = {}; from fenv.diagnostics import probes; probes.main(*{})"
 _DISTRIBUTIONS = "jax jaxlib numpy flax optax orbax-checkpoint torch gymnasium gym envpool mani_skill isaaclab"
 _FIXES = {
     "numpy": "Install jax and jaxlib of one version, 0.7.1 or later: pip install --upgrade jax",
@@ -83,19 +82,18 @@ def _devices(gpu: Gpu | None) -> Iterator[_Finding]:
     yield _driver(gpu)
     causes = {"jax": placement.why_jax_is_on_the_cpu, "torch": _why_torch_is_on_the_cpu}
     for name in filter(_is_installed, causes):
-        found = _probe(f"{name}_devices")
-        text = found.get("error") or ", ".join(found["result"])
-        if gpu and not gpu.error and ("error" in found or "cuda" not in text):
+        works, text = _probe(f"{name}_devices")
+        if gpu and not gpu.error and not (works and "cuda" in text):
             cause, fix = causes[name](gpu)
             yield _Finding(name, f"{text}. It does not use the GPU: {cause}", fix)
-        elif "error" in found:
+        elif not works:
             yield _Finding(name, text, f"Reinstall {name}, and check JAX_PLATFORMS and CUDA_VISIBLE_DEVICES.")
         elif name == "jax" and (problem := placement.plugin_problem()):
             yield _Finding(name, f"{text}. {problem.cause}", problem.fix)
         else:
             yield _Finding(name, text)
     yield from _cuda_majors()
-    yield from _vulkan()
+    yield _vulkan()
 
 
 def _driver(gpu: Gpu | None) -> _Finding:
@@ -133,33 +131,30 @@ def _cuda_majors() -> Iterator[_Finding]:
         yield _Finding("CUDA", text)
 
 
-def _vulkan() -> Iterator[_Finding]:
+def _vulkan() -> _Finding:
     if not _is_installed("mani_skill"):
-        yield _Finding("Vulkan", "not checked: ManiSkill is not installed")
-    elif "error" in (found := _probe("vulkan")):
-        yield _Finding("Vulkan", "no usable device", found["error"].removeprefix("RuntimeError: "))
-    else:
-        yield _Finding("Vulkan", found["result"])
+        return _Finding("Vulkan", "not checked: ManiSkill is not installed")
+    works, text = _probe("vulkan")
+    return (
+        _Finding("Vulkan", text)
+        if works
+        else _Finding("Vulkan", "no usable device", text.removeprefix("RuntimeError: "))
+    )
 
 
 def _downloads(gpu: Gpu | None) -> Iterator[_Finding]:
-    """The files that simulators fetch on first use, which a machine without a network lacks."""
-    findings = []
-    if gpu and _is_installed("mani_skill"):
-        folder = Path.home() / ".sapien" / "physx"
+    """ManiSkill fetches its GPU physics on first use, which a machine without a network cannot."""
+    folder = Path.home() / ".sapien" / "physx"
+    if not (gpu and _is_installed("mani_skill")):
+        yield _Finding("none", "no installed simulator needs one")
+    elif any(folder.glob("*/*PhysXGpu*")):
+        yield _Finding("GPU PhysX", f"in {folder}")
+    else:
         fix = (
             'With access to github.com, run python -c "import sapien; sapien.physx.enable_gpu()". '
             f"Or run that on another machine, and copy its ~/.sapien/physx to {folder}."
         )
-        if any(folder.glob("*/*PhysXGpu*")):
-            findings.append(_Finding("GPU PhysX", f"in {folder}"))
-        else:
-            findings.append(_Finding("GPU PhysX", "not downloaded, so ManiSkill cannot simulate on the GPU", fix))
-    if _is_installed("mujoco_playground"):
-        folder = _folder_of("mujoco_playground") / "external_deps" / "mujoco_menagerie"
-        absent = "not downloaded. Only Playground's robots need it, and making one prints the command that fetches it"
-        findings.append(_Finding("Menagerie", f"in {folder}" if folder.exists() else absent))
-    yield from findings or [_Finding("none", "no installed simulator needs one")]
+        yield _Finding("GPU PhysX", "not downloaded, so ManiSkill cannot simulate on the GPU", fix)
 
 
 def _memory(gpu: Gpu | None) -> Iterator[_Finding]:
@@ -175,47 +170,42 @@ def _memory(gpu: Gpu | None) -> Iterator[_Finding]:
 
 
 def _simulators(other_python: str | None) -> Iterator[_Finding]:
-    places: list[tuple[str, str | None]] = [(package, None) for package in _HERE if _is_installed(package)]
+    for package in filter(_is_installed, _HERE):
+        yield _round_trip(package)
     if other_python:
         program = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
         found = subprocess.run([other_python, "-c", program, *_ELSEWHERE], capture_output=True, text=True).stdout
-        places += [(package, other_python) for package in found.split()]
+        for package in found.split():
+            yield _round_trip(package, other_python)
         if not found.split():
-            yield _Finding(
-                "python", f"{other_python} has no simulator", f"Install one of {', '.join(_ELSEWHERE)} there."
-            )
-    for package, python in places:
-        subject, outcome = "bridge" if package == "numpy" else package, _probe("round_trip", package, python)
-        text = (outcome.get("error") or outcome["result"]) + (f" (under {python})" if python else "")
-        yield _Finding(subject, text, _FIXES[package] if "error" in outcome else None)
+            fix = f"Install one of {', '.join(_ELSEWHERE)} there."
+            yield _Finding("python", f"{other_python} has no simulator", fix)
+
+
+def _round_trip(package: str, python: str | None = None) -> _Finding:
+    works, text = _probe("round_trip", package, python)
+    text += f" (under {python})" if python else ""
+    return _Finding("bridge" if package == "numpy" else package, text, None if works else _FIXES[package])
 
 
 def _is_installed(package: str) -> bool:
     return importlib.util.find_spec(package) is not None
 
 
-def _folder_of(package: str) -> Path:
-    spec = importlib.util.find_spec(package)
-    assert spec and spec.origin
-    return Path(spec.origin).parent
-
-
-def _probe(name: str, *arguments: Any) -> dict[str, Any]:
-    """The "result" of that function of `probes`, or its "error"."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "outcome.json")
-        request, search_path = json.dumps([name, arguments, str(path)]), json.dumps(list(map(str, sys.path)))
-        try:
-            process = subprocess.run(
-                [sys.executable, "-P", "-c", _BOOT, request, search_path],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                env={**os.environ, devices.PREALLOCATE: "false"},
-                timeout=_SECONDS_PER_PROBE,
-            )
-        except subprocess.TimeoutExpired:
-            return {"error": f"no answer in {_SECONDS_PER_PROBE} s"}
-        if path.exists():
-            return json.loads(path.read_text())
-    last_words = process.stderr.decode(errors="replace").strip().splitlines()[-1:]
-    return {"error": " ".join([f"its process ended with status {process.returncode}.", *last_words])}
+def _probe(*call: str | None) -> tuple[bool, str]:
+    """Whether that function of `probes` works with those arguments, and its result or its error."""
+    try:
+        process = subprocess.run(
+            [sys.executable, "-P", "-c", _BOOT.format(list(map(str, sys.path)), call)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            env={**os.environ, devices.PREALLOCATE: "false"},
+            timeout=_SECONDS_PER_PROBE,
+        )
+    except subprocess.TimeoutExpired:
+        return False, f"no answer in {_SECONDS_PER_PROBE} s"
+    if outcome := re.search(r"^fenv's probe (works|fails) (.*)", process.stdout, re.MULTILINE):
+        return outcome[1] == "works", outcome[2]
+    last_words = process.stderr.strip().rpartition("\n")[2]
+    return False, f"its process ended with status {process.returncode}. {last_words}"

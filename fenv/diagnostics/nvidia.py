@@ -3,11 +3,10 @@
 The Makefile runs this file before anything is installed, so it imports only the standard library.
 """
 
+import contextlib
 import importlib.metadata
 import importlib.util
-import re
 import runpy
-import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
@@ -35,18 +34,13 @@ class Gpu(NamedTuple):
 
 
 def find_gpu() -> Gpu | None:
-    if shutil.which("nvidia-smi") is None:
-        return Gpu(error="nvidia-smi is not on PATH") if _is_on_pci_bus() else None
     try:
-        name, driver = _query("name"), _query("driver_version")
-    except RuntimeError as error:
+        gpu = Gpu(_query("name"), int(_query("driver_version").partition(".")[0]))
+    except (RuntimeError, ValueError) as error:
         return Gpu(error=f"nvidia-smi says: {error}") if _is_on_pci_bus() else None
-    try:
-        capability = _leading_number(_query("compute_cap"))
-    except RuntimeError:  # old drivers lack this field
-        capability = None
-    version = _leading_number(driver)
-    return Gpu(name, None if version is None else int(version), capability)
+    with contextlib.suppress(RuntimeError, ValueError):  # old drivers lack this field
+        gpu = gpu._replace(capability=float(_query("compute_cap")))
+    return gpu
 
 
 def jax_plugins() -> dict[int, str]:
@@ -101,11 +95,6 @@ def _query(field: str) -> str:
     if process.returncode or not first_line:
         raise RuntimeError(first_line or "nothing")
     return first_line
-
-
-def _leading_number(text: str) -> float | None:
-    match = re.match(r"\d+(\.\d+)?", text)
-    return float(match[0]) if match else None
 
 
 def _is_on_pci_bus() -> bool:

@@ -21,7 +21,8 @@ def describe_devices(env: Env) -> str:
     If JAX is on the CPU beside a GPU, or its CUDA plugin does not fit it, a `RuntimeWarning` gives the cause and
     the fix.
     """
-    devices = _jax_devices()
+    default = jax.config.values["jax_default_device"]
+    devices = jax.local_devices(backend=default) if isinstance(default, str | None) else [default]
     platform = platform_of(devices[0])
     count = f"{len(devices)} x " if len(devices) > 1 else ""
     line = f"JAX on {count}{platform}" + ("" if platform == "cpu" else f" ({devices[0].device_kind})")
@@ -83,13 +84,6 @@ def _install_plugin() -> str:
 def _release(version: str) -> list[str]:
     """Without a nightly's or a local build's suffix, as jaxlib compares them."""
     return re.findall(r"\d+", version)[:3]
-
-
-def _jax_devices() -> list[Any]:
-    default = jax.config.values["jax_default_device"]
-    if default is None or isinstance(default, str):
-        return jax.local_devices(backend=default)
-    return [default]
 
 
 def _warn_of_unused_gpu(gpu: Gpu, simulator_is_on_cuda: bool) -> None:

@@ -1,7 +1,5 @@
 """What `doctor` tries, each in a process of its own: simulators crash, clash, and keep what memory they take."""
 
-import json
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,12 @@ import numpy as np
 
 from .. import spaces
 from ..bridge import Simulator, from_simulator
-from ..bridge.callback import transports
 from ..bridge.callback.main_thread import run
 from ..env import Env
 from ..policy import as_policy
 from ..registry import make
 from ..rollouts import rollout
+from .placement import describe_devices, platform_of
 
 _IDS = {
     "gymnasium": "gymnasium/CartPole-v1",
@@ -43,14 +41,14 @@ class _Echo(Simulator):
         return action, np.zeros(self.num_envs), never, never, {}
 
 
-def jax_devices() -> list[str]:
-    return [f"{_platform(device)}:{device.id} ({device.device_kind})" for device in jax.local_devices()]
+def jax_devices() -> str:
+    return ", ".join(f"{platform_of(device)}:{device.id} ({device.device_kind})" for device in jax.local_devices())
 
 
-def torch_devices() -> list[str]:
+def torch_devices() -> str:
     import torch
 
-    return ["cpu", *(f"cuda:{gpu} ({torch.cuda.get_device_name(gpu)})" for gpu in range(torch.cuda.device_count()))]
+    return "cpu" + "".join(f", cuda:{n} ({torch.cuda.get_device_name(n)})" for n in range(torch.cuda.device_count()))
 
 
 def vulkan() -> str:
@@ -74,9 +72,7 @@ def round_trip(package: str, python: str | None) -> str:
         raise RuntimeError(f"With a limit of 3 steps, episodes ended on steps {np.argwhere(steps.done)[:, 0] + 1}.")
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((steps.obs, steps.final_obs, steps.reward))):
         raise RuntimeError("An observation or a reward was NaN or infinite.")
-    device, platform = env.spec.torch_device, _platform(jax.local_devices()[0])  # type: ignore[attr-defined]
-    route = f"{transports.choose('auto', platform, device)} transport between {platform} and {device or 'cpu'}"
-    return f"{route}; a reset and 6 steps took {1000 * seconds:.1f} ms"
+    return f"{describe_devices(env)}; a reset and 6 steps took {1000 * seconds:.1f} ms"
 
 
 def _make(package: str, python: str | None) -> Env:
@@ -92,16 +88,11 @@ def _make(package: str, python: str | None) -> Env:
     return make(f"isaaclab/{task}", cfg={"scene.ground": None, "scene.robot.spawn.usd_path": str(robot)}, **options)
 
 
-def _platform(device: Any) -> str:
-    return "cuda" if str(device).startswith("cuda") else device.platform
-
-
-def main() -> None:
-    """The outcome goes to a file, since simulators print as they please."""
-    name, arguments, path = json.loads(sys.argv.pop())
+def main(name: str, *arguments: Any) -> None:
+    """Print the outcome after a mark, since simulators print as they please."""
     try:
-        outcome = {"result": globals()[name](*arguments)}
+        outcome = f"works {globals()[name](*arguments)}"
     except Exception as error:
         # XLA puts its own frames first, and the cause last.
-        outcome = {"error": f"{type(error).__name__}: {error}".strip().splitlines()[-1]}
-    Path(path).write_text(json.dumps(outcome))
+        outcome = "fails " + f"{type(error).__name__}: {error}".strip().splitlines()[-1]
+    print(f"\nfenv's probe {outcome}", flush=True)

@@ -20,7 +20,7 @@ def only(monkeypatch, *packages):
 def test_every_installed_simulator_makes_a_round_trip(capsys):
     is_well, report = fenv.doctor(gym_python("0.23")), capsys.readouterr().out
     assert is_well, report
-    tried = re.findall(r"^  (\w+) +(?:dlpack|host) transport between .* ms", report, re.MULTILINE)
+    tried = re.findall(r"^  (\w+) +JAX on .* (?:dlpack|host) transport; .* ms", report, re.MULTILINE)
     assert tried == ["bridge", "gymnasium", "envpool", "mani_skill", "gym"]
     assert re.search(r"(?s)jaxlib +0\..*Devices.*jax +\w+:0.*torch +cpu.*Vulkan +\w.*PREALLOCATE=", report)
 
@@ -29,7 +29,7 @@ def test_every_installed_simulator_makes_a_round_trip(capsys):
 def test_isaac_lab_makes_a_round_trip(monkeypatch, capsys):
     only(monkeypatch, "isaaclab")
     assert fenv.doctor()
-    assert re.search(r"isaaclab +dlpack transport", capsys.readouterr().out)
+    assert re.search(r"isaaclab +JAX on .* dlpack transport", capsys.readouterr().out)
 
 
 @pytest.mark.slow
@@ -59,7 +59,7 @@ def report(monkeypatch, tmp_path, capsys):
         for package in ("torch", *packages):
             monkeypatch.delitem(sys.modules, package, raising=False)
         only(monkeypatch, "jax", "torch", *packages)
-        monkeypatch.setattr(doctor, "_probe", lambda name, *_: {"result": [devices] if "devices" in name else "ran"})
+        monkeypatch.setattr(doctor, "_probe", lambda name, *_: (True, devices if "devices" in name else "ran"))
         is_well, run.text = fenv.doctor(), capsys.readouterr().out
         found = re.findall(r"^  (\S.*?) +PROBLEM: (.*)\n +Fix: (.*)", run.text, re.MULTILINE)
         assert is_well == (not found)
@@ -120,16 +120,13 @@ def test_two_cuda_majors(report):
 
 def test_missing_downloads(report, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
-    ((subject, (_, fix)),) = report(H100, packages=("mani_skill", "mujoco_playground")).items()
+    ((subject, (_, fix)),) = report(H100, packages=("mani_skill",)).items()
     assert subject == "GPU PhysX"
     assert fix.endswith(f"copy its ~/.sapien/physx to {tmp_path}/.sapien/physx.")
-    assert re.search(r"Menagerie +not downloaded", report.text)
 
-    (tmp_path / "mujoco_playground/external_deps/mujoco_menagerie").mkdir(parents=True)
     (tmp_path / ".sapien/physx/105.1").mkdir(parents=True)
     (tmp_path / ".sapien/physx/105.1/libPhysXGpu_64.so").touch()
-    assert report(H100, packages=("mani_skill", "mujoco_playground")) == {}
-    assert re.search(r"Menagerie +in /", report.text)
+    assert report(H100, packages=("mani_skill",)) == {}
 
 
 def test_preallocation_is_a_problem_only_with_a_gpu(report, monkeypatch):
