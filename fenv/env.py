@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .checks import suggest
 from .engines import Engine
 from .spaces import Space
-from .struct import Struct, field_names, set_fields
+from .struct import Struct, as_arrays, field_names, partition, set_fields
 
 # The entries of a description that a wrapper may make untrue.
 DESCRIBES_VALUES = ("observation", "action", "control_hz")
@@ -50,14 +50,9 @@ class TimeStep(Struct):
         info: dict[str, Any] | None = None,
     ) -> Self:
         """The timestep of an env that leaves resetting to `AutoReset`, in the dtypes that a scan needs."""
-        obs, info = jax.tree.map(_strongly_typed, (obs, info or {}))
+        obs = as_arrays(obs)
         flags = jnp.asarray(terminated, bool), jnp.asarray(truncated, bool)
-        return cls(obs, jnp.asarray(reward, jnp.float32), *flags, obs, info)
-
-
-def _strongly_typed(value: Any) -> jax.Array:
-    array = jnp.asarray(value)
-    return jax.lax.convert_element_type(array, array.dtype)
+        return cls(obs, jnp.asarray(reward, jnp.float32), *flags, obs, as_arrays(info or {}))
 
 
 def read_through(path: str) -> Any:
@@ -138,12 +133,13 @@ class Env(Struct, abc.ABC):
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed. An env that holds a `MuJoCo` takes its parameters too."""
-        fields = {name: value for name, value in changes.items() if name in field_names(self)}
-        for field, engine in self._engines().items():
-            engine, names = fields.get(field, engine), engine.parameter_names()
-            if parameters := {name: changes.pop(name) for name in changes.keys() - fields.keys() if name in names}:
-                changes[field] = engine.replace(**parameters)
-        return super().replace(**changes)
+        fields, others = partition(changes, field_names(self))
+        for name, engine in self._engines().items():
+            engine = fields.get(name, engine)
+            parameters, others = partition(others, engine.parameter_names())
+            if parameters:
+                fields[name] = engine.replace(**parameters)
+        return super().replace(**fields, **others)
 
     def describe(self) -> dict[str, Any]:
         """What a robot needs to run a policy, as plain data. Runs store it, and exports carry it.
@@ -226,8 +222,8 @@ class Wrapper(Env):
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed, each on the outermost env that has it."""
-        own = {name: value for name, value in changes.items() if name in field_names(self)}
-        if inner := {name: value for name, value in changes.items() if name not in own}:
+        own, inner = partition(changes, field_names(self))
+        if inner:
             own["env"] = own.get("env", self.env).replace(**inner)
         return super().replace(**own)
 
@@ -275,3 +271,8 @@ class Wrapper(Env):
 
     def close(self) -> None:
         self.env.close()
+
+
+def layers(env: Env) -> list[Env]:
+    """From the outermost wrapper to the task."""
+    return [env, *layers(env.env)] if isinstance(env, Wrapper) else [env]

@@ -10,7 +10,7 @@ from .checks import MAX_ENVS, check_count, is_traced
 from .env import Env
 from .keys import split
 from .policy import Policy
-from .rollouts import RolloutState, Steps, act, batch_size, start_rollout
+from .rollouts import RolloutState, Steps, start_rollout, step_batch
 from .struct import Struct, select
 from .wrappers.episodes import require_auto_reset
 
@@ -63,7 +63,7 @@ def evaluate(
         batches = [_play_in_chunks(env, policy, key, batch, max_steps) for key in keys]
         scores = jax.tree.map(lambda *leaves: jnp.stack(leaves), *batches)
     else:
-        scores = jax.lax.map(lambda key: _play(env, policy, _start(env, policy, key, batch), max_steps)[0].score, keys)
+        scores = jax.lax.map(lambda key: _play(env, policy, _start(env, policy, key, batch), max_steps).score, keys)
     return jax.tree.map(lambda leaf: leaf.ravel()[:num_episodes], scores)
 
 
@@ -77,41 +77,36 @@ class _Progress(NamedTuple):
 def _start(env: Env, policy: Policy, key: jax.Array, batch: int) -> _Progress:
     start_key, act_key = split(key)
     state = start_rollout(env, policy, start_key, batch)
-    _, example = jax.eval_shape(jax.vmap(lambda state, key: act(env, policy, state, key)), state, split(key, batch))
+    _, example, _ = jax.eval_shape(lambda: step_batch(env, policy, state, key))
     no = jnp.zeros(batch, bool)
     success = no if "success" in example.info else None
     blank = Evaluation(jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32), no, success, success)
     return _Progress(jnp.int32(0), blank, state, act_key)
 
 
-def _play(env: Env, policy: Policy, progress: _Progress, max_steps: int) -> tuple[_Progress, jax.Array]:
-    """Score each env's first episode, and say whether any is unfinished.
-
-    Finished envs step on without being scored, since a simulator moves as one.
-    """
+def _play(env: Env, policy: Policy, progress: _Progress, max_steps: int) -> _Progress:
+    """Score each env's first episode. Finished envs step on without being scored, since a simulator moves as one."""
 
     def is_going(progress: _Progress) -> jax.Array:
-        return any_under_vmap(jnp.any(~progress.score.finished) & (progress.steps < max_steps))
+        return any_under_vmap(~progress.score.finished.all() & (progress.steps < max_steps))
 
     def step(progress: _Progress) -> _Progress:
-        keys = split(progress.key, 1 + batch_size(progress.state))
-        state, transition = jax.vmap(lambda state, key: act(env, policy, state, key))(progress.state, keys[1:])
+        state, transition, key = step_batch(env, policy, progress.state, progress.key)
         score = select(progress.steps < max_steps, jax.vmap(_add_step)(progress.score, transition), progress.score)
-        return _Progress(progress.steps + 1, score, state, keys[0])
+        return _Progress(progress.steps + 1, score, state, key)
 
-    progress = jax.lax.while_loop(is_going, step, progress)
-    return progress, any_under_vmap(jnp.any(~progress.score.finished))
-
-
-_compiled_start, _compiled_play = jax.jit(_start, static_argnums=3), jax.jit(_play)
+    return jax.lax.while_loop(is_going, step, progress)
 
 
 def _play_in_chunks(env: Env, policy: Policy, key: jax.Array, batch: int, max_steps: int) -> Evaluation:
-    progress, played, chunk = _compiled_start(env, policy, key, batch), 0, 1
+    progress = jax.jit(_start, static_argnums=3)(env, policy, key, batch)
+    played = 0
+    chunk = 1
     while played < max_steps:
-        started, played = time.monotonic(), min(played + chunk, max_steps)
-        progress, is_unfinished = _compiled_play(env, policy, progress, played)
-        if not is_unfinished:
+        started = time.monotonic()
+        played = min(played + chunk, max_steps)
+        progress = jax.jit(_play)(env, policy, progress, played)
+        if not any_under_vmap(~progress.score.finished.all()):
             break
         chunk = max(1, min(16 * chunk, int(chunk * _CHUNK_SECONDS / (time.monotonic() - started + 1e-6))))
     return progress.score

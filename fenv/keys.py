@@ -91,6 +91,10 @@ def is_typed(key: jax.Array) -> bool:
     return jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
 
 
+def as_typed(key: jax.Array) -> jax.Array:
+    return key if is_typed(key) else jax.random.wrap_key_data(key)
+
+
 def split(key: jax.Array, shape: int | tuple[int, ...] = 2) -> jax.Array:
     """`jax.random.split` at a fast key's cost. The results are of the kind that `key` is, so any env can use them."""
     if jax.random.key_data(key).shape != (2,):

@@ -1,33 +1,43 @@
 """Envs by id."""
 
-import dataclasses
 import functools
 import importlib
 import inspect
 import weakref
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, cast
+from typing import Any, NamedTuple
+
+import jax
 
 from . import envs
 from .checks import check_count, require_extra, suggest
-from .env import Env
+from .env import Env, layers
 from .envs.cartpole import CartPoleNoVelocity
 from .envs.catch import Catch
-from .struct import field_names
+from .struct import field_names, partition
+from .suites.base import Loaded
 from .wrappers import ActionRepeat, AutoReset, TimeLimit, Wrapper
 
 
-@dataclasses.dataclass(frozen=True)
-class _Entry:
+class _Entry(NamedTuple):
     factory: Callable[..., Env]
     max_episode_steps: int | None
 
 
 _ENTRIES: dict[str, _Entry] = {}
-# For each env that a function with options has made, that call.
+# For each env that a function has made, that call.
 _CALLS: weakref.WeakKeyDictionary[Env, Any] = weakref.WeakKeyDictionary()
-_PACKAGES_OF_EXTRAS = {"envpool": "envpool", "gymnasium": "gymnasium", "maniskill": "mani_skill"}
+# The package that each extra installs. A back end's module has its extra's name.
+_PACKAGES_OF_EXTRAS = {
+    "brax": "brax",
+    "envpool": "envpool",
+    "gymnasium": "gymnasium",
+    "gymnax": "gymnax",
+    "jumanji": "jumanji",
+    "maniskill": "mani_skill",
+    "playground": "mujoco_playground",
+}
 _SUITES = ("brax/", "gymnax/", "jumanji/", "mujoco/", "playground/")
 
 
@@ -54,7 +64,7 @@ def registered(suite: str | None = None) -> list[str]:
     prefix = f"{suite}".removesuffix("/") + "/"
     if prefix not in _SUITES:
         raise ValueError(f"Cannot list {suite!r}.{suggest(prefix, _SUITES)} The suites are {', '.join(_SUITES)}.")
-    return sorted(prefix + name for name in _load_suite(prefix).ids())
+    return sorted(prefix + name for name in _load_suite(prefix[:-1]).ids())
 
 
 def make(env_id: str, **options: Any) -> Env:
@@ -63,29 +73,25 @@ def make(env_id: str, **options: Any) -> Env:
     Every env takes `num_envs`, `max_episode_steps` and `frame_skip`. Other keywords set a native env's
     physics, or go to the simulator.
     """
-    entry = _find(env_id)
-    if entry.max_episode_steps is not None and options.get("max_episode_steps") is None:
-        options["max_episode_steps"] = entry.max_episode_steps
-    if "num_envs" in inspect.signature(entry.factory).parameters:
-        return entry.factory(**options)
-    return _make_native(env_id, entry.factory, **options)
+    factory, limit = _find(env_id)
+    if limit is not None and options.get("max_episode_steps") is None:
+        options["max_episode_steps"] = limit
+    if "num_envs" in inspect.signature(factory).parameters:
+        return factory(**options)
+    return _with_episodes(env_id, functools.partial(_load_native, env_id, factory), **options)
 
 
 def with_options(env: Env, options: dict[str, Any]) -> Env:
     """`env.replace(**options)`, except that a factory gets its own, since it may derive one value from another."""
-    if options and (call := _CALLS.get(env)):
+    if call := _CALLS.get(env):
         parameters = inspect.signature(call).parameters
         takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
-        own = {name: value for name, value in options.items() if takes_any or name in parameters}
-        env, options = call(**own) if own else env, {name: options[name] for name in options.keys() - own}
-    elif options and isinstance(env, Wrapper) and _has_factory(env.env):
-        own = {name: value for name, value in options.items() if name in field_names(env)}
-        return env.replace(env=with_options(env.env, {name: options[name] for name in options.keys() - own}), **own)
+        arguments, options = partition(options, options if takes_any else parameters)
+        env = call(**arguments) if arguments else env
+    elif options and isinstance(env, Wrapper) and any(layer in _CALLS for layer in layers(env)):
+        options, inner = partition(options, field_names(env))
+        options["env"] = with_options(env.env, inner)
     return env.replace(**options) if options else env
-
-
-def _has_factory(env: Env) -> bool:
-    return env in _CALLS or (isinstance(env, Wrapper) and _has_factory(env.env))
 
 
 def _find(env_id: str) -> _Entry:
@@ -95,7 +101,7 @@ def _find(env_id: str) -> _Entry:
     if env_id in _ENTRIES and not env_id.endswith("/"):
         return _ENTRIES[env_id]
     if name and (entry := _ENTRIES.get(prefix + slash)):
-        return _Entry(functools.partial(entry.factory, name), entry.max_episode_steps)
+        return entry._replace(factory=functools.partial(entry.factory, name))
     prefixes = [known for known in registered() if known.endswith("/")]
     ids = [known for known in registered() if known not in prefixes]
     close = suggest(prefix + slash, prefixes) if name else suggest(env_id, ids)
@@ -105,82 +111,73 @@ def _find(env_id: str) -> _Entry:
     )
 
 
-def _make_native(
-    env_id: str,
-    factory: Callable[..., Env],
-    /,
-    *,
-    num_envs: int | None = None,
-    num_workers: int = 0,
-    max_episode_steps: int | None = None,
-    frame_skip: int = 1,
-    last_info: tuple[str, ...] = (),
-    sum_info: tuple[str, ...] = (),
-    **physics: Any,
-) -> Env:
-    if num_workers != 0:
-        raise ValueError(f"{env_id} runs inside JAX and has no workers. Leave num_workers={num_workers} out.")
+def _load_native(env_id: str, factory: Any, max_episode_steps: int | None, /, **physics: Any) -> Loaded:
     if isinstance(factory, type) and issubclass(factory, Env):
-        fields = {name: physics.pop(name) for name in field_names(factory) if name in physics}
-        env: Any = factory(**fields)
-        env = env.replace(**physics) if physics else env  # the rest may be its engine's
+        fields, others = partition(physics, field_names(factory))
+        env = with_options(factory(**fields), others)  # the others may be its engine's
     else:
         env = factory(**physics)
-        if isinstance(env, Env) and inspect.signature(factory).parameters:
-            _CALLS[env] = functools.partial(cast(Any, factory), **physics)
-    if not isinstance(env, Env):
-        raise TypeError(f"The factory of {env_id} returned {env!r}, but must return a fenv.Env.")
-    if max_episode_steps is not None:
-        env = TimeLimit(env, max_episode_steps)
-    if check_count("frame_skip", frame_skip) > 1:
-        env = ActionRepeat(env, frame_skip, last_info, sum_info)
-    if not env.auto_resets:
-        return AutoReset(env, num_envs)
-    if num_envs in (None, env.num_envs):
-        return env
-    if env.unwrapped.auto_resets:
-        raise ValueError(f"{env_id} resets itself, so its factory needs a num_envs parameter to get {num_envs} envs.")
-    return env.replace(default_batch=num_envs)
+        if not isinstance(env, Env):
+            raise TypeError(f"The factory of {env_id} returned {env!r}, but must return a fenv.Env.")
+        _CALLS[env] = functools.partial(factory, **physics)
+    return Loaded(env, max_episode_steps)
 
 
-def _load_suite(prefix: str) -> ModuleType:
-    return importlib.import_module(f".suites.{prefix[:-1]}", __package__)
-
-
-def _make_from_suite(prefix: str, name: str, /, num_envs: int | None = None, **options: Any) -> Env:
-    suite, env_id = _load_suite(prefix), prefix + name
-    if name not in suite.ids():
-        raise ValueError(f"Unknown env id {env_id!r}.{suggest(name, suite.ids())} `fenv list {prefix}` gives the ids.")
-    ours = {
-        key: options.pop(key)
-        for key in ("num_workers", "max_episode_steps", "frame_skip", "last_info", "sum_info")
-        if key in options
-    }
-    return _from_suite(env_id, lambda limit: suite.load(name, limit, options), num_envs, **ours)
-
-
-def _from_suite(
+def _with_episodes(
     name: str,
-    load: Callable[[int | None], Any],
+    load: Callable[..., Loaded],
     /,
+    *,
     num_envs: int | None = None,
     num_workers: int = 0,
     max_episode_steps: int | None = None,
     frame_skip: int | None = None,
     last_info: tuple[str, ...] = (),
     sum_info: tuple[str, ...] = (),
+    **options: Any,
 ) -> Env:
-    loaded = load(None if max_episode_steps is None else check_count("max_episode_steps", max_episode_steps))
-    return _make_native(
-        name,
-        lambda: loaded.env,
-        num_envs=num_envs,
-        num_workers=num_workers,
-        max_episode_steps=loaded.max_episode_steps,
-        frame_skip=loaded.frame_skip if frame_skip is None else frame_skip,
-        last_info=last_info,
-        sum_info=sum_info,
-    )
+    """The JAX env that `load(max_episode_steps, **options)` gives, with its time limit, frame skip and auto-reset."""
+    if num_workers != 0:
+        raise ValueError(f"{name} runs inside JAX and has no workers. Leave num_workers={num_workers} out.")
+    if not isinstance(max_episode_steps, jax.Array | None):
+        max_episode_steps = check_count("max_episode_steps", max_episode_steps)
+    env, limit, repeats = load(max_episode_steps, **options)
+    if limit is not None:
+        env = TimeLimit(env, limit)
+    if frame_skip is not None:
+        repeats = check_count("frame_skip", frame_skip)
+    if repeats > 1:
+        env = ActionRepeat(env, repeats, last_info, sum_info)
+    if not env.auto_resets:
+        return AutoReset(env, num_envs)
+    if num_envs in (None, env.num_envs):
+        return env
+    if env.unwrapped.auto_resets:
+        raise ValueError(f"{name} resets itself, so its factory needs a num_envs parameter to get {num_envs} envs.")
+    return env.replace(default_batch=num_envs)
+
+
+def _import_back_end(folder: str, name: str) -> ModuleType:
+    """Only when it is used, since it imports its library."""
+    if name in _PACKAGES_OF_EXTRAS:
+        require_extra(_PACKAGES_OF_EXTRAS[name], extra=name)
+    return importlib.import_module(f".{folder}.{name}", __package__)
+
+
+_load_suite = functools.partial(_import_back_end, "suites")
+_load_bridge = functools.partial(_import_back_end, "simulators")
+
+
+def _make_from_suite(prefix: str, name: str, /, num_envs: int | None = None, **options: Any) -> Env:
+    suite = _load_suite(prefix[:-1])
+    if name not in suite.ids():
+        close = suggest(name, suite.ids())
+        raise ValueError(f"Unknown env id {prefix + name!r}.{close} `fenv list {prefix}` gives the ids.")
+    return _with_episodes(prefix + name, functools.partial(suite.load, name), num_envs=num_envs, **options)
+
+
+def _adopt(suite: str, options: dict[str, Any], *objects: Any) -> Env:
+    return _with_episodes("This env", functools.partial(_load_suite(suite).adopt, *objects), **options)
 
 
 def from_gymnax(env: Any, params: Any = None, **options: Any) -> Env:
@@ -188,29 +185,22 @@ def from_gymnax(env: Any, params: Any = None, **options: Any) -> Env:
 
     `options` are those that `make` takes for every env, as they are for the other libraries.
     """
-    return _from_suite("This env", functools.partial(_load_suite("gymnax_like/").adopt, env, params), **options)
+    return _adopt("gymnax_like", options, env, params)
 
 
 def from_brax(env: Any, **options: Any) -> Env:
     """Your own Brax env. Brax's training wrappers give way to fenv's, and any others stay."""
-    return _from_suite("This env", functools.partial(_load_suite("brax/").adopt, env), **options)
+    return _adopt("brax", options, env)
 
 
 def from_playground(env: Any, **options: Any) -> Env:
     """Your own MuJoCo Playground env. Its training wrappers give way to fenv's, and any others stay."""
-    return _from_suite("This env", functools.partial(_load_suite("playground/").adopt, env), **options)
+    return _adopt("playground", options, env)
 
 
 def from_jumanji(env: Any, **options: Any) -> Env:
     """Your own Jumanji env. Its auto-reset and vmap wrappers give way to fenv's, and any others stay."""
-    return _from_suite("This env", functools.partial(_load_suite("jumanji/").adopt, env), **options)
-
-
-def _load_bridge(name: str) -> ModuleType:
-    """Import a bridge only when it is used, since it may import its simulator."""
-    if name in _PACKAGES_OF_EXTRAS:
-        require_extra(_PACKAGES_OF_EXTRAS[name], extra=name)
-    return importlib.import_module(f".simulators.{name}", __package__)
+    return _adopt("jumanji", options, env)
 
 
 def _make_bridged(bridge: str, name: str, /, num_envs: int = 1, **options: Any) -> Env:

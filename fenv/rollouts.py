@@ -1,5 +1,6 @@
 """Running a policy in a batch of envs, as one scan."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from .checks import MAX_ENVS, check_count
 from .env import Env
 from .keys import split
 from .policy import Policy, require_policy
-from .struct import Struct, field_names, select
+from .struct import Struct, as_arrays, field_names, select
 from .wrappers.episodes import as_names, require_auto_reset
 from .wrappers.info import LAST_SUCCESS
 
@@ -81,15 +82,10 @@ def start_rollout(env: Env, policy: Policy, key: jax.Array, num_envs: int | None
 
     def start(key: jax.Array) -> RolloutState:
         env_state, timestep = env.reset(key)
-        return RolloutState(env_state, timestep.obs, jax.tree.map(_as_carry, policy.init()))
+        return RolloutState(env_state, timestep.obs, as_arrays(policy.init()))
 
     # An observation is often an array of the state too, and jit cannot donate one buffer twice.
     return jax.tree.map(jnp.copy, jax.vmap(start)(split(key, num_envs)))
-
-
-def _as_carry(leaf: Any) -> jax.Array:
-    # A weakly typed start would differ from what a step returns, and compile the next rollout again.
-    return jnp.asarray(leaf, jnp.asarray(leaf).dtype)
 
 
 def continue_rollout(
@@ -99,14 +95,21 @@ def continue_rollout(
     record = keep if callable(keep) else _keeping(keep)
 
     def step(state: RolloutState, key: jax.Array) -> tuple[RolloutState, Any]:
-        state, transition = act(env, policy, state, key)
+        state, transition = _act(env, policy, state, key)
         return state, record(transition)
 
-    keys = split(key, (check_count("num_steps", num_steps), batch_size(state)))
+    keys = split(key, (check_count("num_steps", num_steps), _batch_size(state)))
     return jax.lax.scan(jax.vmap(step), state, keys)
 
 
-def act(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[RolloutState, Steps]:
+def step_batch(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[RolloutState, Steps, jax.Array]:
+    """One step of every env, and the key for the next."""
+    keys = split(key, 1 + _batch_size(state))
+    state, transition = jax.vmap(functools.partial(_act, env, policy))(state, keys[1:])
+    return state, transition, keys[0]
+
+
+def _act(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[RolloutState, Steps]:
     """One env's step under `policy`."""
     carry, action, *extras = policy(state.carry, key, state.obs)
     env_state, ts = env.step(state.env_state, action)
@@ -114,15 +117,15 @@ def act(env: Env, policy: Policy, state: RolloutState, key: jax.Array) -> tuple[
     return RolloutState(env_state, ts.obs, select(ts.done, policy.init(), carry)), transition
 
 
-def batch_size(state: RolloutState) -> int:
+def _batch_size(state: RolloutState) -> int:
     return len(jax.tree.leaves(state)[0])
 
 
 def _keeping(names: Sequence[str] | None) -> Callable[[Steps], Steps]:
     fields = field_names(Steps)
     kept = set(fields if names is None else as_names(names))
-    if "done" in kept:
-        kept = (kept - {"done"}) | {"terminated", "truncated"}
-    if unknown := sorted(kept - set(fields)):
+    if unknown := sorted(kept - {*fields, "done"}):
         raise ValueError(f"keep names {unknown}, but the fields of a rollout are {fields}.")
+    if "done" in kept:
+        kept |= {"terminated", "truncated"}
     return lambda step: step.replace(**dict.fromkeys(set(fields) - kept))

@@ -183,10 +183,7 @@ class MultiDiscrete(_ArraySpace):
         self.nvec = sizes.astype(np.int32)
         self.low = np.broadcast_to(np.asarray(start, np.int32), self.shape)
         self.high = self.low + (self.nvec - 1)
-
-    @property
-    def start(self) -> Any:
-        return self.low
+        self.start: Any = self.low if self.shape else int(start)
 
     def sample(self, key: jax.Array) -> jax.Array:
         return _sample_integers(fast_key(key), *self._jax_bounds())
@@ -195,9 +192,8 @@ class MultiDiscrete(_ArraySpace):
         sizes = self.nvec.ravel()
         values = np.arange(sizes.max(), dtype=np.int32)[None]
         one_hots = ((self.cast(value, "observation") - self.low).reshape(-1, 1) == values).astype(jnp.float32)
-        if np.all(sizes == sizes[0]):
-            return one_hots.ravel()
-        return jnp.concatenate([one_hots[row, :size] for row, size in enumerate(sizes.tolist())])
+        exists = values < sizes[:, None]
+        return one_hots.ravel() if exists.all() else one_hots[exists]
 
     def to_json(self) -> dict[str, Any]:
         return {"type": "MultiDiscrete", "nvec": self.nvec.tolist(), "start": self.low.tolist()}
@@ -214,16 +210,18 @@ class Discrete(MultiDiscrete):
         self.n = check_count("n", n)
         super().__init__(self.n, start)
 
-    @property
-    def start(self) -> int:
-        return int(self.low)
-
     def to_json(self) -> dict[str, Any]:
         return {"type": "Discrete", "n": self.n, "start": self.start}
 
 
 class _NestedSpace(Space):
-    spaces: Any
+    def __init__(self, spaces: Any):
+        self.spaces = spaces
+        for part in spaces.values() if isinstance(spaces, dict) else spaces:
+            if not isinstance(part, Space):
+                raise TypeError(f"Every part of a nested space must be a fenv space, but one is {part!r}.")
+        self.shape = self._map(lambda space: space.shape)
+        self.dtype = self._map(lambda space: space.dtype)
 
     @abc.abstractmethod
     def _parts_of(self, value: Any, name: str) -> Any:
@@ -231,14 +229,6 @@ class _NestedSpace(Space):
 
     def _map(self, function: Any, *others: Any) -> Any:
         return jax.tree.map(function, self.spaces, *others)
-
-    @property
-    def shape(self) -> Any:
-        return self._map(lambda space: space.shape)
-
-    @property
-    def dtype(self) -> Any:
-        return self._map(lambda space: space.dtype)
 
     def tree(self) -> Any:
         return self._map(lambda space: space.tree())
@@ -273,12 +263,6 @@ class _NestedSpace(Space):
         return f"{type(self).__name__}({self.spaces})"
 
 
-def _check_parts(parts: Iterable[Any]) -> None:
-    for part in parts:
-        if not isinstance(part, Space):
-            raise TypeError(f"Every part of a nested space must be a fenv space, but one is {part!r}.")
-
-
 def _plain_key(key: Any) -> Any:
     """An equal key that JSON can hold, and a tuple where JSON gave back a list."""
     if isinstance(key, tuple | list):
@@ -294,10 +278,10 @@ class Dict(_NestedSpace):
     def __init__(self, spaces: Mapping[Any, Space] | None = None, /, **named: Space):
         parts = {_plain_key(key): part for key, part in {**(spaces or {}), **named}.items()}
         try:
-            self.spaces = dict(sorted(parts.items()))
+            parts = dict(sorted(parts.items()))
         except TypeError:
             raise TypeError(f"JAX sorts a dict's keys, so they must be of one kind, but got {list(parts)}.") from None
-        _check_parts(self.spaces.values())
+        super().__init__(parts)
 
     def to_json(self) -> dict[str, Any]:
         """JSON's own keys are text, so keys of another kind are listed beside the parts."""
@@ -315,8 +299,7 @@ class Tuple(_NestedSpace):
     """Tuples of a fixed length, each place with its own space."""
 
     def __init__(self, spaces: Iterable[Space]):
-        self.spaces = tuple(spaces)
-        _check_parts(self.spaces)
+        super().__init__(tuple(spaces))
 
     def to_json(self) -> dict[str, Any]:
         return {"type": "Tuple", "spaces": tuple(part.to_json() for part in self.spaces)}
@@ -353,5 +336,4 @@ def from_tree(tree: Any) -> Space:
 
 def unbounded_like(values: Any) -> Space:
     """The widest space for values with these shapes and dtypes."""
-
     return from_tree(jax.tree.map(lambda value: Box(-math.inf, math.inf, value.shape, value.dtype), values))

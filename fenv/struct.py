@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from typing import Any, Self, dataclass_transform
 
 import jax
@@ -28,16 +28,20 @@ class Struct:
 
     def __post_init__(self) -> None:
         # jit tells 0 from 0.0 and from np.float64(0), and would compile once for each.
-        for field in _fields(self):
-            value = getattr(self, field.name)
-            if field.type in (float, "float") and isinstance(value, str | list | dict | None):
-                raise TypeError(f"{field.name} is {value!r}, but must be a number or an array.")
-            if field.type in (float, "float") and isinstance(value, int | np.number):
-                set_fields(self, **{field.name: float(value)})
+        for name in (field.name for field in _fields(self) if field.type in (float, "float")):
+            value = getattr(self, name)
+            if isinstance(value, str | list | dict | None):
+                raise TypeError(f"{name} is {value!r}, but must be a number or an array.")
+            if isinstance(value, int | np.number):
+                set_fields(self, **{name: float(value)})
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with some fields changed."""
-        check_field_names(type(self), changes)
+        known = field_names(self)
+        if name := min(changes.keys() - known, default=None):
+            raise TypeError(
+                f"{type(self).__name__} has no setting {name!r}.{suggest(name, known)} Its settings are {known}."
+            )
         return dataclasses.replace(self, **changes)  # type: ignore[type-var]
 
 
@@ -49,10 +53,10 @@ def field_names(struct: Struct | type[Struct]) -> list[str]:
     return [field.name for field in _fields(struct)]
 
 
-def check_field_names(cls: type[Struct], names: Any) -> None:
-    if unknown := sorted(set(names) - set(field_names(cls))):
-        close = suggest(unknown[0], field_names(cls))
-        raise TypeError(f"{cls.__name__} has no setting {unknown[0]!r}.{close} Its settings are {field_names(cls)}.")
+def partition(values: Mapping[str, Any], names: Container[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The entries that `names` has, and the others."""
+    others = dict(values)
+    return {name: others.pop(name) for name in values if name in names}, others
 
 
 def set_fields(struct: Struct, **values: Any) -> None:
@@ -91,3 +95,12 @@ def as_pytree_function(function: Callable) -> Callable:
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     """Choose between two pytrees of one structure by a scalar condition."""
     return jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
+
+
+def as_arrays(tree: Any) -> Any:
+    """Leaves without weak types, which would differ from what a step returns, and so break a scan or compile anew."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), tree)
+
+
+def cast_like(tree: Any, like: Any) -> Any:
+    return jax.tree.map(lambda leaf, other: jnp.asarray(leaf, other.dtype), tree, like)

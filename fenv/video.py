@@ -3,7 +3,6 @@
 import base64
 import contextlib
 import dataclasses
-import functools
 import itertools
 import math
 import os
@@ -20,7 +19,7 @@ from .bridge.callback.main_thread import run
 from .checks import check_count, import_extra
 from .env import Env
 from .policy import Policy
-from .rollouts import RolloutState, act, batch_size, start_rollout
+from .rollouts import start_rollout, step_batch
 
 MAX_TILES = 256
 MAX_SIDE = 4096
@@ -94,32 +93,21 @@ def record(
 
 def _play(env: Env, policy: Policy, key: jax.Array, batch: int, tiles: int, size: int) -> Iterator[np.ndarray]:
     """Yield every env's picture, step by step, until each has ended its first episode."""
-    start_key, act_key = jax.random.split(key)
-    state = _start(env, policy, start_key, batch)
+    start_key, key = jax.random.split(key)
+    state = jax.jit(start_rollout, static_argnums=3)(env, policy, start_key, batch)
     draw = jax.jit(jax.vmap(env.render))
     ended = np.zeros(tiles, bool)
     view = _resize(np.asarray(draw(state.env_state)[:tiles]), size)
     yield view
     while not ended.all():
-        act_key, state, done = _step(env, policy, act_key, state)
-        just_ended = np.asarray(done)[:tiles] & ~ended
+        state, step, key = jax.jit(step_batch)(env, policy, state, key)
+        just_ended = np.asarray(step.done)[:tiles] & ~ended
         ended |= just_ended
         # An ended env already shows its next episode, so its tile keeps the picture before.
         view[just_ended] //= 2
         if not ended.all():
             view[~ended] = _resize(np.asarray(draw(state.env_state)[:tiles])[~ended], size)
         yield view
-
-
-_start = jax.jit(start_rollout, static_argnums=3)
-
-
-@jax.jit
-def _step(env: Env, policy: Policy, key: jax.Array, state: RolloutState) -> tuple:
-    key, step_key = jax.random.split(key)
-    keys = jax.random.split(step_key, batch_size(state))
-    state, transition = jax.vmap(functools.partial(act, env, policy))(state, keys)
-    return key, state, transition.done
 
 
 def _resize(pictures: np.ndarray, size: int) -> np.ndarray:
@@ -143,11 +131,15 @@ def _tile(pictures: np.ndarray, columns: int) -> np.ndarray:
 
 
 def _encode(ffmpeg: str, frames: Iterator[np.ndarray], path: Path, fps: float) -> int:
-    """Pipe frames to ffmpeg, and count them. An earlier file is replaced only by a whole new one."""
+    """Pipe frames to ffmpeg, and count them. An earlier file is replaced only by a whole new one.
+
+    `imageio_ffmpeg.write_frames` would not notice that ffmpeg has failed, as on a full disk.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     first = next(frames)
     source = f"-f rawvideo -pix_fmt rgb24 -s {first.shape[1]}x{first.shape[0]} -r {fps} -i -".split()
-    suffix, count = path.suffix.lower(), 0
+    suffix = path.suffix.lower()
+    count = 0
     with tempfile.TemporaryDirectory(dir=path.parent) as folder, tempfile.TemporaryFile() as log:
         command = [ffmpeg, "-v", "error", *source, *_FORMATS[suffix], f"video{suffix}"]
         encoder = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log, cwd=folder)

@@ -33,18 +33,13 @@ class Acrobot(Env):
     max_elbow_speed: float = 9 * math.pi
     dt: float = 0.2
 
+    action_space = Discrete(3)
+    render_fps = 15.0
+
     @property
     def observation_space(self) -> Box:
         high = [1, 1, 1, 1, self.max_shoulder_speed, self.max_elbow_speed]
         return Box([-bound for bound in high], high, (6,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(3)
-
-    @property
-    def render_fps(self) -> float:
-        return 15.0
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = jax.random.uniform(fast_key(key), (4,), jnp.float32, -0.1, 0.1)

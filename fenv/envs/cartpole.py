@@ -27,15 +27,13 @@ class CartPole(Env):
     max_position: float = 2.4
     max_angle: float = math.radians(12)
 
+    action_space = Discrete(2)
+
     @property
     def observation_space(self) -> Box:
         # Twice the limits, so that the observation an episode ends on is still inside.
         high = [2 * self.max_position, math.inf, 2 * self.max_angle, math.inf]
         return Box([-bound for bound in high], high, (4,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
 
     @property
     def render_fps(self) -> float:

@@ -20,17 +20,9 @@ class Catch(Env):
     The last step pays 1 for a catch, and -1 for a miss. Every ball can be reached.
     """
 
-    @property
-    def observation_space(self) -> Box:
-        return Box(0, 255, (CELLS * PIXELS_PER_CELL, CELLS * PIXELS_PER_CELL, 3), np.uint8)
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(3)
-
-    @property
-    def render_fps(self) -> float:
-        return 8.0
+    observation_space = Box(0, 255, (CELLS * PIXELS_PER_CELL, CELLS * PIXELS_PER_CELL, 3), np.uint8)
+    action_space = Discrete(3)
+    render_fps = 8.0
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = jax.random.randint(fast_key(key), (3,), 0, CELLS, jnp.int32).at[0].set(0)

@@ -57,9 +57,7 @@ class _Valley(Env):
 class MountainCar(_Valley):
     """Actions: accelerate left, coast, accelerate right. Every step costs 1."""
 
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(3)
+    action_space = Discrete(3)
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         state, reached = self._drive(state, self.action_space.cast(action, "action").astype(jnp.float32) - 1)
@@ -72,9 +70,7 @@ class MountainCarContinuous(_Valley):
     force: float = 0.0015
     goal_position: float = 0.45
 
-    @property
-    def action_space(self) -> Box:
-        return Box(-1, 1, (1,))
+    action_space = Box(-1, 1, (1,))
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         throttle = self.action_space.cast(action, "action")[0]

@@ -13,13 +13,12 @@ import sys
 from typing import Any
 
 import jax
-import jax.numpy as jnp
+import mujoco
 import numpy as np
 
-from ..checks import is_traced
+from .pictures import draw_on_host
 
-mujoco = importlib.import_module("mujoco")
-
+POSE = ("qpos", "mocap_pos", "mocap_quat")
 _HEIGHT, _WIDTH = 240, 320
 _MAX_GEOMS = 10_000
 _MESH_CELLS = 48  # along a mesh's longest side
@@ -35,10 +34,7 @@ def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
     def draw(pose: dict[str, jax.Array]) -> np.ndarray:
         return _GL_THREAD.submit(_draw, model, jax.device_get(pose)).result()
 
-    picture = jax.ShapeDtypeStruct((_HEIGHT, _WIDTH, 3), np.uint8)
-    return (
-        jax.pure_callback(draw, picture, pose, vmap_method="sequential") if is_traced(pose) else jnp.array(draw(pose))
-    )
+    return draw_on_host(draw, pose, _HEIGHT, _WIDTH)
 
 
 def require_opengl() -> None:

@@ -1,6 +1,5 @@
 """One simulation's state, and what follows from it."""
 
-import functools
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -9,7 +8,6 @@ import numpy as np
 
 from ..engines import EngineState
 from ..struct import static
-from .model import Model, import_mujoco
 
 INPUTS = ("time", "qpos", "qvel", "act", "ctrl", "qfrc_applied", "xfrc_applied", "mocap_pos", "mocap_quat")
 DERIVED = ("sensordata", "xpos", "xquat", "xmat", "site_xpos", "site_xmat", "subtree_com")
@@ -59,7 +57,7 @@ class Data(EngineState):
 
     # On MuJoCo, the float64 bits of its whole integration state. On MJX, the solver's warm start.
     internal: jax.Array
-    model: Model = static()
+    model: Any = static()
 
     def replace(self, **changes: Any) -> Self:
         if unknown := sorted(set(changes) - set(INPUTS)):
@@ -75,13 +73,17 @@ class Data(EngineState):
         return Site(self.site_xpos[..., index, :], self.site_xmat[..., index, :, :])
 
     def joint(self, name: str) -> Joint:
-        index, mj = self.model.find("joint", name), self.model.mj
-        qpos, qvel = (slice(*[*starts, None][index : index + 2]) for starts in (mj.jnt_qposadr, mj.jnt_dofadr))
-        return Joint(self.qpos[..., qpos], self.qvel[..., qvel])
+        index = self.model.find("joint", name)
+        mj = self.model.mj
+        return Joint(_part(self.qpos, mj.jnt_qposadr, index), _part(self.qvel, mj.jnt_dofadr, index))
 
     def sensor(self, name: str) -> jax.Array:
-        index, mj = self.model.find("sensor", name), self.model.mj
-        return self.sensordata[..., mj.sensor_adr[index] : mj.sensor_adr[index] + mj.sensor_dim[index]]
+        return _part(self.sensordata, self.model.mj.sensor_adr, self.model.find("sensor", name))
+
+
+def _part(values: jax.Array, starts: np.ndarray, index: int) -> jax.Array:
+    ends = [*starts[1:], None]
+    return values[..., starts[index] : ends[index]]
 
 
 def as_field(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
@@ -94,17 +96,4 @@ def as_field(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
         raise ValueError(
             f"{name} has shape {array.shape}, but this model's is {shape}. If it is a batch, map over it with jax.vmap."
         )
-    return jax.lax.convert_element_type(array, array.dtype)
-
-
-@functools.lru_cache(maxsize=64)
-def initial_fields(model: Model, keyframe: str | None = None) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Every field at the model's reference pose or at a keyframe, and MuJoCo's integration state there."""
-    mujoco = import_mujoco()
-    data, whole = mujoco.MjData(model.mj), mujoco.mjtState.mjSTATE_INTEGRATION
-    if keyframe is not None:
-        mujoco.mj_resetDataKeyframe(model.mj, data, model.find("keyframe", keyframe))
-    state = np.zeros(mujoco.mj_stateSize(model.mj, whole))
-    mujoco.mj_getState(model.mj, data, state, whole)
-    fields = {name: np.array(getattr(data, name)) for name in (*INPUTS, *DERIVED)}
-    return fields | {name: fields[name].reshape(-1, 3, 3) for name in ("xmat", "site_xmat")}, state
+    return array

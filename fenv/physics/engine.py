@@ -13,12 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..checks import check_count, is_traced, suggest
+from ..checks import check_count, is_traced, require_extra, suggest
 from ..engines import Engine
 from ..struct import set_fields, static
-from .data import Data, as_field, initial_fields
-from .model import Model, describe_model, import_mujoco
-from .parameters import Parameters, start_of
+from .data import DERIVED, INPUTS, Data, as_field
 
 _MAX_SUBSTEPS = 100_000
 _FRICTION = "dof_frictionloss"
@@ -38,14 +36,14 @@ class MuJoCo(Engine):
     """
 
     params: dict[str, jax.Array]
-    model: Model = static()
+    model: Any = static()
     engine: str = static()
     may_leave_mjx: bool = static(default=False)  # MJX is only the default here, and was not asked for
 
     def __post_init__(self) -> None:
         if self.engine not in ("mujoco", "mjx"):
             raise ValueError(f"engine is {self.engine!r}, but must be 'mujoco' or 'mjx'.")
-        if self.engine == "mjx" and (gap := _load("mjx_gaps").first_gap(self.model, self._by_path())):
+        if self.engine == "mjx" and (gap := _load("mjx_gaps").first_gap(self.model, frozenset(self._by_path()))):
             if not self.may_leave_mjx:
                 raise ValueError(f"MJX does not simulate {gap} as MuJoCo does. Use engine='mujoco'.")
             _say_once(f"This model runs on MuJoCo, on the CPU, since MJX does not simulate {gap} as MuJoCo does.")
@@ -57,17 +55,17 @@ class MuJoCo(Engine):
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path.absolute()}. Give the path of an MJCF or URDF file.")
-        return cls.from_model(_compile(import_mujoco().MjModel.from_xml_path, str(path), str(path)), engine)
+        return cls.from_model(_compile("from_xml_path", str(path), str(path)), engine)
 
     @classmethod
     def from_xml_string(cls, xml: str, engine: str | None = None) -> Self:
         """Load the text of an MJCF or URDF file."""
-        return cls.from_model(_compile(import_mujoco().MjModel.from_xml_string, xml, "this XML"), engine)
+        return cls.from_model(_compile("from_xml_string", xml, "this XML"), engine)
 
     @classmethod
     def from_model(cls, model: Any, engine: str | None = None) -> Self:
         """Take a copy of a `mujoco.MjModel`, and derive its constants again in case it was edited."""
-        model = Model(model)
+        model = _load("model").Model(model)
         with jax.ensure_compile_time_eval():
             params = {
                 name: jnp.array(model.default(name), float) for name in _USUAL_PARAMETERS if name in model.parameters
@@ -78,10 +76,10 @@ class MuJoCo(Engine):
     def make_data(self, qpos: Any = None, qvel: Any = None, *, keyframe: str | None = None, **fields: Any) -> Data:
         """A simulation at the model's reference pose or at a keyframe, with any fields that `Data.replace` takes."""
         given = {name: value for name, value in {"qpos": qpos, "qvel": qvel, **fields}.items() if value is not None}
-        start = initial_fields(self.model, keyframe)[0]
-        defaults = {name: as_field(name, value, value.shape) for name, value in start.items()}
-        given = start_of(self.model.mj, self._by_path(), start) | given
-        internal = _load(f"on_{self.engine}").initial_internal(self.model, keyframe, tuple(given))
+        start = self.model.data_at(keyframe)
+        given = _load("parameters").start_of(self.model.mj, self._by_path(), start) | given
+        internal = _load(f"on_{self.engine}").initial_internal(self.model.mj, start, given)
+        defaults = {name: _field_of(start, name) for name in (*INPUTS, *DERIVED)}
         data = Data(diverged=jnp.array(False), internal=internal, model=self.model, **defaults)
         return self.forward(data.replace(**given))
 
@@ -98,9 +96,8 @@ class MuJoCo(Engine):
 
     def render(self, data: Data) -> jax.Array:
         """A picture from the camera named "track", or else the first camera, or else MuJoCo's free one."""
-        from .camera import draw_model
-
-        return draw_model(self.model.mj, {name: getattr(data, name) for name in ("qpos", "mocap_pos", "mocap_quat")})
+        camera = _load("camera")
+        return camera.draw_model(self.model.mj, {name: getattr(data, name) for name in camera.POSE})
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`.
@@ -111,7 +108,8 @@ class MuJoCo(Engine):
         if "engine" in changes:
             physics = super().replace(engine=changes.pop("engine"), may_leave_mjx=False)._without_idle_friction()
         params = dict(physics.params)
-        for name, value in ((path.removeprefix("opt."), value) for path, value in changes.items()):
+        for path, value in changes.items():
+            name = path.removeprefix("opt.")
             self.model.check_parameter(name)
             shape = self.model.default(name).shape
             is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
@@ -138,7 +136,7 @@ class MuJoCo(Engine):
         return ["engine", *dict.fromkeys([*self.model.parameters, *self.model.parameters.values()])]
 
     def describe(self) -> dict[str, Any]:
-        return describe_model(self.model.mj) | {"timestep": float(self.timestep)}
+        return _load("model").describe_model(self.model.mj) | {"timestep": float(self.timestep)}
 
     def _check_data(self, data: Data) -> None:
         if not isinstance(data, Data):
@@ -154,7 +152,7 @@ class MuJoCo(Engine):
     def _advance(self, data: Data, substeps: int) -> Data:
         return _load(f"on_{self.engine}").advance(self._by_path(), data, substeps)
 
-    def _by_path(self) -> Parameters:
+    def _by_path(self) -> dict[str, jax.Array]:
         return {self.model.parameters[name]: value for name, value in self.params.items()}
 
     def _without_idle_friction(self) -> Self:
@@ -184,9 +182,16 @@ class MuJoCo(Engine):
             return jnp.array(value.copy()) if isinstance(value, np.ndarray) else value
 
 
+@functools.cache
 def _load(module: str) -> ModuleType:
-    """MJX takes a second to import, so only a model that may use it does."""
+    """MuJoCo is optional, and MJX takes a second to import, so each waits for its first use."""
+    require_extra("mujoco", "mujoco")
     return importlib.import_module(f".{module}", __package__)
+
+
+def _field_of(data: Any, name: str) -> jax.Array:
+    value = jnp.array(getattr(data, name), jnp.result_type(float))
+    return value.reshape(-1, 3, 3) if name.endswith("xmat") else value
 
 
 @functools.cache
@@ -194,10 +199,10 @@ def _say_once(line: str) -> None:
     logging.getLogger("fenv").warning(line)
 
 
-def _compile(load: Any, source: str, name: str) -> Any:
+def _compile(method: str, source: str, name: str) -> Any:
     if not isinstance(source, str):
         raise TypeError(f"Expected the text of an MJCF file, got {source!r:.100}.")
     try:
-        return load(source)
+        return getattr(_load("model").mujoco.MjModel, method)(source)
     except ValueError as error:
         raise ValueError(f"MuJoCo cannot load {name}: {' '.join(str(error).split())}") from None

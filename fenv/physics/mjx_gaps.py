@@ -2,14 +2,16 @@
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+import mujoco
 import numpy as np
+from mujoco import mjx
+from mujoco.mjx._src.collision_driver import geom_pairs
 
-from ..checks import import_extra
-from .mjx_model import FLUID, SWITCHED, has_constraints, mjx, mujoco
-from .model import FIXED_FIELDS, Model
+from .mjx_model import FLUID, SWITCHED, has_constraints
+from .model import FIXED_FIELDS, Model, float_fields
 from .parameters import value_at
 
 # Any other float field counts as left out, so that a newer MuJoCo's features do too.
@@ -43,26 +45,24 @@ def follows(path: str) -> bool:
     return bool(_FOLLOWED.fullmatch(path) or NO_EFFECT.fullmatch(path))
 
 
-def first_gap(model: Model, paths: Collection[str]) -> str | None:
-    """What keeps MJX from simulating `model` as MuJoCo does, whatever values these parameters take."""
-    return _first_gap(model, frozenset(paths))
-
-
 @functools.lru_cache(maxsize=64)
-def _first_gap(model: Model, paths: frozenset[str]) -> str | None:
+def first_gap(model: Model, paths: frozenset[str]) -> str | None:
+    """What keeps MJX from simulating `model` as MuJoCo does, whatever values these parameters take."""
     return next(_gaps(model.mj, paths), None)
 
 
-def _gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
+def _gaps(mj: Any, paths: frozenset[str]) -> Iterator[str]:
     yield from (f"a change of {path}" for path in sorted(paths) if not follows(path))
     yield from _left_out_fields(mj)
     yield from _contact_gaps(mj, paths)
     yield from _solver_gaps(mj, paths)
-    yield from _sensor_gaps(mj)
-    if mj.opt.integrator == mujoco.mjtIntegrator.mjINT_IMPLICITFAST:
+    for kind in {"rangefinder", "camprojection", "tactile"} & _words(mujoco.mjtSensor, mj.sensor_type):
+        yield f"a {kind} sensor"
+    integrator = _word(mujoco.mjtIntegrator, mj.opt.integrator)
+    if integrator == "implicitfast":
         yield from (f"the implicitfast integrator with {gap}" for gap in _implicit_gaps(mj, paths))
-    elif mj.opt.integrator not in (mujoco.mjtIntegrator.mjINT_EULER, mujoco.mjtIntegrator.mjINT_RK4):
-        yield f"the {_word(mujoco.mjtIntegrator, mj.opt.integrator)} integrator"
+    elif integrator not in ("euler", "rk4"):
+        yield f"the {integrator} integrator"
     for kind in {"connect", "weld"} & _words(mujoco.mjtEq, mj.eq_type):
         yield f"a {kind} equality"
     if mj.nu != len(mj.actuator_gear):
@@ -77,17 +77,16 @@ def _gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
 
 
 def _left_out_fields(mj: Any) -> Iterator[str]:
-    for path in sorted(import_extra("mujoco.batch", "mujoco").MODEL_FIELDS):
-        value = value_at(mj, path)
+    for path, value in float_fields(mj).items():
         is_known = follows(path) or _FOLLOWED_AS_LOADED.fullmatch(path) or FIXED_FIELDS.fullmatch(path)
-        if value.dtype == np.float64 and value.any() and not is_known:
+        if value.any() and not is_known:
             yield path
     yield from (path for path in _SWITCHES if value_at(mj, path).any())
 
 
-def _solver_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
+def _solver_gaps(mj: Any, paths: frozenset[str]) -> Iterator[str]:
     """The engines search in different ways, and agree only where the search has converged."""
-    if not (has_constraints(mj) or SWITCHED & set(paths)) or mj.opt.iterations >= _ENOUGH_ITERATIONS:
+    if not (has_constraints(mj) or SWITCHED & paths) or mj.opt.iterations >= _ENOUGH_ITERATIONS:
         return
     if mj.opt.ls_iterations < _ENOUGH_LINE_SEARCH:
         yield f"a solver with ls_iterations below {_ENOUGH_LINE_SEARCH}"
@@ -95,10 +94,10 @@ def _solver_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
         yield f"a CG solver with iterations below {_ENOUGH_ITERATIONS}"
 
 
-def _contact_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
+def _contact_gaps(mj: Any, paths: frozenset[str]) -> Iterator[str]:
     if mj.opt.disableflags & (mujoco.mjtDisableBit.mjDSBL_CONTACT | mujoco.mjtDisableBit.mjDSBL_CONSTRAINT):
         return
-    for *geoms, pair in import_extra("mujoco.mjx._src.collision_driver", "mujoco").geom_pairs(mj):
+    for *geoms, pair in geom_pairs(mj):
         first, second = (_word(mujoco.mjtGeom, kind) for kind in mj.geom_type[geoms])
         names = " and ".join(str(mj.geom(one).name or one) for one in geoms)
         if (first, second) not in _EXACT_CONTACTS:
@@ -111,12 +110,7 @@ def _contact_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
             yield f"a model with {cap}, which MuJoCo ignores"
 
 
-def _sensor_gaps(mj: Any) -> Iterator[str]:
-    for kind in {"rangefinder", "camprojection", "tactile"} & _words(mujoco.mjtSensor, mj.sensor_type):
-        yield f"a {kind} sensor"
-
-
-def _implicit_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
+def _implicit_gaps(mj: Any, paths: frozenset[str]) -> Iterator[str]:
     """MuJoCo's derivative of the forces has more terms."""
     has_velocity_term = (mj.actuator_biastype != 0) | (mj.actuator_gaintype != 0)
     if (has_velocity_term & (mj.actuator_forcelimited | ("actuator_forcerange" in paths))).any():
@@ -127,7 +121,7 @@ def _implicit_gaps(mj: Any, paths: Collection[str]) -> Iterator[str]:
     free_bodies = mj.jnt_bodyid[mj.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)]
     if (mj.tree_dofnum[mj.body_treeid[free_bodies]] == 6).any():
         yield "a loose rigid body"
-    if FLUID & set(paths):
+    if FLUID & paths:
         yield "a fluid"
 
 

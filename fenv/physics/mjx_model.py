@@ -1,19 +1,20 @@
 """MJX's model with changed parameters. MJX itself fixes its switches as it loads one, and derives no constant again."""
 
 import copy
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
+from mujoco import mjx
+from mujoco.mjx._src import constraint, smooth
 
-from ..checks import import_extra
+from ..struct import partition
 from .parameters import LIMITS, UNSET_LENGTH, Parameters, with_limits_on
 
-mujoco, mjx = import_extra("mujoco", "mujoco"), import_extra("mujoco.mjx", "mujoco")
-
-_smooth = import_extra("mujoco.mjx._src.smooth", "mujoco")
 _TINY = 1e-15
 # MJX leaves out each of these effects unless the model that it loads has some.
 _SWITCHES = ("dof_frictionloss", "tendon_frictionloss", "body_gravcomp")
@@ -28,7 +29,7 @@ _SET_CONSTANTS = {
 
 
 def has_constraints(model: Any) -> bool:
-    return import_extra("mujoco.mjx._src.constraint", "mujoco").make_efc_type(model).size > 0
+    return constraint.make_efc_type(model).size > 0
 
 
 def with_switches_on(model: Any, paths: Collection[str]) -> Any:
@@ -42,21 +43,24 @@ def with_switches_on(model: Any, paths: Collection[str]) -> Any:
     return model
 
 
-def put_skeleton(model: Any) -> tuple[Any, Any]:
-    """MJX's model and data for `with_constants`. Without contacts and sensors, JAX takes what otherwise needs Warp."""
-    bare = copy.copy(model)
-    bare.geom_contype[:], bare.geom_conaffinity[:], bare.sensor_type[:] = 0, 0, mujoco.mjtSensor.mjSENS_CLOCK
+def with_parameters(model: Any, mj: Any, values: Parameters) -> Any:
+    """MJX's `model` of `mj`, with the `values` of `as_compiled` and the constants that follow from them."""
+    inputs, others = partition(values, _SET_CONSTANTS)
+    if inputs:
+        skeleton, blank = _skeleton(mj, jnp.result_type(float))
+        inputs |= _constants(mj, skeleton.tree_replace(inputs), blank)
+    return model.tree_replace({path: value for path, value in (inputs | others).items() if value.size})
+
+
+@functools.lru_cache(maxsize=16)
+def _skeleton(mj: Any, _dtype: Any) -> tuple[Any, Any]:
+    """MJX's model and data to derive constants on. Without contacts and sensors, JAX takes what else needs Warp."""
+    bare = copy.copy(mj)
+    bare.geom_contype[:] = bare.geom_conaffinity[:] = 0
+    bare.sensor_type[:] = mujoco.mjtSensor.mjSENS_CLOCK
     bare.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
-    return mjx.put_model(bare, impl="jax"), mjx.make_data(bare, impl="jax")
-
-
-def with_constants(mj: Any, values: Parameters, skeleton: tuple[Any, Any]) -> Parameters:
-    """The `values` of `as_compiled`, and the constants that follow from them."""
-    inputs = {path: values[path] for path in sorted(values.keys() & _SET_CONSTANTS)}
-    constants = _constants(mj, skeleton[0].tree_replace(inputs), skeleton[1]) if inputs else {}
-    resolved = {path: constants[path] for path in sorted(constants.keys() & inputs.keys())}
-    constants = {path: value for path, value in constants.items() if path not in _SET_CONSTANTS}
-    return {path: value for path, value in (constants | values | resolved).items() if value.size}
+    with jax.ensure_compile_time_eval():
+        return mjx.put_model(bare, impl="jax"), mjx.make_data(bare, impl="jax")
 
 
 def without_idle_rows(mj: Any, values: Parameters) -> Parameters:
@@ -78,7 +82,7 @@ def _constants(mj: Any, model: Any, blank: Any) -> Parameters:
     model = model.replace(**constants)
     data = _posed(mj, model, blank, model.qpos0)
     data = mjx.transmission(model, mjx.factor_m(model, mjx.tendon_armature(model, mjx.crb(model, data))))
-    inverse = jax.vmap(lambda force: _smooth.solve_m(model, data, force))(jnp.eye(mj.nv))
+    inverse = jax.vmap(lambda force: smooth.solve_m(model, data, force))(jnp.eye(mj.nv))
 
     def weights(jacobians: jax.Array) -> jax.Array:
         return jnp.sum(jacobians @ inverse * jacobians, axis=-1)

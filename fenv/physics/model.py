@@ -4,27 +4,22 @@ import copy
 import functools
 import hashlib
 import re
-from types import ModuleType
 from typing import Any
 
+import mujoco
 import numpy as np
 
-from ..checks import import_extra, suggest
+from ..checks import suggest
 from .parameters import value_at
 
 # Geoms' shapes, whose collision bounds are computed only once; starting poses; and constants that MuJoCo derives.
 FIXED_FIELDS = re.compile(r"geom_(size|pos|quat|rbound)|key_\w+|\w+(0|_aabb|_subtreemass)|dof_length|body_margin")
 
 
-def import_mujoco() -> ModuleType:
-    return import_extra("mujoco", "mujoco")
-
-
 class Model:
     """Equal models share their compiled programs."""
 
     def __init__(self, model: Any):
-        mujoco = import_mujoco()
         if not isinstance(model, mujoco.MjModel):
             raise TypeError(f"Expected a mujoco.MjModel, got {model!r}. For a file, use MuJoCo.from_xml_path.")
         if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
@@ -49,11 +44,8 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self._digest[:12]})"
 
-    def names(self, kind: str) -> list[str]:
-        return names_in(self.mj, kind)
-
     def find(self, kind: str, name: str) -> int:
-        names = self.names(kind)
+        names = _names(self.mj, kind)
         if not name or name not in names:
             known = [name for name in names if name]
             raise ValueError(f"The model has no {kind} {name!r}.{suggest(str(name), known)} It has {known}.")
@@ -62,14 +54,18 @@ class Model:
     @functools.cached_property
     def parameters(self) -> dict[str, str]:
         """MuJoCo's path to each float field that may differ between envs. Options go without their `opt.`."""
-        paths = sorted(x for x in import_extra("mujoco.batch", "mujoco").MODEL_FIELDS if not FIXED_FIELDS.fullmatch(x))
-        floats = [
-            path for path in paths if value_at(self.mj, path).dtype == np.float64 and value_at(self.mj, path).size
-        ]
-        return {path.removeprefix("opt."): path for path in floats}
+        paths = (path for path in float_fields(self.mj) if not FIXED_FIELDS.fullmatch(path))
+        return {path.removeprefix("opt."): path for path in paths}
 
     def default(self, parameter: str) -> np.ndarray:
         return value_at(self.mj, self.parameters[parameter])
+
+    def data_at(self, keyframe: str | None) -> mujoco.MjData:
+        """MuJoCo's data at a keyframe, or else at the reference pose."""
+        data = mujoco.MjData(self.mj)
+        if keyframe is not None:
+            mujoco.mj_resetDataKeyframe(self.mj, data, self.find("keyframe", keyframe))
+        return data
 
     def check_parameter(self, name: str) -> None:
         if FIXED_FIELDS.fullmatch(name) and hasattr(self.mj, name):
@@ -90,7 +86,15 @@ class Model:
         return bool(getattr(self.mj, f"{name.partition('_')[0]}_history")[:, 0].all())
 
 
-def names_in(model: Any, kind: str) -> list[str]:
+def float_fields(model: Any) -> dict[str, np.ndarray]:
+    """Those that `model` has any elements of, by path."""
+    from mujoco.batch import MODEL_FIELDS  # Brax and Playground also run on a MuJoCo without it
+
+    values = {path: value_at(model, path) for path in sorted(MODEL_FIELDS)}
+    return {path: value for path, value in values.items() if value.dtype == np.float64 and value.size}
+
+
+def _names(model: Any, kind: str) -> list[str]:
     """The names of a `mujoco.MjModel`'s objects of one kind, in order. An unnamed one's is empty."""
     counts = {"joint": model.njnt, "actuator": len(model.actuator_gear), "keyframe": model.nkey}
     count = counts[kind] if kind in counts else getattr(model, f"n{kind}")
@@ -99,5 +103,5 @@ def names_in(model: Any, kind: str) -> list[str]:
 
 def describe_model(model: Any) -> dict[str, Any]:
     """The joints in the order of qpos, and the actuators in that of ctrl. One with several inputs is repeated."""
-    actuators = np.repeat(names_in(model, "actuator"), getattr(model, "actuator_ctrlnum", 1)).tolist()
-    return {"joints": names_in(model, "joint"), "actuators": actuators}
+    actuators = np.repeat(_names(model, "actuator"), getattr(model, "actuator_ctrlnum", 1)).tolist()
+    return {"joints": _names(model, "joint"), "actuators": actuators}

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import jax.scipy.linalg
 
 _LIBRARY = {name: getattr(jax.scipy.linalg, name) for name in ("cho_factor", "cho_solve", "solve")}
+_LIBRARY_CLIP = jnp.clip
 _PATCHING = threading.RLock()
 
 
@@ -27,8 +28,14 @@ def physics_numerics() -> Iterator[None]:
         jax.numpy_dtype_promotion("standard"),
         _PATCHING,
         mock.patch.multiple(jax.scipy.linalg, cho_factor=_cho_factor, cho_solve=_cho_solve, solve=_solve),
+        mock.patch.object(jnp, "clip", _clip),
     ):
         yield
+
+
+def _clip(*values: Any, **bounds: Any) -> jax.Array:
+    """A few tasks use the keywords `a_min` and `a_max`, which JAX 0.10 refuses."""
+    return _LIBRARY_CLIP(*values, **{name.removeprefix("a_"): bound for name, bound in bounds.items()})
 
 
 def _cho_factor(matrix: jax.Array, *options: Any, **named: Any) -> tuple[jax.Array, bool]:

@@ -8,38 +8,37 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mujoco import mjx
+from mujoco.mjx._src import collision_driver, collision_primitive, math
 
-from ..checks import import_extra
 from .data import DERIVED, INPUTS, MAX_VALUE, Data
 from .mjx_gaps import NO_EFFECT
-from .mjx_model import mjx, put_skeleton, with_constants, with_switches_on, without_idle_rows
+from .mjx_model import with_parameters, with_switches_on, without_idle_rows
 from .model import Model
 from .numerics import physics_numerics
 from .parameters import Parameters, as_compiled
 
-_driver = import_extra("mujoco.mjx._src.collision_driver", "mujoco")
-_primitives = import_extra("mujoco.mjx._src.collision_primitive", "mujoco")
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 
 
 @functools.lru_cache(maxsize=16)
-def _put_model(model: Model, paths: frozenset[str], _dtype: Any) -> tuple[Any, Any, Any]:
-    """MJX's model, blank data for it, and the skeleton that constants are derived on."""
+def _put_model(model: Model, paths: frozenset[str], _dtype: Any) -> tuple[Any, Any]:
+    """MJX's model, and blank data for it."""
     mj = with_switches_on(model.mj, paths)
     with jax.ensure_compile_time_eval():
-        return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax"), put_skeleton(model.mj)
+        return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax")
 
 
-def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
-    return jnp.zeros(model.mj.nv)
+def initial_internal(mj: Any, *_: Any) -> jax.Array:
+    return jnp.zeros(mj.nv)
 
 
-@_primitives.collider(ncon=4)
+@collision_primitive.collider(ncon=4)
 def _plane_box(plane: Any, box: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The four lowest corners, as in MuJoCo. MJX's own leaves out those that are a millimetre above the lowest."""
     normal, corners = plane.mat[:, 2], box.pos + (_CORNERS * box.size) @ box.mat.T
     depths, lowest = jax.lax.top_k((plane.pos - corners) @ normal, 4)
-    frames = jnp.tile(_primitives.math.make_frame(normal), (4, 1, 1))
+    frames = jnp.tile(math.make_frame(normal), (4, 1, 1))
     return -depths, corners[lowest] + depths[:, None] * normal / 2, frames
 
 
@@ -47,13 +46,13 @@ def _plane_box(plane: Any, box: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
 def advance(params: Parameters, data: Data, substeps: int) -> Data:
     given = {path: value for path, value in params.items() if not NO_EFFECT.fullmatch(path)}
     colliders = {(mjx.GeomType.PLANE, mjx.GeomType.BOX): _plane_box}
-    with physics_numerics(), mock.patch.dict(_driver._COLLISION_FUNC, colliders):
+    with physics_numerics(), mock.patch.dict(collision_driver._COLLISION_FUNC, colliders):
         return _advance(as_compiled(data.model.mj, given), data, substeps)
 
 
 def _advance(values: Parameters, data: Data, substeps: int) -> Data:
-    model, blank, skeleton = _put_model(data.model, frozenset(values), jnp.result_type(float))
-    model = model.tree_replace(with_constants(data.model.mj, without_idle_rows(data.model.mj, values), skeleton))
+    model, blank = _put_model(data.model, frozenset(values), jnp.result_type(float))
+    model = with_parameters(model, data.model.mj, without_idle_rows(data.model.mj, values))
     state = {name: getattr(data, name) for name in INPUTS} | {"qacc_warmstart": data.internal}
 
     def substep(state: dict[str, jax.Array], _: None) -> tuple[dict[str, jax.Array], None]:

@@ -3,40 +3,49 @@
 The call is pure. Each env's whole float64 state travels in `Data.internal`, and a `Batch` is only a workspace.
 """
 
-import contextlib
+import copy
 import functools
 import math
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
+from mujoco.batch import Batch, SimulationError
 
 from ..bridge.callback.transports import call_pure
-from ..checks import import_extra
-from .data import DERIVED, INPUTS, MAX_VALUE, Data, initial_fields
-from .model import Model, import_mujoco
+from .data import DERIVED, INPUTS, MAX_VALUE, Data
+from .model import Model
 from .parameters import UNSET_LENGTH, as_compiled, value_at, with_limits_on
 
 Arrays = dict[str, np.ndarray]
 _LOCK = threading.Lock()
+_WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
+_INSTABILITIES = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{x}")) for x in ("QPOS", "QVEL", "QACC")]
 _STABLE = 1000  # a warning count that no reset leaves behind. Above 0, MuJoCo does not write its log file either
 
 
-def initial_internal(model: Model, keyframe: str | None, given: tuple[str, ...]) -> jax.Array:
+def initial_internal(mj: Any, start: mujoco.MjData, given: Collection[str]) -> jax.Array:
     """The fields that were `given` hold NaN here, so that they count as changed whatever their values."""
-    batch = _new_batch(model.mj, 1)
-    batch.state[0] = initial_fields(model, keyframe)[1]
+    start = copy.copy(start)
     for name in set(given) & set(INPUTS):
-        batch.bind(name)[...] = np.nan
-    return jnp.array(batch.state[0].view(np.uint32))
+        setattr(start, name, np.nan * getattr(start, name))
+    state = np.zeros(mujoco.mj_stateSize(mj, _WHOLE_STATE))
+    mujoco.mj_getState(mj, start, state, _WHOLE_STATE)
+    return jnp.array(state.view(np.uint32))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+@functools.partial(jax.jit, static_argnums=2)
 def advance(params: dict[str, jax.Array], data: Data, substeps: int) -> Data:
-    return _advance(params, data, substeps)
+    fields = {name: value for name, value in vars(data).items() if name != "model" and value.size}
+    inputs = {name: value for name, value in fields.items() if name not in DERIVED}
+    values = as_compiled(data.model.mj, params)
+    results = call_pure(functools.partial(_serve, data.model, substeps), (values, inputs), fields)
+    return Data(**vars(data) | results)
 
 
 @advance.defjvp
@@ -44,16 +53,6 @@ def _refuse_gradients(*_: Any) -> Any:
     raise TypeError(
         "MuJoCo's C engine has no gradients. Use engine='mjx', or put jax.lax.stop_gradient around what goes in."
     )
-
-
-@functools.partial(jax.jit, static_argnums=2)
-def _advance(params: dict[str, jax.Array], data: Data, substeps: int) -> Data:
-    fields = {name: getattr(data, name) for name in (*INPUTS, *DERIVED, "internal", "diverged")}
-    fields = {name: value for name, value in fields.items() if value.size}
-    inputs = {name: value for name, value in fields.items() if name not in DERIVED}
-    values = as_compiled(data.model.mj, params)
-    results = call_pure(functools.partial(_serve, data.model, substeps), (values, inputs), fields)
-    return Data(**vars(data) | results)
 
 
 def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
@@ -71,26 +70,29 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
     params, inputs = arguments
     if len(batch_shape) != 1:
         params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
-    with _borrowed_workspace(model, size, params) as workspace, np.errstate(over="ignore", invalid="ignore"):
+    # Devices call at the same time, so there may be several workspaces. After an error, this one is dropped.
+    with _LOCK:
+        idle = _idle_workspaces(model, size, *((name, values.dtype) for name, values in params.items()))
+        if len(idle) > 1:
+            idle.sort(key=lambda workspace: -workspace.mismatches(params))
+        workspace = idle.pop() if idle else _Workspace(model, size, params)
+    with np.errstate(over="ignore", invalid="ignore"):
         workspace.run(params, inputs, substeps, outputs)
-
-
-def _new_batch(mj: Any, size: int) -> Any:
-    return import_extra("mujoco.batch", "mujoco").Batch(mj, size, nthread=int(size == 1))
+    with _LOCK:
+        idle.append(workspace)
 
 
 class _Workspace:
     """A `mujoco.batch.Batch`. It remembers its rows' parameters, since deriving constants costs half a step."""
 
     def __init__(self, model: Model, size: int, paths: Collection[str]):
-        mujoco, self._model = import_mujoco(), model
-        self._batch = _new_batch(with_limits_on(model.mj, paths), size)
+        self._mj = model.mj
+        self._batch = Batch(with_limits_on(model.mj, paths), size, nthread=int(size == 1))
         self._fields = {name: self._batch.bind(name) for name in (*INPUTS, *DERIVED)}
         self._batch.state[0] = np.arange(self._batch.nstate)  # so that each field shows where it lies
         places = {name: self._fields[name][0].ravel().astype(int) for name in INPUTS}
         self._columns = {name: slice(place[0], place[-1] + 1) for name, place in places.items() if place.size}
         self._stage = int(mujoco.mjtStage.mjSTAGE_ACC if model.needs_forces else mujoco.mjtStage.mjSTAGE_VEL)
-        self._instabilities = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{x}")) for x in ("QPOS", "QVEL", "QACC")]
         self._params: Arrays = {}
         self._written: set[str] = set()
         self._last_seen: dict[str, bytes] = {}
@@ -108,24 +110,22 @@ class _Workspace:
                 valid &= _is_bounded(given)
 
         # MuJoCo answers an instability by resetting the simulation, counters included, so only a change shows one.
-        batch.warning[:, self._instabilities, 1] = _STABLE
+        batch.warning[:, _INSTABILITIES, 1] = _STABLE
         try:
             batch.step(valid, substeps, self._stage) if substeps else batch.forward(valid, self._stage)
-        except import_extra("mujoco.batch", "mujoco").SimulationError as error:
+        except SimulationError as error:
             if len(error.ids) == batch.nsim:
                 raise
             valid[error.ids] = False
-        valid &= (batch.warning[:, self._instabilities, 1] == _STABLE).all(axis=1)
+        valid &= (batch.warning[:, _INSTABILITIES, 1] == _STABLE).all(axis=1)
         valid &= _is_bounded(self._fields["qvel"])  # MuJoCo itself would notice only at the next step
 
-        rows = slice(None) if valid.all() else valid
-        outputs["diverged"][...] = ~valid
+        results = self._fields | {"internal": batch.state.view(np.uint32), "diverged": ~valid}
         for name, output in outputs.items():
-            if name != "diverged":
-                if rows is valid:
-                    output[outputs["diverged"]] = 0 if name == "internal" else np.nan
-                source = batch.state.view(np.uint32) if name == "internal" else self._fields[name]
-                output[rows] = source.reshape(output.shape)[rows]
+            output[...] = results[name].reshape(output.shape)
+        if not valid.all():
+            for name in outputs.keys() - {"diverged"}:
+                outputs[name][~valid] = 0 if name == "internal" else np.nan
 
     def mismatches(self, params: Arrays) -> int:
         """How many numbers differ from those that this workspace last ran with."""
@@ -133,13 +133,14 @@ class _Workspace:
 
     def _set_params(self, params: Arrays) -> np.ndarray:
         """Give the rows their parameters. Returns which rows' parameters are finite."""
-        batch, changed = self._batch, np.zeros(self._batch.nsim, bool)
+        batch = self._batch
+        changed = np.zeros(batch.nsim, bool)
         finite = ~changed
         for path, values in params.items():
             if self._last_seen.get(path) == (seen := values.tobytes()):
                 continue
             if path not in self._params:
-                default = value_at(self._model.mj, path)
+                default = value_at(self._mj, path)
                 self._params[path] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
             is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
             differs = (values != self._params[path]).reshape(batch.nsim, -1).any(axis=1)
@@ -147,10 +148,11 @@ class _Workspace:
                 self._params[path][rows] = np.broadcast_to(values, self._params[path].shape)[rows]
                 self._written.add(path)
             self._last_seen[path] = seen if is_finite.all() else b""
-            changed, finite = changed | rows, finite & is_finite
+            changed |= rows
+            finite &= is_finite
         if changed.any():
             for path in self._written:  # all of them, since `set_const` overwrites those that it derives
-                given, default = self._params[path][changed], value_at(self._model.mj, path)
+                given, default = self._params[path][changed], value_at(self._mj, path)
                 batch.expand(path)[changed] = np.where(given == default.astype(given.dtype), default, given)
             try:
                 batch.set_const(changed)
@@ -168,7 +170,7 @@ class _Workspace:
         batch, lengths = self._batch, self._batch.bind("ten_length")
         batch.reset(rows)
         batch.bind("qpos")[rows] = batch.expand("qpos_spring")[rows]
-        batch.forward(rows, int(import_mujoco().mjtStage.mjSTAGE_POS))
+        batch.forward(rows, int(mujoco.mjtStage.mjSTAGE_POS))
         springs = batch.expand("tendon_lengthspring")
         np.copyto(springs, lengths[..., None], where=rows[:, None, None] & (springs == UNSET_LENGTH))
 
@@ -183,16 +185,3 @@ def _is_bounded(rows: np.ndarray) -> Any:
 @functools.lru_cache(maxsize=16)
 def _idle_workspaces(*_: Any) -> list[_Workspace]:
     return []
-
-
-@contextlib.contextmanager
-def _borrowed_workspace(model: Model, size: int, params: Arrays) -> Iterator[_Workspace]:
-    """Devices call at the same time, so there may be several. After an error, the workspace is dropped."""
-    with _LOCK:
-        idle = _idle_workspaces(model, size, *((name, values.dtype) for name, values in params.items()))
-        if len(idle) > 1:
-            idle.sort(key=lambda workspace: -workspace.mismatches(params))
-        workspace = idle.pop() if idle else _Workspace(model, size, params)
-    yield workspace
-    with _LOCK:
-        idle.append(workspace)

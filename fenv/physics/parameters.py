@@ -10,9 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
-
-from ..checks import import_extra
 
 Parameters = dict[str, jax.Array]
 UNSET_LENGTH = -1.0  # of a tendon's spring, which then rests at its length in `qpos_spring`
@@ -20,13 +19,8 @@ _UNBOUNDED = 1e10
 _UNIT_VECTORS = ("body_quat", "body_iquat", "geom_quat", "site_quat", "cam_quat", "jnt_axis")
 GEOMETRY = {"body_pos", "body_quat", "jnt_pos", "jnt_axis", "site_pos", "qpos0", "qpos_spring", "wrap_prm"}
 LIMITS = {
-    "jnt_range": "jnt_limited",
-    "jnt_actfrcrange": "jnt_actfrclimited",
-    "tendon_range": "tendon_limited",
-    "tendon_actfrcrange": "tendon_actfrclimited",
-    "actuator_ctrlrange": "actuator_ctrllimited",
-    "actuator_forcerange": "actuator_forcelimited",
-    "actuator_actrange": "actuator_actlimited",
+    *("jnt_range", "jnt_actfrcrange", "tendon_range", "tendon_actfrcrange"),
+    *("actuator_ctrlrange", "actuator_forcerange", "actuator_actrange"),
 }
 
 
@@ -36,16 +30,16 @@ def value_at(model: Any, path: str) -> np.ndarray:
 
 def with_limits_on(model: Any, paths: Collection[str]) -> Any:
     """A copy that obeys each range among `paths`, also where the file gives none."""
-    mujoco, model = import_extra("mujoco", "mujoco"), copy.copy(model)
+    model = copy.copy(model)
     is_scalar = model.jnt_type >= int(mujoco.mjtJoint.mjJNT_SLIDE)
     can_have = {
         "jnt_range": model.jnt_type != int(mujoco.mjtJoint.mjJNT_FREE),
         "jnt_actfrcrange": is_scalar,
         "actuator_actrange": model.actuator_actnum > 0,
     }
-    for path in LIMITS.keys() & paths:
+    for path in LIMITS.intersection(paths):
         is_unset = ~getattr(model, path).any(axis=1)  # a range that is set but off was turned off on purpose
-        getattr(model, LIMITS[path])[is_unset & can_have.get(path, True)] = True
+        getattr(model, path.replace("range", "limited"))[is_unset & can_have.get(path, True)] = True
     return model
 
 
@@ -58,24 +52,24 @@ def as_compiled(model: Any, given: Parameters) -> Parameters:
     for path in sorted(given.keys() & LIMITS):
         values[path] = jnp.where(given[path].any(axis=1, keepdims=True), given[path], _UNBOUNDED * np.array([[-1, 1]]))
     if given.keys() & {"body_pos", "body_quat"}:
-        values = {
-            path: _moved_free_bodies(model, values, getattr(model, path)) for path in ("qpos0", "qpos_spring")
-        } | values
+        for path in sorted({"qpos0", "qpos_spring"} - given.keys()):
+            values[path] = _moved_free_bodies(model, values, getattr(model, path))
     return values | _unset_where_derived(model, values) if given.keys() & GEOMETRY else values
 
 
-def start_of(model: Any, given: Parameters, start: dict[str, np.ndarray]) -> Parameters:
+def start_of(model: Any, given: Parameters, start: mujoco.MjData) -> Parameters:
     """The `qpos` and mocap poses of `start`, in which a body that is where the file puts it moves with the body."""
     if not given.keys() & {"body_pos", "body_quat"}:
         return {}
-    values, moved = as_compiled(model, given), {}
-    if np.array_equal(start["qpos"], model.qpos0):
+    values = as_compiled(model, given)
+    moved = {}
+    if np.array_equal(start.qpos, model.qpos0):
         moved["qpos"] = values["qpos0"]
     bodies = np.flatnonzero(model.body_mocapid >= 0)
     for field, path in {"mocap_pos": "body_pos", "mocap_quat": "body_quat"}.items():
         if path in values:
-            is_own = _differs(start[field], getattr(model, path)[bodies])
-            moved[field] = jnp.where(is_own, start[field], values[path][bodies])
+            own = getattr(start, field)
+            moved[field] = jnp.where(_differs(own, getattr(model, path)[bodies]), own, values[path][bodies])
     return moved
 
 
@@ -84,7 +78,7 @@ def _differs(rows: Any, defaults: np.ndarray) -> Any:
 
 
 def _moved_free_bodies(model: Any, values: Parameters, qpos: np.ndarray) -> jax.Array:
-    is_free = model.jnt_type == int(import_extra("mujoco", "mujoco").mjtJoint.mjJNT_FREE)
+    is_free = model.jnt_type == int(mujoco.mjtJoint.mjJNT_FREE)
     poses = jnp.concatenate([values.get(path, getattr(model, path)) for path in ("body_pos", "body_quat")], axis=1)
     places = model.jnt_qposadr[is_free, None] + np.arange(7)
     return jnp.asarray(qpos).at[places].set(poses[model.jnt_bodyid[is_free]])
@@ -92,7 +86,7 @@ def _moved_free_bodies(model: Any, values: Parameters, qpos: np.ndarray) -> jax.
 
 def _unset_where_derived(model: Any, values: Parameters) -> Parameters:
     """A weld's pose and a spring's length that the file leaves out follow the geometry, so they are unset again."""
-    mujoco, blank = import_extra("mujoco", "mujoco"), copy.copy(model)
+    blank = copy.copy(model)
     is_weld = (model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)) & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY))
     blank.eq_data[is_weld, 3:10], blank.tendon_lengthspring[:] = 0, UNSET_LENGTH
     markers = {path: np.array(getattr(blank, path)) for path in ("eq_data", "tendon_lengthspring")}

@@ -10,14 +10,12 @@ import numpy as np
 
 from ..checks import is_traced, suggest
 from ..env import Env, TimeStep
-from ..keys import is_typed
+from ..keys import as_typed
 from ..physics.numerics import physics_numerics
 from ..spaces import Space, unbounded_like
-from ..struct import static
-from .layers import layers, rebuilt
+from ..struct import as_arrays, cast_like, static
 
 NO_LIMIT = 2**31 - 1
-_TRAINING_WRAPPERS = ("VmapWrapper", "EpisodeWrapper", "AutoResetWrapper", "BraxAutoResetWrapper", "EvalWrapper")
 
 
 class Loaded(NamedTuple):
@@ -67,10 +65,10 @@ class SuiteEnv(Env):
     @property
     def observation_space(self) -> Space:
         # Several suites declare bounds and dtypes that their own observations break.
-        return unbounded_like(jax.eval_shape(lambda env: _start(env, jax.random.key(0)), self)[1])
+        return unbounded_like(jax.eval_shape(_start, self, jax.random.key(0))[1])
 
     def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
-        return _reset(self, key if is_typed(key) else jax.random.wrap_key_data(key))
+        return _reset(self, as_typed(key))
 
     def step(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         return _step(self, state, self.action_space.cast(action, "action"))
@@ -90,25 +88,11 @@ def _as_param(name: str, value: Any, default: Any) -> Any:
     return given.astype(jax.dtypes.canonicalize_dtype(like.dtype))
 
 
-def _cast(values: Any, types: Any) -> Any:
-    """Also drops weak types, which the suites' Python constants leave in their states."""
-
-    def cast(value: Any, like: Any) -> jax.Array:
-        return value if is_typed(like) else jax.lax.convert_element_type(value, like.dtype)
-
-    return jax.tree.map(cast, values, types)
-
-
-def _as_arrays(values: Any) -> Any:
-    arrays = jax.tree.map(jnp.asarray, values)
-    return _cast(arrays, arrays)
-
-
 # Under jit a suite is traced once, not once for each use, and gets its own copy of every dict in the state.
 @jax.jit
 def _start(env: SuiteEnv, key: jax.Array) -> tuple[Any, Any]:
     with physics_numerics():
-        return _as_arrays(env.start(key))
+        return as_arrays(env.start(key))
 
 
 @jax.jit
@@ -122,15 +106,15 @@ def _reset(env: SuiteEnv, key: jax.Array) -> tuple[Any, TimeStep]:
     """A suite may start a float at the integer 0, and report `info` only from its step."""
     state, obs = _start(env, key)
     later_state, later = jax.eval_shape(_advance, env, state, jax.eval_shape(env.action_space.sample, key))
-    info = jax.tree.map(lambda value: jnp.zeros(value.shape, value.dtype), later.info)
-    return _cast(state, later_state), TimeStep.of(obs, info=info)
+    info = jax.tree.map(jnp.zeros_like, later.info)
+    return cast_like(state, later_state), TimeStep.of(obs, info=info)
 
 
 @jax.jit
 def _step(env: SuiteEnv, state: Any, action: Any) -> tuple[Any, TimeStep]:
     next_state, timestep = _advance(env, state, action)
     obs = env.observation_space.cast(timestep.obs, "observation")
-    return _cast(next_state, state), timestep.replace(obs=obs, final_obs=obs)
+    return cast_like(next_state, state), timestep.replace(obs=obs, final_obs=obs)
 
 
 def info_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,12 +122,3 @@ def info_of(metrics: Mapping[str, Any]) -> dict[str, Any]:
     info: dict[str, Any] = {"log": dict(metrics)} if metrics else {}
     flags = [metrics[name] for name in ("success", "is_success", "reward/success") if name in metrics]
     return info | ({"success": jnp.asarray(flags[0]) > 0} if flags else {})
-
-
-def without_training_wrappers(env: Any, max_episode_steps: int | None) -> tuple[Any, int | None, int]:
-    """A Brax or Playground env with only the user's wrappers, and the time limit and action repeat of the others."""
-    if randomizing := [type(layer).__name__ for layer in layers(env) if "DomainRandomization" in type(layer).__name__]:
-        raise ValueError(f"{randomizing[0]} is built for a fixed batch. Leave it out, and use RandomizePhysics.")
-    episodes: Any = next((vars(layer) for layer in layers(env) if type(layer).__name__ == "EpisodeWrapper"), {})
-    limit, repeat = max_episode_steps or episodes.get("episode_length"), episodes.get("action_repeat", 1)
-    return rebuilt(env, without=_TRAINING_WRAPPERS), limit, repeat

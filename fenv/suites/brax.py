@@ -4,39 +4,29 @@ from typing import Any
 
 import jax
 import numpy as np
+from brax import envs
 
-from ..checks import import_extra
 from ..env import TimeStep
-from ..physics.model import describe_model
-from ..spaces import Box, Space
-from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
+from ..physics.camera import draw_model
+from .base import Loaded
+from .brax_like import BraxLike, timestep_of, without_training_wrappers
 from .layers import check_single_agent
-from .old_clip import allow_old_clip
 from .options import build_once, check_options, keywords_of
-
-envs = import_extra("brax.envs", "brax")
-allow_old_clip("brax.fluid")
 
 _EPISODE_STEPS = 1000  # as brax.envs.create sets it
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
 
 
-class BraxEnv(SuiteEnv):
-    @property
-    def action_space(self) -> Space:
-        return Box(-1, 1, (self.task.action_size,))
-
+class BraxEnv(BraxLike):
     def start(self, key: jax.Array) -> tuple[Any, Any]:
         state = self.task.reset(key)
         return state, state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
         state = self.task.step(state, action)
-        return state, TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
+        return state, timestep_of(state)
 
     def render(self, state: Any) -> jax.Array:
-        from ..physics.camera import draw_model
-
         if not hasattr(self.task, "sys"):
             raise NotImplementedError(f"{self.name} has no bodies, so it cannot be drawn.")
         return draw_model(self.task.sys.mj_model, {"qpos": state.pipeline_state.q})
@@ -47,16 +37,12 @@ class BraxEnv(SuiteEnv):
             return super().render_fps
         return 1 / float(np.asarray(self.task.sys.opt.timestep) * self.task._n_frames)
 
-    def describe(self) -> dict[str, Any]:
-        model = getattr(getattr(self.task, "sys", None), "mj_model", None)
-        return {} if model is None else describe_model(model) | {"control_hz": self.render_fps}
-
 
 def ids() -> list[str]:
     return list(envs._envs)
 
 
-def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
+def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
     env_id = f"brax/{name}"
     check_options(env_id, options, {*keywords_of(envs._envs[name]), "n_frames", "debug"})
     if options.get("backend", _BACKENDS[0]) not in _BACKENDS:

@@ -12,7 +12,7 @@ import numpy as np
 from .. import spaces
 from ..env import TimeStep
 from ..physics.numerics import physics_numerics
-from ..struct import Struct
+from ..struct import Struct, partition
 from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
 from .layers import check_single_agent, copy_of, layers, rebuilt
 
@@ -37,7 +37,15 @@ class GymnaxState(Struct):
 
 class GymnaxLike(SuiteEnv):
     def default_params(self) -> Mapping[str, Any]:
-        return leaves_of(self.task)
+        """Those that are plain numbers or arrays. A default such as `speed: float = 1` becomes a float."""
+        defaults = self.task.defaults
+        leaves = {}
+        for field in dataclasses.fields(defaults) if hasattr(defaults, "replace") else ():
+            value = getattr(defaults, field.name)
+            is_leaf = field.metadata.get("pytree_node", True) and field.name != self.task.limit
+            if is_leaf and isinstance(value, int | float | np.ndarray | jax.Array):
+                leaves[field.name] = float(value) if field.type is float and isinstance(value, int) else value
+        return leaves
 
     def _suite_params(self) -> Any:
         return self.task.defaults.replace(**self.params) if self.params else self.task.defaults
@@ -58,18 +66,21 @@ class GymnaxLike(SuiteEnv):
         return GymnaxState(inner, key), obs
 
     def advance(self, state: GymnaxState, action: Any) -> tuple[GymnaxState, TimeStep]:
-        (key, step_key), params = jax.random.split(state.key), self._suite_params()
-        obs, inner, reward, *flags, info = self.task.stepper.step(step_key, state.inner, action, params)
+        key, step_key = jax.random.split(state.key)
+        inner, timestep = self._transition(step_key, state.inner, action, self._suite_params())
+        return GymnaxState(inner, key), timestep
+
+    def _transition(self, key: jax.Array, state: Any, action: Any, params: Any) -> tuple[Any, TimeStep]:
+        step = functools.partial(self.task.stepper.step, key, state, action)
+        obs, state, reward, *flags, info = step(params)
         if self.task.limit:  # One flag may mean either kind of end. Only the task's own still comes without a limit.
-            endless = params.replace(**{self.task.limit: type(getattr(self.task.defaults, self.task.limit))(NO_LIMIT)})
-            own = self.task.stepper.step(step_key, state.inner, action, endless)[3:-1]
-            flags = [*map(jnp.logical_and, flags, own)]
-        return GymnaxState(inner, key), timestep_of(obs, reward, flags[0], jnp.any(jnp.array(flags)), info)
+            flags = [*map(jnp.logical_and, flags, step(with_limit(params, self.task.limit, NO_LIMIT))[3:-1])]
+        return state, timestep_of(obs, reward, flags[0], jnp.any(jnp.array(flags)), info)
 
 
 def timestep_of(obs: Any, reward: Any, terminated: Any, truncated: Any, info: Mapping[str, Any]) -> TimeStep:
     reward, terminated, truncated = (jnp.reshape(value, ()) for value in (reward, terminated, truncated))
-    metrics = {name: value for name, value in info.items() if name not in _SAID_ELSEWHERE}
+    _, metrics = partition(info, _SAID_ELSEWHERE)
     return TimeStep.of(obs, reward, terminated, jnp.logical_and(truncated, ~terminated.astype(bool)), info_of(metrics))
 
 
@@ -83,14 +94,9 @@ def _convert(space: Any) -> spaces.Space:
     return spaces.Tuple(map(_convert, space.spaces))
 
 
-def leaves_of(task: Task) -> dict[str, Any]:
-    """The parameters that are plain numbers or arrays. A default such as `speed: float = 1` becomes a float."""
-    leaves = {}
-    for field in dataclasses.fields(task.defaults) if hasattr(task.defaults, "replace") else ():
-        value, is_traced = getattr(task.defaults, field.name), field.metadata.get("pytree_node", True)
-        if field.name != task.limit and is_traced and isinstance(value, int | float | np.ndarray | jax.Array):
-            leaves[field.name] = float(value) if field.type is float and isinstance(value, int) else value
-    return leaves
+def with_limit(params: Any, name: str | None, limit: int | None) -> Any:
+    """The time limit keeps its type, which some tasks' arrays take."""
+    return params.replace(**{name: type(getattr(params, name))(limit)}) if name and limit else params
 
 
 def _without_auto_reset(env: Any, reached: list[Any]) -> Any:
@@ -130,8 +136,7 @@ def adopt(env: Any, params: Any, max_episode_steps: int | None) -> Loaded:
     check_single_agent(env, "from_gymnax", ("step_env", "reset_env", "action_space"))
     params = env.default_params if params is None else params
     name = next((name for name in _LIMITS if hasattr(params, name)), None)
-    if name and max_episode_steps:
-        params = params.replace(**{name: type(getattr(params, name))(max_episode_steps)})
+    params = with_limit(params, name, max_episode_steps)
     task = Task(env, params, _stepper(env, params), name)
     limit = max_episode_steps or (name and int(getattr(params, name)))
     return Loaded(GymnaxLike(type(env).__name__, task, {}), limit or None)

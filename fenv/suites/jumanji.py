@@ -8,18 +8,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jumanji
 import numpy as np
 
-from ..checks import import_extra
-from ..env import TimeStep
+from ..env import TimeStep, read_through
 from ..physics.numerics import physics_numerics
+from ..physics.pictures import draw_figure
 from ..spaces import Box, Discrete, MultiDiscrete, Space
 from .base import NO_LIMIT, Loaded, SuiteEnv, info_of
-from .layers import check_single_agent, layers, rebuilt
+from .layers import check_single_agent, copy_of, layers, rebuilt
 from .options import build_once, check_options, keywords_of, refuse_download
-from .pictures import draw_figure
-
-jumanji = import_extra("jumanji", "jumanji")
 
 _MASK = "action_mask"
 
@@ -35,9 +33,8 @@ class _Task:
 
 
 class JumanjiEnv(SuiteEnv):
-    @property
-    def action_space(self) -> Space:
-        return self.task.action_space
+    action_space = read_through("task.action_space")
+    render_fps = 5.0
 
     def _observe(self, timestep: Any) -> Any:
         obs = _as_dicts(timestep.observation)
@@ -67,17 +64,12 @@ class JumanjiEnv(SuiteEnv):
 
         def paint(figure: Any, state: Any) -> None:
             # Jumanji's viewers open a window of their own, and several return no picture.
-            offscreen, env = copy.copy(viewer), copy.copy(bare)
-            offscreen._get_fig_ax = lambda *_, **style: (figure, _axes_for(env, viewer, figure, style))
+            offscreen: Any = copy.copy(viewer)
+            offscreen._get_fig_ax = lambda *_, **style: (figure, _axes_for(bare, viewer, figure, style))
             offscreen._display = offscreen._clear_display = lambda *_: None
-            setattr(env, name, offscreen)
-            env.render(state)
+            copy_of(bare, **{name: offscreen}).render(state)
 
         return draw_figure(paint, state, max(viewer.figure_size))
-
-    @property
-    def render_fps(self) -> float:
-        return 5.0
 
 
 def _axes_for(env: Any, viewer: Any, figure: Any, style: dict[str, Any]) -> Any:
@@ -117,8 +109,7 @@ def _actions_of(env: Any) -> tuple[Space, tuple[int, ...] | None]:
 
 def _without_time_limit(env: Any) -> Any:
     """Most tasks report a time-out as a termination, so it is left to `TimeLimit`."""
-    endless = copy.copy(env)
-    endless.time_limit = NO_LIMIT
+    endless = copy_of(env, time_limit=NO_LIMIT)
     if isinstance(env, jumanji.environments.SearchAndRescue):  # whose reward shrinks as the limit nears
         endless._reward_fn = lambda found, step, _: env._reward_fn(found, step, env.time_limit)
     return endless
@@ -142,7 +133,7 @@ def ids() -> list[str]:
     return list(jumanji.registered_environments())
 
 
-def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
+def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
     env_id = f"jumanji/{name}"
     keywords = keywords_of(jumanji.registration.load(jumanji.registration._REGISTRY[name].entry_point))
     check_options(env_id, options, keywords)

@@ -10,8 +10,7 @@ def ids() -> list[str]:
     return ["ArmReach", "Go1Walk"]
 
 
-def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
-    require_extra("mujoco", "mujoco")
+def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
     if name == "ArmReach":
         from ..physics.tasks.arm import ArmReach
 

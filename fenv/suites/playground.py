@@ -7,39 +7,29 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict
+from mujoco_playground._src import registry
 
-from ..checks import import_extra
 from ..env import Env, TimeStep
-from ..physics.model import describe_model
+from ..physics.camera import POSE, draw_model
 from ..physics.numerics import physics_numerics
-from ..spaces import Box, Space
-from ..struct import Struct, static
+from ..struct import Struct, partition, static
 from ..wrappers import RandomizePhysics
-from .base import Loaded, SuiteEnv, info_of, without_training_wrappers
+from .base import Loaded
+from .brax_like import BraxLike, timestep_of, without_training_wrappers
 from .layers import check_single_agent, layers
-from .old_clip import allow_old_clip
 from .options import build_once, check_options, refuse_download
-
-registry = import_extra("mujoco_playground._src.registry", "playground")  # first, so that its extra is the one named
-
-from .playground_physics import changed_task, float_fields, for_state, for_step, refusal  # noqa: E402
-
-allow_old_clip("mujoco_playground._src.manipulation.leap_hand.reorient")
-allow_old_clip("mujoco_playground._src.manipulation.franka_emika_panda_robotiq.push_cube")
+from .playground_physics import changed_task, float_fields, for_state, for_step, refusal
 
 _IMPLS = ("jax", "warp")
 _FETCH_ROBOTS = "from mujoco_playground._src import mjx_env; mjx_env.ensure_menagerie_exists()"
 
 
-class PlaygroundEnv(SuiteEnv):
+class PlaygroundEnv(BraxLike):
     """`params` holds only the fields of the MJX model that were changed. The rest compile as constants."""
 
     # Playground's own wrappers carry these from one episode to the next, and its curricula rely on that.
     _kept_across_episodes = ("curriculum_id", "AutoResetWrapper_preserve_info")
-
-    @property
-    def action_space(self) -> Space:
-        return Box(-1, 1, (self.task.action_size,))
 
     def default_params(self) -> Mapping[str, Any]:
         return float_fields(self.task.mjx_model)
@@ -56,25 +46,18 @@ class PlaygroundEnv(SuiteEnv):
         return state.replace(data=for_state(self.task, self.params, state.data)), state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        task, before = changed_task(self.task, self.params), dict(state.info)
+        task = changed_task(self.task, self.params)
+        before = dict(state.info)
         state = task.step(state.replace(data=for_step(self.task, self.params, state.data)), action)
         state = _with_running_clock(task, state, before)
-        timestep = TimeStep.of(state.obs, state.reward, state.done, info=info_of(state.metrics))
-        return state.replace(data=for_state(self.task, self.params, state.data)), timestep
+        return state.replace(data=for_state(self.task, self.params, state.data)), timestep_of(state)
 
     def render(self, state: Any) -> jax.Array:
-        from ..physics.camera import draw_model
-
-        pose = {name: getattr(state.data, name) for name in ("qpos", "mocap_pos", "mocap_quat")}
-        return draw_model(self.task.mj_model, pose)
+        return draw_model(self.task.mj_model, {name: getattr(state.data, name) for name in POSE})
 
     @property
     def render_fps(self) -> float:
         return 1 / self.task.dt
-
-    def describe(self) -> dict[str, Any]:
-        model = getattr(self.task, "mj_model", None)
-        return {} if model is None else describe_model(model) | {"control_hz": float(self.render_fps)}
 
 
 def _with_running_clock(task: Any, state: Any, info_before: dict[str, Any]) -> Any:
@@ -109,13 +92,6 @@ def default_impl(platform: str, device_kind: str) -> str:
     return "warp" if platform == "gpu" and "nvidia" in device_kind.lower() else "jax"
 
 
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= _dotted(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {prefix + name: value}
-    return flat
-
-
 def _randomizer_of(name: str) -> Callable | None:
     with contextlib.redirect_stdout(io.StringIO()):  # it prints where there is none
         return registry.get_domain_randomizer(name)
@@ -126,24 +102,26 @@ def _choose_randomizer(name: str, randomize: Any) -> Callable | None:
         return randomize
     if not isinstance(randomize, bool | np.bool_):
         raise TypeError(f"randomize is {randomize!r}, but must be True, False or a function (model, keys).")
-    if randomize and _randomizer_of(name) is None:
+    randomizer = _randomizer_of(name) if randomize else None
+    if randomize and randomizer is None:
         raise ValueError(
             f"playground/{name} has no domain randomiser. Pass your own function as randomize=, or choose "
             f"one of {[other for other in ids() if _randomizer_of(other)]}."
         )
-    return _randomizer_of(name) if randomize else None
+    return randomizer
 
 
-def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> Loaded:
-    env_id, options = f"playground/{name}", _dotted(options)
+def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
+    env_id = f"playground/{name}"
+    options = flatten_dict(options, sep=".")
     randomizer = _choose_randomizer(name, options.pop("randomize", False))
-    config = _dotted(registry.get_default_config(name).to_dict())
-    settings = {key: value for key, value in options.items() if key in config}
+    config = flatten_dict(registry.get_default_config(name).to_dict(), sep=".")
+    settings, params = partition(options, config)
     check_options(env_id, settings, config)
     if "impl" in config:  # AeroCubeRotateZAxis offers no choice
-        settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
-    if "impl" in settings and settings["impl"] not in _IMPLS:
-        raise ValueError(f"impl is {settings['impl']!r}, but must be one of {list(_IMPLS)}.")
+        impl = settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
+        if impl not in _IMPLS:
+            raise ValueError(f"impl is {impl!r}, but must be one of {list(_IMPLS)}.")
     if settings.get("vision"):
         raise ValueError(f"{env_id} draws vision for a fixed batch, but an env is one instance. Leave vision out.")
     if name not in registry.dm_control_suite.ALL_ENVS and not registry.mjx_env.MENAGERIE_PATH.exists():
@@ -153,7 +131,6 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
     limit = max_episode_steps or config["episode_length"]
     task = build_once(registry.load, name, config_overrides=settings | {"episode_length": limit})
     bare = PlaygroundEnv(env_id, task, {})
-    params = {key: value for key, value in options.items() if key not in config}
     check_options(env_id, params, [*config, "randomize", *bare.default_params()])
     env: Env = bare.replace(**params)
     if randomizer:
@@ -164,8 +141,7 @@ def load(name: str, max_episode_steps: int | None, options: dict[str, Any]) -> L
 def adopt(env: Any, max_episode_steps: int | None) -> Loaded:
     check_single_agent(env, "from_playground", ("reset", "step", "action_size", "mjx_model"))
     task, limit, repeat = without_training_wrappers(env, max_episode_steps)
-    config = getattr(layers(env)[-1], "_config", {})
+    bare = layers(env)[-1]
+    config = getattr(bare, "_config", {})
     repeat = repeat if repeat > 1 else config.get("action_repeat", 1)
-    return Loaded(
-        PlaygroundEnv(type(layers(env)[-1]).__name__, task, {}), limit or config.get("episode_length"), repeat
-    )
+    return Loaded(PlaygroundEnv(type(bare).__name__, task, {}), limit or config.get("episode_length"), repeat)

@@ -8,20 +8,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import mujoco
 import numpy as np
+from mujoco import mjx
 
 from ..checks import is_traced
 from ..physics.mjx_gaps import follows
-from ..physics.mjx_model import (
-    FLUID,
-    SWITCHED,
-    mjx,
-    mujoco,
-    put_skeleton,
-    with_constants,
-    with_switches_on,
-    without_idle_rows,
-)
+from ..physics.mjx_model import FLUID, SWITCHED, with_parameters, with_switches_on, without_idle_rows
 from ..physics.parameters import GEOMETRY, as_compiled
 from .layers import copy_of, rebuilt
 
@@ -72,12 +65,13 @@ def refusal(task: Any, path: str, value: Any) -> str | None:
 def changed_task(task: Any, params: Mapping[str, Any]) -> Any:
     if not params:
         return task
-    mj, model = task.mj_model, task.mjx_model
+    mj = task.mj_model
+    model = task.mjx_model
     values = as_compiled(mj, {path: jnp.asarray(value) for path, value in params.items()})
     if paths := _switched_paths(task, params):
         mj, model = _switched(task, paths)
         values = without_idle_rows(mj, values)
-    model = model.tree_replace(with_constants(mj, values, _skeleton(task)))
+    model = with_parameters(model, task.mj_model, values)
     changed = rebuilt(task, lambda env: copy_of(env, _mj_model=mj, _mjx_model=model))
     if changed.mjx_model is not model or changed.mj_model is not mj:
         raise TypeError("A task's physics can change only if its models are its attributes _mj_model and _mjx_model.")
@@ -117,9 +111,3 @@ def _switched(task: Any, paths: frozenset[str]) -> tuple[Any, Any]:
     mj = with_switches_on(task.mj_model, paths)
     with jax.ensure_compile_time_eval():
         return mj, mjx.put_model(mj, impl="jax").tree_replace(float_fields(task.mjx_model))
-
-
-@functools.lru_cache(maxsize=16)
-def _skeleton(task: Any) -> tuple[Any, Any]:
-    with jax.ensure_compile_time_eval():
-        return put_skeleton(task.mj_model)

@@ -14,7 +14,9 @@ from ..keys import is_typed
 from ..struct import select
 
 # Work is counted in array elements. Below _COSTLY, a branch costs more than it saves.
-_COSTLY, _LEAST_PER_OPERATION, _ASSUMED_TURNS = 20_000, 10, 100
+_COSTLY = 20_000
+_LEAST_PER_OPERATION = 10
+_ASSUMED_TURNS = 100  # of a while loop
 # A CPU pays for every row, so it computes this share of a batch at a time. An accelerator takes all at once.
 _CPU_SHARE = 1 / 16
 
@@ -65,70 +67,50 @@ def _as_words(leaf: Any) -> jax.Array:
 
 
 def refreshed(function: Callable[[], Any], result: Any, is_stale: jax.Array, is_urgent: jax.Array) -> Any:
-    """`result`, or `function()` if that is stale and urgent. Under vmap, one urgent row refreshes every stale one."""
+    """`result`, or `function()` if that is stale and urgent. Under vmap, one urgent env refreshes every stale one."""
     traced = jax.make_jaxpr(function)()  # its constants are all that it closes over, and vmap must see them
 
     def compute(inputs: list[Any]) -> Any:
         return jax.tree.unflatten(jax.tree.structure(result), jax.core.eval_jaxpr(traced.jaxpr, inputs))
 
-    @jax.custom_batching.custom_vmap
-    def for_one(*arguments: Any) -> Any:
-        result, is_stale, is_urgent, inputs = arguments
-        return jax.lax.cond(is_stale & is_urgent, lambda: compute(inputs), lambda: result)
-
     def always_computing(result: Any, is_stale: jax.Array, is_urgent: jax.Array, inputs: list[Any]) -> Any:
         return select(is_stale & is_urgent, compute(inputs), result)
 
-    @for_one.def_vmap
-    def for_batch(size: int, in_batched: Any, *arguments: Any) -> Any:
-        rows = _on_every_row(size, tuple(in_batched[:3]), arguments[:3])
-        return _for_rows(compute, in_batched[3])(*rows, arguments[3]), jax.tree.map(lambda _: True, result)
+    @jax.custom_batching.custom_vmap
+    def refresh(results: Any, is_stale: jax.Array, is_urgent: jax.Array, inputs: list[Any]) -> Any:
+        is_due = is_stale & jnp.any(is_stale & is_urgent)
+        if is_due.ndim:
+            return _computed_where(is_due, compute, inputs, results)
+        return jax.lax.cond(is_due, lambda: compute(inputs), lambda: results)
+
+    @refresh.def_vmap
+    def refresh_together(size: int, is_mapped: Any, *arguments: Any) -> Any:
+        """Every vmap adds an axis, so that a sweep's members refresh together."""
+        *own, inputs = arguments
+        results = refresh(*_with_axis(size, is_mapped[:3], own), _with_axis(1, is_mapped[3], inputs))
+        return results, jax.tree.map(lambda _: True, results)
 
     # A loop of unknown length has no reverse gradient.
-    differentiable = jax.custom_jvp(lambda *arguments: for_one(*arguments))
+    differentiable = jax.custom_jvp(lambda *arguments: refresh(*arguments))
     differentiable.defjvp(functools.partial(jax.jvp, always_computing))
     return differentiable(result, is_stale, is_urgent, list(traced.consts))
 
 
-def _for_rows(compute: Callable[[list[Any]], Any], has_rows: list[bool]) -> Callable[..., Any]:
-    """`refreshed` for one batch. A further vmap makes the batch longer, so that a sweep's members refresh together."""
+def _computed_where(is_due: jax.Array, compute: Callable[[list[Any]], Any], inputs: list[Any], results: Any) -> Any:
+    """`inputs` and `results` start with the axes of `is_due`. Where a vmap does not map an input, its axis is 1."""
+    size = math.ceil(is_due.size * (_CPU_SHARE if jax.default_backend() == "cpu" else 1))
 
-    @jax.custom_batching.custom_vmap
-    def for_rows(results: Any, is_stale: jax.Array, is_urgent: jax.Array, inputs: list[Any]) -> Any:
-        size = math.ceil(len(is_stale) * (_CPU_SHARE if jax.default_backend() == "cpu" else 1))
+    def compute_one(*place: jax.Array) -> Any:
+        return compute([x[tuple(i if n > 1 else 0 for i, n in zip(place, x.shape, strict=False))] for x in inputs])
 
-        def compute_row(row: jax.Array) -> Any:
-            return compute([one[row] if is_mapped else one for one, is_mapped in zip(inputs, has_rows, strict=True)])
+    def compute_some(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        results, is_due = carry
+        places = jnp.nonzero(is_due, size=size)  # spare places are the first env's, which only gets its result again
+        results = jax.tree.map(lambda old, new: old.at[places].set(new), results, jax.vmap(compute_one)(*places))
+        return results, is_due.at[places].set(False)
 
-        def refresh_some(carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-            results, is_due = carry
-            (rows,) = jnp.nonzero(is_due, size=size, fill_value=jnp.argmax(is_due))
-            results = jax.tree.map(lambda old, new: old.at[rows].set(new), results, jax.vmap(compute_row)(rows))
-            return results, is_due.at[rows].set(False)
-
-        is_due = is_stale & jnp.any(is_stale & is_urgent)
-        return jax.lax.while_loop(lambda carry: carry[1].any(), refresh_some, (results, is_due))[0]
-
-    @for_rows.def_vmap
-    def for_batches(size: int, in_batched: Any, *arguments: Any) -> Any:
-        length = arguments[1].shape[-1]
-
-        def joined(array: jax.Array) -> jax.Array:
-            return array.reshape(size * length, *array.shape[2:])
-
-        def as_rows(array: jax.Array, is_outer: bool, is_inner: bool) -> jax.Array:
-            if not is_inner:
-                return jnp.repeat(array, length, axis=0) if is_outer else array
-            return joined(_on_every_row(size, is_outer, array))
-
-        rows = jax.tree.map(joined, _on_every_row(size, tuple(in_batched[:3]), arguments[:3]))
-        inputs = list(map(as_rows, arguments[3], in_batched[3], has_rows))
-        results = _for_rows(compute, list(map(max, in_batched[3], has_rows)))(*rows, inputs)
-        results = jax.tree.map(lambda array: array.reshape(size, length, *array.shape[1:]), results)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return for_rows
+    return jax.lax.while_loop(lambda carry: carry[1].any(), compute_some, (results, is_due))[0]
 
 
-def _on_every_row(size: int, has_rows: Any, tree: Any) -> Any:
-    return jax.tree.map(lambda is_mapped, x: x if is_mapped else jax.lax.broadcast(x, (size,)), has_rows, tree)
+def _with_axis(size: int, is_mapped: Any, tree: Any) -> Any:
+    return jax.tree.map(lambda has_axis, x: x if has_axis else jax.lax.broadcast(x, (size,)), is_mapped, tree)

@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..checks import MAX_ENVS, check_count, is_traced
+from ..checks import MAX_ENVS, check_count
 from ..engines import engine_states
-from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
-from ..keys import is_typed, split
-from ..struct import Struct, select, set_fields, static
+from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper, layers, read_through
+from ..keys import split
+from ..struct import Struct, cast_like, select, set_fields, static
 from .costly import checksum, is_costly, refreshed
 from .info import LAST_SUCCESS, summed_entries
 
@@ -39,6 +39,9 @@ class AutoReset(Wrapper):
     """
 
     default_batch: int | None = static(default=None)
+
+    auto_resets = True
+    num_envs = read_through("default_batch")
     _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
@@ -47,14 +50,6 @@ class AutoReset(Wrapper):
             raise ValueError(f"This {type(self.env).__name__} already resets itself. Leave AutoReset out.")
         if self.default_batch is not None:
             check_count("num_envs", self.default_batch, most=MAX_ENVS)
-
-    @property
-    def auto_resets(self) -> bool:
-        return True
-
-    @property
-    def num_envs(self) -> int | None:
-        return self.default_batch
 
     def inner_state(self, state: AutoResetState) -> Any:
         return state.inner
@@ -106,8 +101,7 @@ def _next_start(env: Env, key: jax.Array, cached: Start, is_needed: jax.Array) -
 
     def compute() -> Start:
         _, inner, timestep = _start(env, key)
-        start = Start(inner, timestep.obs, source)
-        return jax.tree.map(lambda new, old: new if is_typed(new) else jnp.asarray(new, old.dtype), start, cached)
+        return cast_like(Start(inner, timestep.obs, source), cached)
 
     return refreshed(compute, cached, jnp.any(cached.source != source), is_needed)
 
@@ -164,7 +158,7 @@ class TimeLimit(EpisodeWrapper):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not (is_traced(self.max_episode_steps) or isinstance(self.max_episode_steps, jax.Array)):
+        if not isinstance(self.max_episode_steps, jax.Array):
             set_fields(self, max_episode_steps=check_count("max_episode_steps", self.max_episode_steps))
 
     def inner_state(self, state: TimeLimitState) -> Any:
@@ -195,9 +189,7 @@ class _Staggered(Wrapper):
 
 def _time_limits(env: Env) -> list[Any]:
     """The limit of every `TimeLimit` in `env`, outermost first."""
-    if not isinstance(env, Wrapper):
-        return []
-    return [env.max_episode_steps, *_time_limits(env.env)] if isinstance(env, TimeLimit) else _time_limits(env.env)
+    return [layer.max_episode_steps for layer in layers(env) if isinstance(layer, TimeLimit)]
 
 
 def _with_time_used(state: Any, limits: list[Any], share: jax.Array) -> Any:

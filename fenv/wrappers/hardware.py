@@ -1,6 +1,6 @@
 """Wrappers that prepare a policy for a real robot: noisy sensors, late commands and smooth motion. Over any env."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -9,10 +9,10 @@ import numpy as np
 
 from .. import spaces
 from ..checks import check_count, is_traced, suggest
-from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper
+from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper, layers
 from ..keys import fast_key, split
 from ..spaces import Box, Dict, Space
-from ..struct import Struct, select, set_fields, static
+from ..struct import Struct, as_arrays, select, set_fields, static
 from .actions import with_reward_term
 from .observations import with_observation_wrapper
 
@@ -33,23 +33,22 @@ class _Stateful(Wrapper):
     def inner_state(self, state: HardwareState) -> Any:
         return state.inner
 
-    def _restarted(self, timestep: TimeStep) -> Any:
-        return timestep.done & self.auto_resets
-
     def _own_key(self, key: jax.Array) -> jax.Array:
         """The env keeps `key`, so it plays the episodes that it would unwrapped. Each layer gets its own stream."""
-        return jax.random.fold_in(key, 2**30 + _depth(self))
-
-
-def _depth(env: Env) -> int:
-    return 1 + _depth(env.env) if isinstance(env, Wrapper) else 0
+        return jax.random.fold_in(key, 2**30 + len(layers(self.env)))
 
 
 def _is_float(space: Space) -> bool:
     return isinstance(space, Box) and jnp.issubdtype(space.dtype, jnp.floating)
 
 
+def _is_vector(space: Space) -> bool:
+    return _is_float(space) and len(space.shape) == 1
+
+
 def _checked_amount(name: str, value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _checked_amount(name, part) for key, part in value.items()}
     if is_traced(value):
         return value
     array = np.asarray(value)
@@ -69,31 +68,12 @@ class ObservationNoise(_Stateful):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        is_amount = lambda node: not isinstance(node, Mapping)  # noqa: E731
-        set_fields(self, std=jax.tree.map(lambda std: _checked_amount("std", std), self.std, is_leaf=is_amount))
+        set_fields(self, std=_checked_amount("std", self.std))
         if all(std is None for std in self._deviations()):
             raise ValueError(f"ObservationNoise needs float observations, but got {self.env.observation_space}.")
 
     def _deviations(self) -> list[Any]:
-        """Each part's, or None if it stays exact."""
-
-        def of(parts: Any, std: Any, name: Any = "obs") -> list[Any]:
-            if isinstance(std, Mapping):
-                known = list(parts) if isinstance(parts, dict) else []
-                if unknown := [str(key) for key in std if key not in known]:
-                    close = suggest(unknown[0], map(str, known))
-                    raise ValueError(f"std names {unknown[0]!r}, but the observation's parts are {known}.{close}")
-            if isinstance(parts, dict | tuple):
-                children = sorted(parts.items()) if isinstance(parts, dict) else enumerate(parts)
-                pick = std.get if isinstance(std, Mapping) else lambda _: std
-                return [one for key, part in children for one in of(part, pick(key), key)]
-            if std is None or not _is_float(parts) or name == "action_mask":
-                return [None]
-            if np.shape(std) != parts.shape[len(parts.shape) - np.ndim(std) :]:
-                raise ValueError(f"std has shape {np.shape(std)}, but {name} has shape {parts.shape}.")
-            return [std]
-
-        return of(self.env.observation_space.tree(), self.std)
+        return list(_deviations(self.env.observation_space.tree(), self.std))
 
     @property
     def observation_space(self) -> Space:
@@ -123,6 +103,23 @@ class ObservationNoise(_Stateful):
         return HardwareState(inner, next_key), timestep.replace(obs=obs, final_obs=final_obs)
 
 
+def _deviations(parts: Any, std: Any, name: Any = "obs") -> Iterator[Any]:
+    """That of each part of an observation, or None if it stays exact."""
+    known = list(parts) if isinstance(parts, dict) else []
+    if isinstance(std, Mapping) and (unknown := [key for key in std if key not in known]):
+        close = suggest(str(unknown[0]), map(str, known))
+        raise ValueError(f"std names {unknown[0]!r}, but the observation's parts are {known}.{close}")
+    if isinstance(parts, dict | tuple):
+        for key in known or range(len(parts)):
+            yield from _deviations(parts[key], std.get(key) if isinstance(std, Mapping) else std, key)
+    elif std is None or not _is_float(parts) or name == "action_mask":
+        yield None
+    elif np.shape(std) == parts.shape[len(parts.shape) - np.ndim(std) :]:
+        yield std
+    else:
+        raise ValueError(f"std has shape {np.shape(std)}, but {name} has shape {parts.shape}.")
+
+
 class DelayState(Struct):
     actions: Any  # newest first
     delay: jax.Array  # negative, as ~delay, while `actions` waits to be filled
@@ -148,18 +145,23 @@ class ActionDelay(_Stateful):
 
     def _fresh(self, key: jax.Array) -> DelayState:
         assert self.max_steps is not None
-        length, (next_key, delay_key) = self.max_steps + 1, split(key)
+        length = self.max_steps + 1
+        next_key, delay_key = split(key)
         delay = spaces.Discrete(length - self.min_steps, self.min_steps).sample(delay_key)
-        initial = _whole_action(self, 0) if self.initial_action is None else self.initial_action
-        actions = jax.tree.map(lambda x: jnp.broadcast_to(x, (length, *x.shape)), _as_action(self, initial))
-        return DelayState(actions, ~delay if self.initial_action is None else delay, next_key)
+        initial = self.initial_action
+        if initial is None:
+            initial = _whole_action(self, 0)
+            delay = ~delay
+        actions = jax.tree.map(lambda part: jnp.broadcast_to(part, (length, *part.shape)), as_arrays(initial))
+        return DelayState(actions, delay, next_key)
 
     def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.reset(key)
         return HardwareState(inner, self._fresh(self._own_key(key))), timestep
 
     def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
-        own, action = state.own, _as_action(self, action)
+        own = state.own
+        action = self.action_space.cast(action, "action")
         is_first = own.delay < 0
 
         def push(new: jax.Array, old: jax.Array) -> jax.Array:
@@ -167,11 +169,7 @@ class ActionDelay(_Stateful):
 
         own = DelayState(jax.tree.map(push, action, own.actions), jnp.where(is_first, ~own.delay, own.delay), own.key)
         inner, timestep = self.env.step(state.inner, jax.tree.map(lambda actions: actions[own.delay], own.actions))
-        return HardwareState(inner, select(self._restarted(timestep), self._fresh(own.key), own)), timestep
-
-
-def _as_action(env: Env, action: Any) -> Any:
-    return TimeStep.of(env.action_space.cast(action, "action")).obs  # without weak types, which a scan cannot carry
+        return HardwareState(inner, select(timestep.done & self.auto_resets, self._fresh(own.key), own)), timestep
 
 
 def _whole_action(env: Env, action: Any) -> Any:
@@ -206,12 +204,11 @@ class LastAction(Wrapper):
     def _joined(self, obs: Any, action: Any, append: Any) -> Any:
         """The rule above, for values, spaces and layouts alike."""
         parts = self.env.observation_space.tree()
-        is_vector = lambda part: _is_float(part) and len(part.shape) == 1  # noqa: E731
         if not isinstance(parts, dict):
-            return append(obs, action) if is_vector(parts) else {"observation": obs, _LAST_ACTION: action}
+            return append(obs, action) if _is_vector(parts) else {"observation": obs, _LAST_ACTION: action}
         for actor, critic in _GROUPS:
             names = [name for name in (actor, critic) if name in parts]
-            if actor in parts and (actor == "policy" or critic in parts) and all(is_vector(parts[x]) for x in names):
+            if actor in parts and (actor == "policy" or critic in parts) and all(_is_vector(parts[x]) for x in names):
                 return obs | {name: append(obs[name], action) for name in names if name in obs}
         return obs | {_LAST_ACTION: action}
 
@@ -240,7 +237,8 @@ class LastAction(Wrapper):
         return state, timestep.replace(obs=obs, final_obs=self._with(timestep.final_obs, vector))
 
     def describe(self) -> dict[str, Any]:
-        description, action = super().describe(), [(_LAST_ACTION, len(_no_action(self)))]
+        description = super().describe()
+        action = [(_LAST_ACTION, len(_no_action(self)))]
         if layout := description.pop("observation", None):
             is_dict = isinstance(self.env.observation_space, Dict)
             layout = self._joined(layout if is_dict else layout.get("obs", []), action, lambda old, new: [*old, *new])
@@ -282,6 +280,6 @@ class ActionRatePenalty(_Stateful):
         vector = self.action_space.flatten(action)
         change = jnp.where(state.own == _NO_PREVIOUS, 0, vector - state.own)
         term = -jnp.sum(self.weight * jnp.square(change)).astype(timestep.reward.dtype)
-        previous = jnp.where(self._restarted(timestep), self._at_start(), vector)
+        previous = jnp.where(timestep.done & self.auto_resets, self._at_start(), vector)
         timestep = with_reward_term(timestep, "action_rate", term)
         return HardwareState(inner, previous), timestep.replace(reward=timestep.reward + term)

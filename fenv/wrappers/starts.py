@@ -9,9 +9,9 @@ import numpy as np
 
 from ..checks import MAX_ENVS, check_count, is_traced
 from ..env import Env, TimeStep
-from ..keys import is_typed, split
+from ..keys import as_typed, is_typed, split
 from ..spaces import Box
-from ..struct import Struct, as_pytree_function, set_fields
+from ..struct import Struct, as_arrays, as_pytree_function, set_fields
 from .episodes import EpisodeWrapper
 from .info import PHYSICS
 
@@ -58,7 +58,7 @@ class RandomizePhysics(EpisodeWrapper):
 
     def _draw(self, key: jax.Array) -> dict[str, jax.Array]:
         if callable(self.physics):
-            return TimeStep.of(self.physics(key)).obs
+            return as_arrays(self.physics(key))
         ranges = zip(sorted(self.physics.items()), split(key, len(self.physics)), strict=True)
         return {name: _between(*bounds).sample(draw_key) for (name, bounds), draw_key in ranges}
 
@@ -103,21 +103,17 @@ class StartPool(EpisodeWrapper):
         if starts is None:
             if key is None:
                 raise TypeError("StartPool needs a key to draw its starts: StartPool(env, key, size).")
-            keys = jax.random.split(_as_typed_key(key), check_count("size", size, most=MAX_ENVS))
+            keys = jax.random.split(as_typed(key), check_count("size", size, most=MAX_ENVS))
             set_fields(self, starts=jax.jit(jax.vmap(env.reset))(keys))
 
     def reset(self, key: jax.Array) -> tuple[Any, TimeStep]:
-        choice_key, noise_key = jax.random.split(_as_typed_key(key))
+        choice_key, noise_key = jax.random.split(as_typed(key))
         index = jax.random.randint(choice_key, (), 0, len(self.starts[1].reward))
         state, timestep = jax.tree.map(lambda leaf: jnp.asarray(leaf)[index], self.starts)
+        # Only typed keys can be told from other integers in a state.
         leaves, structure = jax.tree.flatten(state)
         leaves = [
             jax.random.split(jax.random.fold_in(noise_key, place), leaf.shape) if is_typed(leaf) else leaf
             for place, leaf in enumerate(leaves)
         ]
         return jax.tree.unflatten(structure, leaves), timestep
-
-
-def _as_typed_key(key: jax.Array) -> jax.Array:
-    """Only typed keys can be told from other integers in a state."""
-    return key if is_typed(key) else jax.random.wrap_key_data(key)

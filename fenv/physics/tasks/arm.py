@@ -26,9 +26,7 @@ class ArmReach(fenv.Env):
     action_scale: float = 0.3
     substeps: int = fenv.static(default=4)
 
-    @property
-    def observation_space(self) -> Box:
-        return Box(-jnp.inf, jnp.inf, (sum(OBSERVATION.values()),))
+    observation_space = Box(-jnp.inf, jnp.inf, (sum(OBSERVATION.values()),))
 
     @property
     def action_space(self) -> Box:

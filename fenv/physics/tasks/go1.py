@@ -70,13 +70,10 @@ class Go1Walk(fenv.Env):
     action_scale: float = 0.5
     substeps: int = fenv.static(default=5)
 
-    @property
-    def observation_space(self) -> Dict:
-        return Dict(policy=Box(-np.inf, np.inf, (POLICY_SIZE,)), critic=Box(-np.inf, np.inf, (POLICY_SIZE + 5,)))
-
-    @property
-    def action_space(self) -> Box:
-        return Box(-1, 1, (12,))
+    observation_space = Dict(
+        policy=Box(-np.inf, np.inf, (POLICY_SIZE,)), critic=Box(-np.inf, np.inf, (POLICY_SIZE + 5,))
+    )
+    action_space = Box(-1, 1, (12,))
 
     @property
     def render_fps(self) -> float:

@@ -1,4 +1,4 @@
-"""The suites draw on the host, with Matplotlib or MuJoCo. This makes that callable under jit and vmap."""
+"""Drawing on the host, with Matplotlib or MuJoCo, from under jit and vmap."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,15 +15,11 @@ _FIGURE_SIDE = 384
 
 def draw_on_host(draw: Callable[[Any], np.ndarray], values: Any, height: int, width: int) -> jax.Array:
     """Call `draw` with concrete `values`, less their random keys, which a callback cannot take."""
-    values = jax.tree.map(lambda leaf: None if _is_key(leaf) else leaf, values)
+    values = jax.tree.map(lambda leaf: None if isinstance(leaf, jax.Array) and is_typed(leaf) else leaf, values)
     if not is_traced(values):
         return jnp.asarray(draw(values))
     shape = jax.ShapeDtypeStruct((height, width, 3), np.uint8)
     return jax.pure_callback(draw, shape, values, vmap_method="sequential")
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and is_typed(leaf)
 
 
 def draw_figure(paint: Callable[[Any, Any], Any], values: Any, inches: float) -> jax.Array:
