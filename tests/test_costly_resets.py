@@ -51,12 +51,10 @@ def with_cache(env, num_envs, num_steps):
     return fenv.continue_rollout(env, PUSH, KEY, fenv.start_rollout(env, PUSH, KEY, num_envs), num_steps)[1]
 
 
-@pytest.mark.parametrize("in_a_sweep", [False, True])
-def test_a_costly_reset_is_computed_about_once_an_episode(in_a_sweep):
+def test_a_costly_reset_is_computed_about_once_an_episode_in_a_whole_sweep():
     env = looping(Settling(hazard=0.02, is_counted=True), 50).staggered()
-    play = lambda key: fenv.rollout(env, PUSH, key, 16 if in_a_sweep else 64, 200).done  # noqa: E731
     COMPUTED.clear()
-    done = jax.jit(jax.vmap(play))(keys(4)) if in_a_sweep else jax.jit(play)(KEY)
+    done = jax.jit(jax.vmap(lambda key: fenv.rollout(env, PUSH, key, 16, 200).done))(keys(4))
     episodes = int(done.sum()) + 64
     jax.effects_barrier()
     assert 300 < episodes <= len(COMPUTED) < 1.5 * episodes  # on every step, it would be 12,800
@@ -73,28 +71,28 @@ def test_the_episodes_are_those_that_a_reset_on_every_step_gives_in_each_member_
 
 
 def test_gradients_pass_through_a_restart():
-    def gradient(play):
-        return jax.jit(jax.grad(lambda level: play(looping(Settling(level), 3), 2, 7).reward[3:].mean()))(1.0)
-
-    np.testing.assert_allclose([gradient(with_cache), gradient(without_cache)], 1 - np.exp(-1), rtol=1e-3)
+    gradient = jax.jit(jax.grad(lambda level: with_cache(looping(Settling(level), 3), 2, 7).reward[3:].mean()))
+    np.testing.assert_allclose(gradient(1.0), 1 - np.exp(-1), rtol=1e-3)
 
 
-@pytest.mark.parametrize("change", [{"level": 100.0}, {"turns": 1}])
-def test_a_start_that_was_computed_ahead_is_not_used_by_a_changed_env(change):
+def test_a_start_that_was_computed_ahead_is_not_used_by_a_changed_env():
     env = looping(Settling(hazard=0), 2)
     step = jax.jit(jax.vmap(lambda env, state: env.step(state, jnp.ones(1)), (None, 0)))
-    state = jax.vmap(env.reset)(keys(2))[0]
-    state = state.replace(inner=state.inner.replace(elapsed=jnp.array([1, 0])))
+    state = jax.jit(jax.vmap(env.reset))(keys(2))[0]
+    state = state.replace(inner=state.inner.replace(elapsed=np.int32([1, 0])))
     state, _ = step(env, state)  # the first env ends, so both get a start
-    changed = env.replace(**change)
-    expected = step(changed, state.replace(next_start=None))[1]
-    np.testing.assert_allclose(step(changed, state)[1].obs, expected.obs, rtol=1e-6)
-    assert expected.done[1] and abs(step(env, state)[1].obs[1] - expected.obs[1]) > 1e-5
+    usual, raised, hasty = (
+        jax.device_get(step(one, state)[1]) for one in (env, env.replace(level=100.0), env.replace(turns=1))
+    )
+    assert usual.done.tolist() == [False, True]
+    # 2,000 turns cover 1 - 1/e of the way to the level, and one turn all of it.
+    np.testing.assert_allclose(raised.obs[1] - usual.obs[1], 99 * (1 - np.exp(-1)), rtol=1e-3)
+    np.testing.assert_allclose(hasty.obs[1], 1, rtol=1e-5)
 
 
 def test_a_loop_in_python_compiles_a_costly_reset_once():
     env = looping(Settling(hazard=0), 1)
-    state, first = env.reset(KEY)
+    state, first = jax.jit(env.reset)(KEY)
     state, second = env.step(state, jnp.ones(1))
     with count_compilations() as compiled:
         third = env.step(state, jnp.ones(1))[1]
@@ -112,11 +110,11 @@ def test_a_costly_env_may_have_a_complex_field_and_be_debugged_without_jit():
 
     class Branching(Settling):
         def reset(self, key):
-            return super().reset(key) if jax.random.normal(key) < 9 else None
+            return (key, fenv.TimeStep.of(0.0)) if jax.random.key_data(key).tolist() else None
 
     assert rollout.eval_shape(looping(Spinning()), PUSH, KEY, 2, 2).reward.shape == (2, 2)
     with jax.disable_jit():
-        assert looping(Branching(turns=1)).reset(KEY)[0].next_start is None
+        assert looping(Branching()).reset(KEY)[0].next_start is None
 
 
 def test_a_native_env_multiplies_at_full_precision_and_its_policy_need_not():

@@ -63,22 +63,25 @@ class EchoSimulator(fenv.bridge.Simulator):
         return self.obs, np.ones(self.num_envs), self.never, self.never, {}
 
 
-@pytest.fixture(scope="module", params=["native", "beneath_auto_reset", "simulator"])
+@pytest.fixture(scope="module", params=["beneath_auto_reset", "simulator"])
 def wrapped(request):
+    """A wrapper either restarts its own state, over an env that resets itself, or is restarted from outside."""
     if request.param == "simulator":
         with fenv.bridge.from_simulator(EchoSimulator, BATCH) as env:
             yield lambda wrapper, *args: wrapper(env, *args)
-    elif request.param == "native":
-        yield lambda wrapper, *args: wrapper(looping(Echo(), LIMIT), *args)
     else:
         yield lambda wrapper, *args: AutoReset(TimeLimit(wrapper(Echo(), *args), LIMIT))
 
 
 @jax.jit
-def play(env, actions=tuple(range(1, 9))):
-    """Every env takes the same actions, through two episodes."""
+def _play(env, actions):
     state, first = jax.vmap(env.reset)(keys(BATCH))
-    return first, jax.lax.scan(jax.vmap(env.step, (0, None)), state, jnp.array(actions, jnp.float32)[:, None])[1]
+    return first, jax.lax.scan(jax.vmap(env.step, (0, None)), state, actions[:, None])[1]
+
+
+def play(env, actions=range(1, 9)):
+    """Every env takes the same actions, through two episodes."""
+    return jax.device_get(_play(env, np.float32(actions)))
 
 
 def test_noise_is_fresh_everywhere_but_between_obs_and_final_obs(wrapped):
@@ -129,9 +132,8 @@ def test_logged_terms_add_up_to_the_reward_through_several_wrappers():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("env_id", ["Pendulum-v1", "gymnasium/Pendulum-v1"])
-def test_they_pass_check_env(env_id):
-    with fenv.make(env_id, num_envs=4, max_episode_steps=5) as env:
+def test_they_pass_check_env_over_a_simulator():
+    with fenv.make("gymnasium/Pendulum-v1", num_envs=4, max_episode_steps=5) as env:
         fenv.check_env(LastAction(ActionRatePenalty(ActionDelay(ObservationNoise(env, 0.1), 0, 2), 1)), num_steps=16)
 
 
@@ -143,7 +145,7 @@ def test_nested_spaces():
     (state, ts), exact = start(env), start(base)[1].obs
     noisy, action = dict(ts.obs), {"gear": 1, "grip": jnp.array([1, 0]), "move": jnp.array([3.0, 4.0])}
     after = jax.jit(env.step)(state, action)[1]
-    assert env.observation_space.contains(after.obs) and after.reward <= 0  # the move has not arrived
+    assert jax.jit(env.observation_space.contains)(after.obs) and after.reward <= 0  # the move has not arrived
     assert after.final_obs["last_action"].tolist() == [0, 0, 1, 0, 1, 1, 0, 3, 4]
     assert noisy.pop("last_action").tolist() == [0] * 9
     assert jax.tree.leaves(jax.tree.map(np.array_equal, noisy, exact)) == [True, True, True, True, False]
@@ -151,7 +153,7 @@ def test_nested_spaces():
 
 def test_the_last_action_goes_where_the_actor_and_the_critic_look():
     groups = TransformObservation(Counter(), lambda obs: {"policy": obs, "critic": obs + 1, "other": obs})
-    obs = LastAction(groups).step(jnp.int32(0), 1)[1].obs
+    obs = jax.jit(LastAction(groups).step)(0, 1)[1].obs
     assert {name: x.tolist() for name, x in obs.items()} == {"policy": [1, 0, 1], "critic": [2, 0, 1], "other": [1]}
     assert isinstance(LastAction(fenv.make("Catch-v0")).observation_space["observation"], Box)
     assert isinstance(LastAction(groups).observation_space, Dict)

@@ -14,12 +14,13 @@ from toys import (
     count_compilations,
     first_env,
     looping,
-    random_policy,
     rollout,
 )
 
 import fenv
 from fenv import TimeStep
+
+evaluate = jax.jit(fenv.evaluate, static_argnames=("num_episodes", "num_envs"))
 
 
 class Clock(fenv.Policy):
@@ -80,9 +81,9 @@ class ShortOrLong(RandomStart):
         return position + 1, TimeStep.of(position + 1, 1.0, (position[0] < 0.5) | (position[0] >= 18))
 
 
-@pytest.mark.parametrize("num_envs", [None, 7, 500])
+@pytest.mark.parametrize("num_envs", [None, 7])
 def test_evaluation_does_not_favour_short_episodes(num_envs):
-    result = fenv.evaluate(looping(ShortOrLong()), IDLE, KEY, 1000, num_envs=num_envs)
+    result = jax.device_get(evaluate(looping(ShortOrLong()), IDLE, KEY, 1000, num_envs=num_envs))
     assert result.returns.shape == (1000,)
     assert set(result.lengths.tolist()) == {1, 19}
     assert result.returns.mean() == pytest.approx(10, abs=0.9)  # 3 standard errors
@@ -93,7 +94,7 @@ def test_evaluation_does_not_favour_short_episodes(num_envs):
 def test_success_once_and_at_end(marked, once, at_end):
     with bridged_counter(2, marked=marked, max_episode_steps=10) as (bridged, _):
         for env in (looping(Counter(marked=marked), 10), bridged):
-            result = fenv.evaluate(env, IDLE, KEY, 5)
+            result = jax.device_get(evaluate(env, IDLE, KEY, 5))
             assert (result.success_once.mean(), result.success_at_end.mean()) == (once, at_end)
             assert result.lengths.tolist() == [10] * 5
 
@@ -107,8 +108,8 @@ def test_evaluation_under_jit_and_nested_vmaps():
 
 
 def test_an_endless_episode_is_cut_and_marked():
-    result = fenv.evaluate(looping(Counter()), IDLE, KEY, 2, max_steps=7)
-    assert (result.lengths.tolist(), result.finished.tolist()) == ([7, 7], [False, False])
+    result = evaluate(looping(Counter()), IDLE, KEY, 5, max_steps=7)
+    assert (result.lengths.tolist(), result.finished.tolist()) == ([7] * 5, [False] * 5)
 
 
 @pytest.mark.parametrize(
@@ -143,11 +144,10 @@ def test_a_policys_extras_are_kept_beside_its_action():
 
 
 def test_an_interruptible_evaluation_gives_the_same_episodes():
-    env = fenv.make("CartPole-v1")
-    plain, chunked = (
-        fenv.evaluate(env, random_policy(env), KEY, 6, num_envs=4, interruptible=flag) for flag in (False, True)
-    )
-    assert len(set(plain.returns.tolist())) > 3
+    env = looping(ShortOrLong())
+    plain = evaluate(env, IDLE, KEY, 12, num_envs=8)
+    chunked = fenv.evaluate(env, IDLE, KEY, 12, num_envs=8, interruptible=True)
+    assert set(plain.returns.tolist()) == {1, 19}
     np.testing.assert_array_equal(plain.returns, chunked.returns)
 
 

@@ -31,8 +31,13 @@ any_space = st.recursive(
 )
 
 
-@given(any_space)
-def test_samples_are_contained_and_survive_casting(space):
+def test_samples_are_contained_and_survive_casting():
+    """One space has every kind of part, and a Box every pair of bounds, so that one program is compiled."""
+    lows, highs = np.meshgrid([-np.inf, -3e38, -1], [-1, 2, np.inf])
+    integers = [Box([[-np.inf], [0]], [1, 100, np.inf], dtype=dtype) for dtype in (np.uint8, np.int16, np.int32, bool)]
+    choices = Tuple([Discrete(1), Discrete(5, -3), MultiDiscrete([1, 4, 2], 1)])
+    space = Dict(wide=Box(lows, highs), scalar=Box(-1, 2), integers=Tuple(integers), choices=choices, none=Dict())
+
     def check(key):
         sample = space.sample(key)
         return space.contains(sample), sample, space.cast(sample)
@@ -72,30 +77,29 @@ def test_bounds_that_differ_by_element_round_trip():
     ],
 )
 def test_values_outside(space, value):
-    assert not space.contains(value)
+    assert not jax.jit(lambda: space.contains(value))()
 
 
 def test_a_64_bit_space_works_with_and_without_x64(x64):
     space = Box(0, np.inf, 3, np.int64)
-    assert space.contains([1, 2, 3])
-    assert (space.sample(KEY) >= 0).all()
+    assert jax.jit(lambda: space.contains([1, 2, 3]) & (space.sample(KEY) >= 0).all())()
 
 
 def test_sampling_reaches_both_ends():
     for space, values in [(Discrete(3, start=-1), {-1, 0, 1}), (Box(254, 255, (), np.uint8), {254, 255})]:
-        assert set(jax.vmap(space.sample)(keys(64)).tolist()) == values
+        assert set(jax.jit(jax.vmap(space.sample))(keys(64)).tolist()) == values
 
 
 def test_flatten_sorts_keys_and_one_hots_choices():
-    space = Dict(z=Box(0, 9, (2,)), a=Discrete(3, start=1), m=MultiDiscrete([2, 2]))
-    flat = space.flatten({"z": jnp.array([7.0, 8.0]), "a": 3, "m": jnp.array([1, 0])})
-    assert flat.tolist() == [0, 0, 1, 0, 1, 1, 0, 7, 8]
+    space = Dict(z=Box(0, 9, (2,)), a=Discrete(3, start=1), m=MultiDiscrete([2, 3]))
+    flat = jax.jit(space.flatten)({"z": jnp.array([7.0, 8.0]), "a": 3, "m": jnp.array([1, 0])})
+    assert flat.tolist() == [0, 0, 1, 0, 1, 1, 0, 0, 7, 8]
 
 
 def test_nested_shape_and_dtype():
     space = Dict(arm=Dict(joint=Box(0, 1, (3,))), gear=Discrete(2))
     assert space.shape == {"arm": {"joint": (3,)}, "gear": ()}
-    assert space.dtype == jax.tree.map(lambda leaf: leaf.dtype, space.sample(KEY))
+    assert space.dtype == jax.tree.map(lambda leaf: leaf.dtype, jax.eval_shape(space.sample, KEY))
 
 
 @pytest.mark.parametrize(

@@ -92,17 +92,18 @@ def test_a_notebook_gets_the_file_itself(tmp_path, suffix):
     assert "script" not in html
 
 
-@pytest.mark.slow
 def test_frames_stream_to_the_file(tmp_path):
-    env = fenv.make("Pendulum-v1")
-    policy = random_policy(env)
-    fenv.record(env, policy, KEY, tmp_path / "warm.mp4", 4, max_steps=1)
+    class Endless(Fading):
+        step = RandomStart.step
+
+    env = looping(Endless(), 100)
+    fenv.record(env, IDLE, KEY, tmp_path / "warm.mp4", 4, max_steps=1)
     tracemalloc.start()
-    video = fenv.record(env, policy, KEY, tmp_path / "long.mp4", 4)
+    video = fenv.record(env, IDLE, KEY, tmp_path / "long.mp4", 4)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert video.num_frames == 201
-    assert peak < 20 * 514 * 514 * 3  # the size of 20 frames
+    assert video.num_frames == 101
+    assert peak < 20 * 250 * 514 * 3  # the size of 20 frames
 
 
 def test_bad_input_leaves_an_earlier_video_alone(tmp_path):

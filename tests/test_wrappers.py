@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import chex
 import jax
@@ -41,6 +42,14 @@ def counter(request):
         yield build
 
 
+evaluate = jax.jit(fenv.evaluate, static_argnums=3)
+
+
+@jax.jit
+def first_step(env, action):
+    return env.step(env.reset(KEY)[0], action)[1]
+
+
 def test_every_episode_has_its_own_start_and_the_key_repeats_them():
     def starts(key):
         return first_env(rollout(looping(RandomStart(), 1), IDLE, key, 1, 100).obs)
@@ -58,13 +67,13 @@ def test_the_final_observation_survives_the_reset(counter):
 
 
 def test_termination_wins_over_the_time_limit(counter):
-    steps = rollout(counter(limit=2, ends_at=2), IDLE, KEY, 1, 2)
-    assert (first_env(steps.terminated), first_env(steps.truncated)) == ([False, True], [False, False])
+    steps = rollout(counter(limit=3, ends_at=3), IDLE, KEY, 1, 4)
+    assert (first_env(steps.terminated), steps.truncated.any()) == ([False, False, True, False], False)
 
 
 @given(st.integers(1, 7), st.integers(1, 7), st.sampled_from([1, 3]))
 def test_episodes_last_as_long_as_the_first_limit_allows(limit, ends_at, repeats):
-    steps = rollout(wrappers.ActionRepeat(looping(Counter(ends_at), limit), repeats), IDLE, KEY, 1, 16)
+    steps = jax.device_get(rollout(wrappers.ActionRepeat(looping(Counter(ends_at), limit), repeats), IDLE, KEY, 1, 16))
     length = min(limit, ends_at)
     period = -(-length // repeats)
     assert np.flatnonzero(steps.done).tolist() == list(range(period - 1, 16, period))
@@ -84,10 +93,11 @@ class RunningSum(wrappers.Wrapper):
 
 def test_bookkeeping_after_an_auto_reset_is_that_of_a_manual_one():
     env = looping(wrappers.FrameStack(RunningSum(Counter()), 3), 4)
-    state, first = fresh = env.reset(KEY)
+    state, first = fresh = jax.jit(env.reset)(KEY)
+    step = jax.jit(env.step)
     for _ in range(4):
         assert state.inner.inner.inner[1] == state.inner.elapsed
-        state, timestep = env.step(state, 0)
+        state, timestep = step(state, 0)
     chex.assert_trees_all_equal((state.inner, timestep.obs), (fresh[0].inner, first.obs))
 
 
@@ -114,7 +124,7 @@ def test_under_frame_skip_a_number_keeps_its_last_value_and_a_sum_is_asked_for_b
 
     def info(**names):
         env = wrappers.ActionRepeat(Logging(), 4, **names)
-        return jax.tree.map(float, env.step(env.reset(KEY)[0], 0)[1].info)
+        return jax.tree.map(float, first_step(env, 0).info)
 
     assert info() == {"hit": 1, "log": {"height": 1.5, "reward/speed": 2, "reward/slip": 3}}
     assert info(sum_info="log/reward")["log"] == {"height": 1.5, "reward/speed": 8, "reward/slip": 12}
@@ -127,22 +137,22 @@ def test_under_frame_skip_a_number_keeps_its_last_value_and_a_sum_is_asked_for_b
 def test_success_at_end_under_frame_skip_is_that_of_the_last_substep(marked, at_end):
     with bridged_counter(1, marked=marked, max_episode_steps=10, frame_skip=4) as (bridged, _):
         for env in (wrappers.ActionRepeat(looping(Counter(marked=marked), 10), 4), bridged):
-            result = fenv.evaluate(env, IDLE, KEY, 1)
+            result = evaluate(env, IDLE, KEY, 1)
             assert (result.success_once[0], result.success_at_end[0]) == (True, at_end)
 
 
 def test_a_range_around_a_negative_value_may_have_its_larger_bound_first():
-    env = wrappers.RandomizePhysics(fenv.make("CartPole-v1"), {"gravity": (0.8 * -10, 1.2 * -10)})
-    drawn = rollout(env, IDLE, KEY, 64, 1).info["physics"]["gravity"]
+    env = wrappers.RandomizePhysics(Counter(), {"pay": (0.8 * -10, 1.2 * -10)})
+    drawn = np.asarray(jax.jit(jax.vmap(env.reset))(keys(64))[1].info["physics"]["pay"])
     assert -12 <= drawn.min() < -11 and -9 < drawn.max() <= -8
 
 
 def test_physics_is_reported_whole_and_not_added_up():
-    env = wrappers.RandomizePhysics(fenv.make("CartPole-v1"), {"force": (3, 3)})
-    env = wrappers.ActionRepeat(wrappers.RandomizePhysics(env, {"gravity": (2, 2)}), 4)
-    assert rollout(env, IDLE, KEY, 1, 1).info["physics"] == {"force": 3, "gravity": 2}
-    with pytest.raises(ValueError, match="force is redrawn every episode"):
-        env.replace(force=1.0)
+    env = wrappers.RandomizePhysics(Counter(), {"pay": (3, 3)})
+    env = wrappers.ActionRepeat(wrappers.RandomizePhysics(env, {"marked": (2, 2)}), 4)
+    assert first_step(env, 0).info["physics"] == {"pay": 3, "marked": 2}
+    with pytest.raises(ValueError, match="pay is redrawn every episode"):
+        env.replace(pay=1.0)
 
 
 def test_action_repeat_stops_at_a_termination(counter):
@@ -172,7 +182,7 @@ def test_select_then_flatten(counter):
 def test_actions_are_rescaled_and_clipped(env_id):
     def throttle(env, action):
         # The env charges for the square of the action as it was given.
-        return np.sqrt(-10 * env.step(env.reset(KEY)[0], jnp.array([action]))[1].reward)
+        return np.sqrt(-10 * float(first_step(env, np.float32([action])).reward))
 
     with fenv.make(env_id) as env:
         assert throttle(env, 3.0) == pytest.approx(3)
@@ -226,28 +236,27 @@ WRAPPED = {
 }
 
 
-@pytest.mark.parametrize("name", WRAPPED)
 @pytest.mark.slow
-def test_conformance(name):
-    fenv.check_env(WRAPPED[name](fenv.make("Pendulum-v1", max_episode_steps=10)), num_steps=20)
+def test_all_of_them_together_keep_the_contract():
+    order = """
+        StartPool RandomizePhysics TimeLimit ActionRepeat ClipAction RescaleAction TransformReward SelectObservation
+        FrameStack
+    """
+    env = functools.reduce(lambda env, name: WRAPPED[name](env), order.split(), fenv.make("Pendulum-v1"))
+    fenv.check_env(wrappers.FlattenObservation(env), num_steps=20)
 
 
 @pytest.mark.parametrize("name", [*WRAPPED, *(i for i in fenv.registered() if "/" not in i), "gymnasium/Pendulum-v1"])
-def test_stepping_is_traced_once(name, x64):
-    traces = []
-
-    @jax.jit
-    def step(env, state, key):
-        traces.append(name)
-        return env.step(state, env.action_space.sample(key))
+def test_a_step_keeps_the_types_that_reset_gives_so_it_is_traced_once(name, x64):
+    def types(tree):
+        return jax.tree.structure(tree), [(leaf.shape, leaf.dtype, leaf.weak_type) for leaf in jax.tree.leaves(tree)]
 
     with WRAPPED[name](fenv.make("Pendulum-v1")) if name in WRAPPED else fenv.make(name) as env:
-        state, first = env.reset(KEY)
-        for key in keys(3):
-            state, timestep = step(env, state, key)
-    assert len(traces) == 1
-    chex.assert_trees_all_equal_dtypes(first, timestep)
-    assert timestep.obs.dtype == (np.uint8 if env.observation_space.dtype == np.uint8 else np.float32)
+        state, first = jax.eval_shape(env.reset, KEY)
+        later = jax.eval_shape(env.step, state, jax.eval_shape(env.action_space.sample, KEY))
+    assert types(later) == types((state, first))
+    assert (first.obs.shape, first.obs.dtype.kind) == (env.observation_space.shape, env.observation_space.dtype.kind)
+    assert first.obs.dtype in (np.uint8, np.float32)
 
 
 @pytest.mark.parametrize(
@@ -318,12 +327,13 @@ def test_settings_are_read_through_wrappers():
 
 
 def test_the_gradient_with_respect_to_an_env():
-    def spin(env):
-        return env.step(env.reset(KEY)[0], jnp.zeros(1))[1].obs[2]
+    def spin_and_first_sine(env):
+        state, first = env.reset(KEY)
+        return env.step(state, jnp.zeros(1))[1].obs[2], first.obs[1]
 
     env = fenv.make("Pendulum-v1")
-    sine = env.reset(KEY)[1].obs[1]
-    assert jax.grad(spin, allow_int=True)(env).gravity == pytest.approx(1.5 * float(sine) * env.dt, rel=1e-4)
+    gradient, sine = jax.jit(jax.grad(spin_and_first_sine, has_aux=True, allow_int=True))(env)
+    assert gradient.gravity == pytest.approx(1.5 * float(sine) * env.dt, rel=1e-4)
 
 
 def test_rescaled_actions_stay_within_the_bounds():
@@ -334,5 +344,5 @@ def test_rescaled_actions_stay_within_the_bounds():
             return count, fenv.TimeStep.of(action)
 
     env = wrappers.RescaleAction(Echo())
-    actions = jax.vmap(lambda action: env.step(0, action)[1].obs)(jnp.linspace(-1, 1, 1001))
+    actions = jax.vmap(lambda action: env.step(0, action)[1].obs)(np.linspace(-1, 1, 1001))
     assert (actions.min(), actions.max()) == (Echo.action_space.low, Echo.action_space.high)

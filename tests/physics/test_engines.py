@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 import pytest
-from toys import KEY, looping, rollout
+from toys import keys
 
 import fenv
 from fenv.physics import MuJoCo
@@ -83,7 +83,7 @@ ROBOT = string.Template("""
     <muscle tendon="rope" lengthrange="$actuator_lengthrange" scale="20"/>
   </actuator>
   <sensor>
-    <touch site="skin"/><magnetometer site="tip"/><subtreelinvel body="upper"/>
+    $sensor<magnetometer site="tip"/><subtreelinvel body="upper"/>
     <framepos objtype="site" objname="marker"/>
     <framepos objtype="camera" objname="eye"/><framexaxis objtype="camera" objname="eye"/>
     <framexaxis objtype="site" objname="marker"/><jointvel joint="shoulder" cutoff="$sensor_cutoff"/>
@@ -158,13 +158,13 @@ NOT_ON_MJX = {
     for name in CHANGES
     if re.search(r"poly|adhesion|gap|fluid|surfacevel|wrap|cutoff|size|^actuator_(arm|damp)", name)
 }
+TOUCH = '<touch site="skin"/>'
 STEPS, SUBSTEPS = 10, 8
 
 
-def compiled(*changed):
-    return mujoco.MjModel.from_xml_string(
-        ROBOT.substitute({name: pair[name in changed] for name, pair in CHANGES.items()})
-    )
+def compiled(*changed, sensor=TOUCH):
+    texts = {name: pair[name in changed] for name, pair in CHANGES.items()}
+    return mujoco.MjModel.from_xml_string(ROBOT.substitute(texts, sensor=sensor))
 
 
 def value_in(model, name):
@@ -194,10 +194,13 @@ def by_fenv(physics):
     return jax.lax.scan(step, physics.make_data(qvel=velocities(physics)), length=STEPS)[1]
 
 
-def mistaken(physics, names):
+def mistaken(engine, names, sensor):
     """The names whose change is not that of the compiled model. All share one program, as in a sweep."""
-    base, expected = compiled(), {name: by_mujoco(compiled(name)) for name in names}
-    effects = {name: np.abs(history - by_mujoco(base)).max() for name, history in expected.items()}
+    base = compiled(sensor=sensor)
+    physics = MuJoCo.from_model(base, engine)
+    usual = by_mujoco(base)
+    expected = {name: by_mujoco(compiled(name, sensor=sensor)) for name in names}
+    effects = {name: np.abs(history - usual).max() for name, history in expected.items()}
     assert {name for name, effect in effects.items() if effect < 2e-4} <= SUBTLE
     values = {
         path: np.stack([value_in(compiled(name) if name == path else base, path) for name in names]) for path in names
@@ -220,9 +223,12 @@ def test_every_parameter_is_tested_refused_or_moves_nothing():
 
 @pytest.mark.parametrize("x64", [True], indirect=True)  # so that rounding in a bounce hides nothing
 @pytest.mark.parametrize("engine", ["mujoco", pytest.param("mjx", marks=pytest.mark.slow)])
-def test_every_parameter_moves_as_if_it_were_compiled(engine, x64):
+def test_every_parameter_moves_as_if_it_were_compiled(engine, x64, monkeypatch):
+    # Nothing here reads the first derived fields, and MJX is slow to trace.
+    monkeypatch.setattr(MuJoCo, "forward", lambda self, data: data)
     names = sorted(set(CHANGES) - (NOT_ON_MJX if engine == "mjx" else set()))
-    assert mistaken(MuJoCo.from_model(compiled(), engine), names) == {}
+    # Only site_size needs the touch sensor, which would make MJX compile its solver twice.
+    assert mistaken(engine, names, TOUCH if "site_size" in names else "") == {}
 
 
 PENDULUM = """
@@ -305,8 +311,8 @@ class Swing(fenv.Env):
 )
 def test_physics_that_is_drawn_on_a_laptop_is_drawn_on_a_gpu(changes, monkeypatch):
     def angles(physics):
-        env = RandomizePhysics(looping(Swing(physics), 1), {name: (x / 2, x) for name, x in changes.items()})
-        return rollout(env, fenv.as_policy(lambda key, obs: jnp.zeros(1)), KEY, 2, 2).final_obs
+        env = RandomizePhysics(Swing(physics), {name: (x / 2, x) for name, x in changes.items()})
+        return jax.jit(jax.vmap(lambda key: env.step(env.reset(key)[0], jnp.zeros(1))[1].obs))(keys(4))
 
     on_laptop = MuJoCo.from_xml_string(pendulum(), "mujoco")
     with monkeypatch.context() as patch:

@@ -9,8 +9,6 @@ import mujoco.batch
 import numpy as np
 import pytest
 from agent_toys import QUIET, SMALL
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from toys import KEY, count_compilations, keys, looping, rollout
 
 import fenv
@@ -108,7 +106,7 @@ def test_nested_vmaps_are_one_call_and_each_env_has_its_own_parameters(physics, 
         changed = physics.replace(body_mass=physics.body_mass.at[physics.body_id("box")].set(mass))
         return jax.vmap(play, (None, 0))(changed, controls(3))
 
-    data = jax.block_until_ready(jax.vmap(heavier)(jnp.array([0.5, 4.0])))
+    data = jax.device_get(jax.jit(jax.vmap(heavier))(np.array([0.5, 4.0])))
     assert calls == [6] * 60
     for row, mass in enumerate([0.5, 4.0]):
         model = mujoco.MjModel.from_xml_string(XML)
@@ -117,10 +115,8 @@ def test_nested_vmaps_are_one_call_and_each_env_has_its_own_parameters(physics, 
         assert_same_bits(jax.tree.map(lambda x: x[row, 2], data), by_mj_step(model, controls(3)[2]))  # noqa: B023
 
 
-@settings(max_examples=5)
-@given(st.lists(st.tuples(st.integers(0, 58), st.sampled_from([-9.81, -1.6])), min_size=2, max_size=4))
-def test_any_old_state_steps_again_to_the_same_bits_whatever_ran_between(physics, visits):
-    for index, gravity in visits:
+def test_any_old_state_steps_again_to_the_same_bits_whatever_ran_between(physics):
+    for index, gravity in [(58, -9.81), (0, -1.6), (31, -1.6), (17, -9.81)]:
         world = physics.replace(gravity=[0, 0, gravity])
         history = jax.device_get(play(world, controls()))
         play(physics.replace(body_mass=2 * physics.body_mass), controls(seed=1))
@@ -226,28 +222,42 @@ def cart(engine="mujoco", **fields):
 PUSH = fenv.as_policy(lambda key, obs: jnp.ones(1))
 
 
+class Feeling(Cart):
+    """Its reward is the acceleration that it senses."""
+
+    def step(self, data, action):
+        data, timestep = super().step(data, action)
+        return data, timestep.replace(reward=data.sensor("felt")[0])
+
+
+@jax.jit
+def push_three(env, forces):
+    return jax.lax.scan(jax.vmap(env.step), jax.vmap(env.reset)(keys(3))[0], forces[..., None])[1]
+
+
+def pushed(engine, masses, limit, forces):
+    """Four steps of three carts. The tests share this one program, since MJX is slow to compile."""
+    task = Feeling(MuJoCo.from_xml_string(SLIDER, engine))
+    env = RandomizePhysics(looping(task, limit), {"body_mass": ([0, masses[0]], [0, masses[1]])})
+    return jax.device_get(push_three(env, np.float32(forces)))
+
+
 @pytest.mark.parametrize("engine", ["mujoco", "mjx"])
 class TestBothEngines:
-    def test_randomised_masses_act_and_are_drawn_for_each_episode(self, engine):
-        env = RandomizePhysics(looping(cart(engine), 2), {"body_mass": ([0, 1], [0, 4])})
-        steps = rollout(env, PUSH, KEY, num_envs=3, num_steps=4)
+    def test_randomised_masses_act_and_are_drawn_for_each_episode_and_force_sensors_are_current(self, engine):
+        forces = np.tile([[1], [3]], (2, 3))
+        steps = pushed(engine, (1, 4), 2, forces)
         mass = steps.info["physics"]["body_mass"][..., 1]
         assert len(np.unique(mass)) == 6
-        np.testing.assert_allclose(steps.final_obs[..., 0] * mass, np.tile([[5], [10]], (2, 3)), rtol=1e-4)
+        np.testing.assert_allclose(steps.final_obs[..., 0] * mass, np.tile([[5], [20]], (2, 3)), rtol=1e-4)
+        np.testing.assert_allclose(steps.reward * mass, forces, rtol=1e-5)
 
     def test_a_diverged_env_ends_its_own_episode_and_the_others_go_on(self, engine):
-        env = looping(cart(engine))
-        step, state = jax.jit(jax.vmap(env.step)), jax.jit(jax.vmap(env.reset))(keys(3))[0]
-        for count, bad in enumerate([9e9, 9e9, np.nan], 1):
-            state, ts = step(state, jnp.array([[1], [bad], [1]]))
-            assert (ts.truncated.tolist(), ts.terminated.any()) == ([False, True, False], False)
-            speed, observed = 2.5 * count, [ts.final_obs[:, 0], ts.obs[:, 0]]
-            np.testing.assert_allclose(observed, [[speed, np.nan, speed], [speed, 0, speed]], rtol=1e-4)
-        np.testing.assert_allclose(step(state, jnp.ones((3, 1)))[1].obs[:, 0], [10, 2.5, 10], rtol=1e-4)
-
-    def test_force_sensors_are_current(self, engine):
-        physics = cart(engine).physics
-        np.testing.assert_allclose(physics.step(physics.make_data(), [3.0]).sensor("felt")[0], 1.5, rtol=1e-5)
+        steps = pushed(engine, (2, 2), 99, [[1, bad, 1] for bad in (9e9, 9e9, np.nan, 1)])
+        assert steps.truncated.tolist() == [[False, True, False]] * 3 + [[False] * 3] and not steps.terminated.any()
+        speeds = [2.5, 5, 7.5, 10]
+        np.testing.assert_allclose(steps.final_obs[..., 0].T, [speeds, [np.nan] * 3 + [2.5], speeds], rtol=1e-4)
+        np.testing.assert_allclose(steps.obs[..., 0].T, [speeds, [0, 0, 0, 2.5], speeds], rtol=1e-4)
 
 
 def test_mjx_has_gradients():

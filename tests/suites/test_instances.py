@@ -140,11 +140,13 @@ def test_a_brax_env_keeps_the_users_wrapper_and_drops_braxs_own():
 def test_a_wrapped_playground_env_takes_other_physics():
     from mujoco_playground import registry, wrapper
 
+    from fenv.suites.playground_physics import changed_task
+
     task = wrapper.Wrapper(registry.load("PendulumSwingup", config_overrides={"impl": "jax"}))
     env = fenv.from_playground(wrapper.wrap_for_brax_training(task, episode_length=7))
-    weightless = env.replace(**{"opt.gravity": np.zeros(3)})
+    weightless = env.replace(**{"opt.gravity": np.zeros(3)}).unwrapped
     assert env.max_episode_steps == 7
-    assert weightless.unwrapped._with_params().unwrapped.mjx_model.opt.gravity.tolist() == [0, 0, 0]
+    assert changed_task(weightless.task, weightless.params).unwrapped.mjx_model.opt.gravity.tolist() == [0, 0, 0]
     assert task.mjx_model.opt.gravity[2] < -9
     assert jax.eval_shape(env.reset, KEY)[1].obs.shape == (3,)
 

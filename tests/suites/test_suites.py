@@ -21,8 +21,12 @@ assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-
 
 
 @jax.jit
-def play(env, actions):
+def _play(env, actions):
     return jax.lax.scan(env.step, env.reset(KEY)[0], actions)[1]
+
+
+def play(env, actions):
+    return jax.device_get(_play(env, actions))
 
 
 def ends(flags):
@@ -47,7 +51,7 @@ def test_gymnax_steps_as_it_does_itself_up_to_the_final_observation():
     theirs, params = importlib.import_module("gymnax").make("CartPole-v1")
     params = params.replace(gravity=3.0, masspole=0.5, total_mass=1.5, polemass_length=0.25)
     env = fenv.make("gymnax/CartPole-v1", gravity=3, masspole=0.5)
-    steps, state = play(env, jnp.ones(30, int)), env.reset(KEY)[0].inner.inner.inner
+    steps, state = play(env, jnp.ones(30, int)), jax.jit(env.reset)(KEY)[0].inner.inner.inner
     last = ends(steps.done)[0]
     for t in range(last):
         _, state, reward, terminated, _, info = theirs.step(KEY, state, 1, params)
@@ -124,7 +128,7 @@ def test_jumanji_steps_as_it_does_itself_but_a_time_out_is_a_truncation():
     assert steps.obs["step_count"][23:26].tolist() == [24, 0, 1]
     assert ends(play(env.replace(max_episode_steps=30), actions).done) == [30]
 
-    picture = jax.jit(env.render)(env.reset(KEY)[0])
+    picture = jax.jit(lambda: env.render(env.reset(KEY)[0]))()
     assert (picture.shape, picture.dtype) == ((384, 384, 3), np.uint8)
     assert np.all(np.asarray(picture) == [0, 255, 0], axis=-1).mean() > 0.01  # the agent's cell
 
