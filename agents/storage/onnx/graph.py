@@ -48,7 +48,7 @@ def op(operator: str, *inputs: Value, **attributes: Any) -> Any:
     """The operator's result, or a list if it has several. ONNX itself infers their shapes and dtypes."""
     schema = onnx.defs.get_schema(operator, OPSET)
     names = [_new_name() for _ in schema.outputs]
-    node = Node(helper.make_node(operator, [*map(_name, inputs)], names, **attributes), inputs)
+    node = Node(helper.make_node(operator, [*map(_name, inputs)], names, names[0], **attributes), inputs)
     types = {_name(x): _type(x) for x in inputs}
     sizes = {_name(x): numpy_helper.from_array(x) for x in inputs if isinstance(x, np.ndarray) and x.dtype == np.int64}
     inferred = onnx.shape_inference.infer_node_outputs(schema, node.proto, types, sizes)
@@ -121,7 +121,7 @@ def loop(first: Sequence[Tensor], step: Callable[[list[Tensor]], list[Tensor]]) 
     before = [Tensor(x.shape, x.dtype) for x in first]
     body, captured = _graph([count, *before], {_new_name(): x for x in step(before)}, since)
     names = [_new_name() for _ in first[1:]]
-    node = Node(helper.make_node("Loop", ["", *map(_name, first)], names, body=body), [*first, *captured])
+    node = Node(helper.make_node("Loop", ["", *map(_name, first)], names, names[0], body=body), [*first, *captured])
     return [Tensor(x.shape, x.dtype, name, node) for x, name in zip(first[1:], names, strict=True)]
 
 

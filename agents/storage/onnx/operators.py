@@ -197,18 +197,19 @@ _SAME_NAME = """
     add sub mul max min pow abs neg sign floor ceil exp log sqrt erf sin cos tan asin acos atan sinh cosh tanh asinh
     acosh atanh
 """
-_COMPARISONS = {"eq": "Equal", "lt": "Less", "le": "LessOrEqual", "gt": "Greater", "ge": "GreaterOrEqual"}
 
 OPERATORS: dict[str, Rule] = {
     **dict.fromkeys(_UNCHANGED.split(), _unchanged),
     **{name: _elementwise(name.title()) for name in _SAME_NAME.split()},
-    **{name: _elementwise(operator) for name, operator in _COMPARISONS.items()},
     **{name: _logical(name.title()) for name in ("and", "or", "xor", "not")},
     **{f"reduce_{name}": _reduction(f"Reduce{name.title()}") for name in ("sum", "prod", "max", "min")},
     "reduce_and": _reduction("ReduceMin"),
     "reduce_or": _reduction("ReduceMax"),
     "argmax": _arithmetic(lambda x, *, axes: op("ArgMax", x, axis=axes[0] + 1, keepdims=0)),
     "argmin": _arithmetic(lambda x, *, axes: op("ArgMin", x, axis=axes[0] + 1, keepdims=0)),
+    "eq": _elementwise("Equal"),
+    "lt": _elementwise("Less"),
+    "gt": _elementwise("Greater"),
     "logistic": _elementwise("Sigmoid"),
     "round_to_even": _elementwise("Round"),
     "div": _arithmetic(_div),
