@@ -13,8 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import define_prng_impl
 
-from .stacking import side_by_side
-
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = 0x1BD11BDA
 # The counter's first word, which keeps the three uses of one key apart.
@@ -41,16 +39,12 @@ def _counters(shape: tuple[int, ...]) -> jax.Array:
     return jax.lax.iota(jnp.uint32, math.prod(shape)).reshape(shape)
 
 
-def _as_key_data(first: jax.Array, second: jax.Array) -> jax.Array:
-    return side_by_side(*jnp.broadcast_arrays(first, second))
-
-
 def _split(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return _as_key_data(*threefry(key, _SPLIT, _counters(shape)))
+    return jnp.stack(threefry(key, _SPLIT, _counters(shape)), axis=-1)
 
 
 def _fold_in(key: jax.Array, data: Any) -> jax.Array:
-    return _as_key_data(*threefry(key, _FOLD, jnp.asarray(data, jnp.uint32)))
+    return jnp.stack(threefry(key, _FOLD, jnp.asarray(data, jnp.uint32)), axis=-1)
 
 
 def _bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:

@@ -11,7 +11,7 @@ from scipy import stats
 
 import fenv
 from fenv import keys
-from fenv.envs.angles import sin_cos, wrapped
+from fenv.envs.fast_math import sin_cos, wrapped
 from fenv_agents.algorithms.shuffling import shuffles
 from fenv_agents.networks.networks import _orthogonal_matrices
 from fenv_agents.networks.products import convolve, product

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
-from ..stacking import side_by_side
-from .angles import sin_cos, wrapped
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
+from .fast_math import side_by_side, sin_cos, wrapped
 
 
 class Acrobot(Env):

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Dict, Discrete
-from ..stacking import side_by_side
 from ..struct import static
-from .angles import sin_cos
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
+from .fast_math import side_by_side, sin_cos
 
 
 class CartPole(Env):

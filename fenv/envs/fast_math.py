@@ -1,7 +1,7 @@
-"""Trigonometry for the envs' dynamics.
+"""Stand-ins for the two operations of the envs' dynamics that XLA does not vectorise on a CPU.
 
-On a CPU, XLA calls the C library for each single sine, which is most of a pendulum's step. A ratio of polynomials is
-vectorised instead. It is within 5e-7 of the truth for angles up to 10,000. Other devices keep their own functions.
+It calls the C library for each single sine, which is most of a pendulum's step. A ratio of polynomials is within 5e-7
+of the truth for angles up to 10,000. Other devices keep their own functions.
 """
 
 import math
@@ -46,3 +46,12 @@ def sin_cos(angle: jax.Array) -> tuple[jax.Array, jax.Array]:
 def _derivatives(angles: tuple, changes: tuple) -> tuple[tuple, tuple]:
     sin, cos = sin_cos(angles[0])
     return (sin, cos), (cos * changes[0], -sin * changes[0])
+
+
+def side_by_side(*parts: jax.Array) -> jax.Array:
+    """`jnp.stack` of scalars, by selection. XLA does not vectorise what feeds a concatenation."""
+    place = jax.lax.iota(jnp.int32, len(parts))
+    result = parts[0]
+    for index, part in enumerate(parts[1:], 1):
+        result = jnp.where(place == index, part, result)
+    return result
