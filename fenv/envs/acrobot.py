@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Discrete
-from ..stacking import side_by_side
-from .angles import sin_cos, wrapped
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
+from .fast_math import side_by_side, sin_cos, wrapped
 
 
 class Acrobot(Env):
@@ -33,18 +32,13 @@ class Acrobot(Env):
     max_elbow_speed: float = 9 * math.pi
     dt: float = 0.2
 
+    action_space = Discrete(3)
+    render_fps = 15.0
+
     @property
     def observation_space(self) -> Box:
         high = [1, 1, 1, 1, self.max_shoulder_speed, self.max_elbow_speed]
         return Box([-bound for bound in high], high, (6,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(3)
-
-    @property
-    def render_fps(self) -> float:
-        return 15.0
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = jax.random.uniform(fast_key(key), (4,), jnp.float32, -0.1, 0.1)

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from ..env import Env, TimeStep
 from ..keys import fast_key
 from ..spaces import Box, Dict, Discrete
-from ..stacking import side_by_side
 from ..struct import static
-from .angles import sin_cos
 from .drawing import BLUE, GREY, INK, ORANGE, Canvas
+from .fast_math import side_by_side, sin_cos
 
 
 class CartPole(Env):
@@ -27,15 +26,13 @@ class CartPole(Env):
     max_position: float = 2.4
     max_angle: float = math.radians(12)
 
+    action_space = Discrete(2)
+
     @property
     def observation_space(self) -> Box:
         # Twice the limits, so that the observation an episode ends on is still inside.
         high = [2 * self.max_position, math.inf, 2 * self.max_angle, math.inf]
         return Box([-bound for bound in high], high, (4,))
-
-    @property
-    def action_space(self) -> Discrete:
-        return Discrete(2)
 
     @property
     def render_fps(self) -> float:
