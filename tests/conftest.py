@@ -16,6 +16,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # tests share t
 
 import jax
 
+import fenv
+
 pytest_plugins = ["selection"]
 
 # Silent broadcasting hides shape bugs.
@@ -76,6 +78,11 @@ def x64(request):
     jax.config.update("jax_enable_x64", request.param)
     yield request.param
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
 
 
 @pytest.fixture(autouse=True)

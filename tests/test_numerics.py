@@ -12,9 +12,7 @@ from scipy import stats
 import fenv
 from fenv import keys
 from fenv.envs.fast_math import sin_cos, wrapped
-from fenv_agents.algorithms.shuffling import shuffles
-from fenv_agents.networks.networks import _orthogonal_matrices
-from fenv_agents.networks.products import convolve, product
+from fenv_agents.networks.speedups import convolve, orthogonal_matrices, product, shuffles
 
 KEY = jax.random.key(0)
 UNLIKELY = 1e-4
@@ -112,7 +110,7 @@ def test_shuffles_are_as_even_as_true_ones(size):
 
 def test_initial_weights_are_orthogonal_and_favour_no_sign():
     shapes = [(3, 9), (9, 5), (5, 2)]
-    drawn = jax.vmap(lambda key: _orthogonal_matrices(key, shapes))(keys.split(KEY, 400))
+    drawn = jax.vmap(lambda key: orthogonal_matrices(key, shapes))(keys.split(KEY, 400))
     for matrices, shape in zip(drawn, shapes, strict=True):
         tall = matrices[0] if shape[0] >= shape[1] else matrices[0].T
         np.testing.assert_allclose(tall.T @ tall, np.eye(min(shape)), atol=1e-5)
@@ -152,5 +150,5 @@ def test_a_gpu_gets_none_of_the_detours_that_speed_up_gradients_on_a_cpu(monkeyp
 
 
 def test_large_layers_are_not_padded_to_each_others_size():
-    program = jax.make_jaxpr(lambda key: _orthogonal_matrices(key, [(100_000, 64), (64, 512), (512, 512)]))(KEY)
+    program = jax.make_jaxpr(lambda key: orthogonal_matrices(key, [(100_000, 64), (64, 512), (512, 512)]))(KEY)
     assert max(value.aval.size for equation in program.eqns for value in equation.outvars) == 100_000 * 64

@@ -95,7 +95,7 @@ class MinibatchAgent(ActorAgent):
         return (self.sequence_length or self.num_steps) if self.memory_size else 1
 
     def in_minibatches(self, key: jax.Array, steps: Any) -> tuple[Any, jax.Array]:
-        """`[T, N]` steps along one axis, and each gradient step's rows of those: `[sequences, length]` with a memory."""
+        """`[T, N]` steps along one axis, and each minibatch's rows of those: `[sequences, length]` with a memory."""
         num_steps, num_envs = steps.valid.shape
         samples = jax.tree.map(lambda leaf: leaf.reshape(num_steps * num_envs, *leaf.shape[2:]), steps)
         length = self.steps_per_sequence

@@ -1,7 +1,6 @@
 """What tells one env or agent from another, and from itself after an edit."""
 
 import ast
-import contextlib
 import functools
 import importlib.metadata
 import inspect
@@ -306,14 +305,15 @@ def _is_users(code: Any) -> bool:
 
 
 def _words(function: Any) -> list[Any]:
-    """Its syntax, without its docstring and its layout. A lambda's source is the whole line that it stands in."""
-    if function.__name__ != "<lambda>":
-        with contextlib.suppress(OSError, SyntaxError):
-            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-            defaults = filter(None, definition.args.defaults + definition.args.kw_defaults)
-            lines = [*defaults, *definition.body[bool(function.__doc__) :]]
-            nodes = [node for line in lines for node in ast.walk(line)]
-            named = [getattr(node, "id", getattr(node, "attr", type(node).__name__)) for node in nodes]
-            named += [node.arg for node in nodes if isinstance(node, ast.keyword)]
-            return named + [node.value for node in nodes if isinstance(node, ast.Constant) and node.value != ""]
-    return []
+    """Its syntax, without its docstring and its layout. Empty for a lambda, or if its file does not hold it."""
+    try:
+        definition: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, SyntaxError, IndexError):
+        return []
+    if not isinstance(definition, ast.FunctionDef):
+        return []
+    defaults = filter(None, definition.args.defaults + definition.args.kw_defaults)
+    nodes = [node for line in (*defaults, *definition.body[bool(function.__doc__) :]) for node in ast.walk(line)]
+    named = [getattr(node, "id", getattr(node, "attr", type(node).__name__)) for node in nodes]
+    named += [node.arg for node in nodes if isinstance(node, ast.keyword)]
+    return named + [node.value for node in nodes if isinstance(node, ast.Constant) and node.value != ""]

@@ -7,8 +7,6 @@ import re
 import pytest
 from paths import ROOT
 
-import fenv
-
 MANUAL = sorted(ROOT.glob("docs/*.md"))
 # tests/simulators/test_isaaclab.py runs the Isaac page, and scripts/test-install.sh the README.
 PAGES = [page for page in MANUAL if page.name != "isaac.md"]
@@ -41,7 +39,6 @@ def test_every_public_name_is_in_the_api_reference(name):
 )
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(fenv.registry, "_ENTRIES", dict(fenv.registry._ENTRIES))
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page.name, "exec"), {"__name__": "__main__"})

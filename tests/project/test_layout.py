@@ -10,7 +10,7 @@ from paths import ROOT
 # A module or folder may import only from the rows above its own.
 LAYERS = {
     "fenv": [
-        "checks stacking",
+        "checks",
         "struct keys",
         "spaces policy engines",
         "env",

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_toys import roles_of
 
 import fenv
 from fenv.spaces import Discrete, MultiDiscrete
@@ -166,7 +167,7 @@ def test_several_agents_share_one_reward_and_keep_their_own_masks():
     assert env.action_space == MultiDiscrete([6, 6])
     assert (first.reward.shape, first.info["agent_rewards"].shape) == ((), (2,))
     assert list(first.info["log"]) == ["percent_eaten"]
-    assert PPO().roles(env.observation_space, env.action_space).mask == ("action_mask",)
+    assert roles_of(PPO(), env.observation_space, env.action_space).mask == ("action_mask",)
 
 
 @needs_gymnax

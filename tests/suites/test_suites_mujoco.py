@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from agent_toys import roles_of
 
 import fenv
 from fenv_agents import PPO
@@ -178,7 +179,7 @@ def test_a_task_that_observes_its_clock_ends_on_the_true_time(menagerie, monkeyp
 @needs_robots
 def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(menagerie):
     env = fenv.make("playground/Go1JoystickFlatTerrain", randomize=True)
-    roles = PPO().roles(env.observation_space, env.action_space)
+    roles = roles_of(PPO(), env.observation_space, env.action_space)
     assert (roles.actor, roles.critic) == (("state",), ("privileged_state",))
     drawn = jax.jit(jax.vmap(env.env.env.physics))(jax.random.split(KEY, 4))
     assert {"body_mass", "geom_friction", "qpos0"} < set(drawn) < set(env.unwrapped.default_params())

@@ -162,6 +162,13 @@ def test_the_source_has_constants_defaults_keywords_and_static_methods(tmp_path,
     assert sources[0] == sources[1] != sources[2]
 
 
+@pytest.mark.parametrize("now", ["", "# A remark.", "x = 1"])
+def test_a_function_whose_file_holds_something_else_has_no_source(tmp_path, now):
+    (path := tmp_path / "script.py").write_text(now + "\n")
+    exec(compile("def harder(env, row): return env", path, "exec"), names := {"__name__": "mine"})
+    assert identity.source_of([names["harder"]]) == {"the code of harder": ""}
+
+
 class Paid(CounterSimulator):
     def step(self, action):
         obs, reward, *rest = super().step(action)

@@ -137,7 +137,7 @@ def test_a_signal_ends_an_endless_periodic_evaluation_and_the_run_is_saved(tmp_p
 
     monkeypatch.setattr(running, "score", score_with_a_signal)
     with pytest.raises(SystemExit, match="143"):
-        run(tmp_path, eval_every=32, eval_env=looping(Counter(), 2**31 - 1))
+        run(tmp_path, eval_every=32, eval_env=looping(Counter(ends_at=2**31 - 1), 2**31 - 1))
     assert checkpoints.newest(tmp_path / "checkpoints").env_steps == 32
     assert load_policy(tmp_path, agent=Drift).weights == 2
 
