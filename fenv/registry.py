@@ -88,7 +88,7 @@ def with_options(env: Env, options: dict[str, Any]) -> Env:
         takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters.values())
         arguments, options = partition(options, options if takes_any else parameters)
         env = call(**arguments) if arguments else env
-    elif options and isinstance(env, Wrapper) and any(layer in _CALLS for layer in layers(env)):
+    if options and isinstance(env, Wrapper) and any(layer in _CALLS for layer in layers(env.env)):
         options, inner = partition(options, field_names(env))
         options["env"] = with_options(env.env, inner)
     return env.replace(**options) if options else env

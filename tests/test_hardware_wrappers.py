@@ -200,6 +200,7 @@ def test_check_env_refuses_actions_that_cannot_move(low, high, entries):
         (lambda: ActionDelay(Echo(), 2, 1), "max_steps is 1, but must be a whole number from 2"),
         (lambda: ActionDelay(Echo(), 1, initial_action=[1, 2]), r"initial_action has shape \(2,\)"),
         (lambda: ActionRatePenalty(Counter(), 1), "needs continuous actions"),
+        (lambda: ActionRatePenalty(Echo(), {"x": 1}), "must be a finite number"),
         (lambda: LastAction(LastAction(Everything())), "already has"),
     ],
 )

@@ -23,6 +23,12 @@ def test_a_registered_env_gets_its_limit_and_auto_reset():
         fenv.register("Counter-v0", Counter)
 
 
+def test_an_option_reaches_the_factory_inside_another():
+    fenv.register("Inner-v0", lambda ends_at=1: Counter(ends_at, pay=2.0 * ends_at))
+    fenv.register("Outer-v0", lambda: fenv.wrappers.FrameStack(fenv.make("Inner-v0"), 2))
+    assert fenv.with_options(fenv.make("Outer-v0"), {"ends_at": 3}).pay == 6
+
+
 def test_a_registered_prefix_can_build_a_simulator():
     def factory(name, num_envs=1, **options):
         return fenv.bridge.from_simulator(lambda n: CounterSimulator(n, ends_at=int(name)), num_envs, **options)

@@ -47,14 +47,18 @@ def _is_vector(space: Space) -> bool:
 
 
 def _checked_amount(name: str, value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _checked_amount(name, part) for key, part in value.items()}
     if is_traced(value):
         return value
     array = np.asarray(value)
     if array.dtype.kind not in "iuf" or not np.all((array >= 0) & np.isfinite(array)):
         raise ValueError(f"{name} is {value!r}, but must be a finite number of at least 0.")
     return array.astype(np.float32) if array.ndim else float(array)
+
+
+def _checked_std(std: Any) -> Any:
+    if isinstance(std, Mapping):
+        return {name: _checked_std(part) for name, part in std.items()}
+    return _checked_amount("std", std)
 
 
 class ObservationNoise(_Stateful):
@@ -68,7 +72,7 @@ class ObservationNoise(_Stateful):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        set_fields(self, std=_checked_amount("std", self.std))
+        set_fields(self, std=_checked_std(self.std))
         if all(std is None for std in self._deviations()):
             raise ValueError(f"ObservationNoise needs float observations, but got {self.env.observation_space}.")
 
