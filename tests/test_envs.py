@@ -67,9 +67,9 @@ def test_spaces_limits_and_starts_match_gymnasium(env_id):
     assert (np.abs(gaps) <= 0.05 * np.ptp(their_starts, axis=0)).all()
 
 
-def test_conformance():
-    """The others restart through the same wrappers, and their steps and starts are checked above."""
-    fenv.check_env(fenv.make("CartPole-v1"))
+@pytest.mark.parametrize("env_id", IDS)
+def test_conformance(env_id):
+    fenv.check_env(fenv.make(env_id))
 
 
 def test_a_member_of_a_sweep_over_gravity_is_that_env_alone():

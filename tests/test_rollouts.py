@@ -14,6 +14,7 @@ from toys import (
     count_compilations,
     first_env,
     looping,
+    random_policy,
     rollout,
 )
 
@@ -144,10 +145,11 @@ def test_a_policys_extras_are_kept_beside_its_action():
 
 
 def test_an_interruptible_evaluation_gives_the_same_episodes():
-    env = looping(ShortOrLong())
-    plain = evaluate(env, IDLE, KEY, 12, num_envs=8)
-    chunked = fenv.evaluate(env, IDLE, KEY, 12, num_envs=8, interruptible=True)
-    assert set(plain.returns.tolist()) == {1, 19}
+    env = fenv.make("CartPole-v1")
+    policy = random_policy(env)  # whose key must pass from one chunk to the next
+    plain = evaluate(env, policy, KEY, 6, num_envs=4)
+    chunked = fenv.evaluate(env, policy, KEY, 6, num_envs=4, interruptible=True)
+    assert len(set(plain.returns.tolist())) > 3
     np.testing.assert_array_equal(plain.returns, chunked.returns)
 
 

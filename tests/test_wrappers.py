@@ -221,10 +221,14 @@ def test_a_start_pool_reuses_starts_but_not_noise(key):
 
 
 WRAPPED = {
+    "ActionDelay": lambda env: wrappers.ActionDelay(env, 0, 2),
+    "ActionRatePenalty": lambda env: wrappers.ActionRatePenalty(env, 1),
     "ActionRepeat": lambda env: wrappers.ActionRepeat(env, 2),
     "ClipAction": wrappers.ClipAction,
     "FlattenObservation": wrappers.FlattenObservation,
     "FrameStack": lambda env: wrappers.FrameStack(env, 2),
+    "LastAction": wrappers.LastAction,
+    "ObservationNoise": lambda env: wrappers.ObservationNoise(env, 0.1),
     "RandomizePhysics": lambda env: wrappers.RandomizePhysics(env, {"mass": (0.5, 2), "max_torque": (1, 2)}),
     "RescaleAction": wrappers.RescaleAction,
     "SelectObservation": lambda env: wrappers.SelectObservation(
@@ -237,13 +241,18 @@ WRAPPED = {
 
 
 @pytest.mark.slow
-def test_all_of_them_together_keep_the_contract():
-    order = """
-        StartPool RandomizePhysics TimeLimit ActionRepeat ClipAction RescaleAction TransformReward SelectObservation
-        FrameStack
-    """
+@pytest.mark.parametrize(
+    "order",
+    [
+        # These keep the observation's bounds, which the others would hide.
+        "StartPool RandomizePhysics TimeLimit ActionRepeat ClipAction RescaleAction TransformReward FrameStack",
+        "TimeLimit ObservationNoise ActionDelay ActionRatePenalty LastAction SelectObservation FlattenObservation",
+    ],
+    ids=["bounded", "unbounded"],
+)
+def test_stacks_of_them_keep_the_contract(order):
     env = functools.reduce(lambda env, name: WRAPPED[name](env), order.split(), fenv.make("Pendulum-v1"))
-    fenv.check_env(wrappers.FlattenObservation(env), num_steps=20)
+    fenv.check_env(env, num_steps=20)
 
 
 @pytest.mark.parametrize("name", [*WRAPPED, *(i for i in fenv.registered() if "/" not in i), "gymnasium/Pendulum-v1"])

@@ -231,6 +231,21 @@ def test_every_parameter_moves_as_if_it_were_compiled(engine, x64, monkeypatch):
     assert mistaken(engine, names, TOUCH if "site_size" in names else "") == {}
 
 
+@pytest.mark.slow
+def test_a_touch_sensor_on_mjx_reads_what_it_does_on_mujoco():
+    model = mujoco.MjModel.from_xml_string("""
+    <mujoco>
+      <worldbody>
+        <geom type="plane" size="1 1 1"/>
+        <body pos="0 0 0.099"><joint type="slide"/><geom size="0.1"/><site name="skin" size="0.11"/></body>
+      </worldbody>
+      <sensor><touch site="skin"/></sensor>
+    </mujoco>""")
+    mujoco.mj_forward(model, expected := mujoco.MjData(model))
+    assert expected.sensordata[0] > 1
+    np.testing.assert_allclose(MuJoCo.from_model(model, "mjx").make_data().sensordata, expected.sensordata, rtol=1e-3)
+
+
 PENDULUM = """
 <mujoco>
   <option timestep="0.01" {option}/>
