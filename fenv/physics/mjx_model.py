@@ -2,7 +2,6 @@
 
 import copy
 import functools
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -32,15 +31,21 @@ def has_constraints(model: Any) -> bool:
     return constraint.make_efc_type(model).size > 0
 
 
-def with_switches_on(model: Any, paths: Collection[str]) -> Any:
-    """A copy of a `mujoco.MjModel`, from which MJX builds whatever any values of these parameters need."""
-    model = with_limits_on(model, paths)
-    for path in set(_SWITCHES) & set(paths):
-        getattr(model, path)[getattr(model, path) == 0] = _TINY
-    if FLUID & set(paths):
-        model.opt.viscosity = model.opt.viscosity or _TINY
-    mujoco.mj_setConst(model, mujoco.MjData(model))
-    return model
+@functools.lru_cache(maxsize=16)
+def put_with_switches_on(mj: Any, paths: frozenset[str], _dtype: Any) -> tuple[Any, Any, Any]:
+    """A copy of `mj` that has whatever any values of these parameters need, and MJX's model and blank data for it."""
+    mj = with_limits_on(mj, paths)
+    for path in paths.intersection(_SWITCHES):
+        getattr(mj, path)[getattr(mj, path) == 0] = _TINY
+    if FLUID & paths:
+        mj.opt.viscosity = mj.opt.viscosity or _TINY
+    mujoco.mj_setConst(mj, mujoco.MjData(mj))
+    return mj, *_put(mj)
+
+
+def _put(mj: Any) -> tuple[Any, Any]:
+    with jax.ensure_compile_time_eval():
+        return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax")
 
 
 def with_parameters(model: Any, mj: Any, values: Parameters) -> Any:
@@ -59,8 +64,7 @@ def _skeleton(mj: Any, _dtype: Any) -> tuple[Any, Any]:
     bare.geom_contype[:] = bare.geom_conaffinity[:] = 0
     bare.sensor_type[:] = mujoco.mjtSensor.mjSENS_CLOCK
     bare.opt.disableflags |= mujoco.mjtDisableBit.mjDSBL_CONSTRAINT
-    with jax.ensure_compile_time_eval():
-        return mjx.put_model(bare, impl="jax"), mjx.make_data(bare, impl="jax")
+    return _put(bare)
 
 
 def without_idle_rows(mj: Any, values: Parameters) -> Parameters:

@@ -13,20 +13,11 @@ from mujoco.mjx._src import collision_driver, collision_primitive, math
 
 from .data import DERIVED, INPUTS, MAX_VALUE, Data
 from .mjx_gaps import NO_EFFECT
-from .mjx_model import with_parameters, with_switches_on, without_idle_rows
-from .model import Model
+from .mjx_model import put_with_switches_on, with_parameters, without_idle_rows
 from .numerics import physics_numerics
 from .parameters import Parameters, as_compiled
 
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
-
-
-@functools.lru_cache(maxsize=16)
-def _put_model(model: Model, paths: frozenset[str], _dtype: Any) -> tuple[Any, Any]:
-    """MJX's model, and blank data for it."""
-    mj = with_switches_on(model.mj, paths)
-    with jax.ensure_compile_time_eval():
-        return mjx.put_model(mj, impl="jax"), mjx.make_data(mj, impl="jax")
 
 
 def initial_internal(mj: Any, *_: Any) -> jax.Array:
@@ -51,7 +42,7 @@ def advance(params: Parameters, data: Data, substeps: int) -> Data:
 
 
 def _advance(values: Parameters, data: Data, substeps: int) -> Data:
-    model, blank = _put_model(data.model, frozenset(values), jnp.result_type(float))
+    _, model, blank = put_with_switches_on(data.model.mj, frozenset(values), jnp.result_type(float))
     model = with_parameters(model, data.model.mj, without_idle_rows(data.model.mj, values))
     state = {name: getattr(data, name) for name in INPUTS} | {"qacc_warmstart": data.internal}
 

@@ -42,15 +42,16 @@ class PlaygroundEnv(BraxLike):
         return env
 
     def start(self, key: jax.Array) -> tuple[Any, Any]:
-        state = changed_task(self.task, self.params).reset(key)
-        return state.replace(data=for_state(self.task, self.params, state.data)), state.obs
+        changed = changed_task(self.task, self.params)
+        state = changed.reset(key)
+        return state.replace(data=for_state(self.task, changed, state.data)), state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:
-        task = changed_task(self.task, self.params)
+        changed = changed_task(self.task, self.params)
         before = dict(state.info)
-        state = task.step(state.replace(data=for_step(self.task, self.params, state.data)), action)
-        state = _with_running_clock(task, state, before)
-        return state.replace(data=for_state(self.task, self.params, state.data)), timestep_of(state)
+        state = changed.step(state.replace(data=for_step(self.task, changed, state.data)), action)
+        state = _with_running_clock(changed, state, before)
+        return state.replace(data=for_state(self.task, changed, state.data)), timestep_of(state)
 
     def render(self, state: Any) -> jax.Array:
         return draw_model(self.task.mj_model, {name: getattr(state.data, name) for name in POSE})

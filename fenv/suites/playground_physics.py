@@ -1,7 +1,6 @@
 """A Playground task's model with changed parameters, as if it had been compiled with them."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +13,7 @@ from mujoco import mjx
 
 from ..checks import is_traced
 from ..physics.mjx_gaps import follows
-from ..physics.mjx_model import FLUID, SWITCHED, with_parameters, with_switches_on, without_idle_rows
+from ..physics.mjx_model import FLUID, SWITCHED, put_with_switches_on, with_parameters, without_idle_rows
 from ..physics.parameters import GEOMETRY, as_compiled
 from .layers import copy_of, rebuilt
 
@@ -68,8 +67,9 @@ def changed_task(task: Any, params: Mapping[str, Any]) -> Any:
     mj = task.mj_model
     model = task.mjx_model
     values = as_compiled(mj, {path: jnp.asarray(value) for path, value in params.items()})
-    if paths := _switched_paths(task, params):
-        mj, model = _switched(task, paths)
+    if (paths := frozenset(SWITCHED & params.keys())) and not is_on_warp(task):
+        mj, switched, _ = put_with_switches_on(mj, paths, jnp.result_type(float))
+        model = switched.tree_replace(float_fields(model))
         values = without_idle_rows(mj, values)
     model = with_parameters(model, task.mj_model, values)
     changed = rebuilt(task, lambda env: copy_of(env, _mj_model=mj, _mjx_model=model))
@@ -78,20 +78,19 @@ def changed_task(task: Any, params: Mapping[str, Any]) -> Any:
     return changed
 
 
-def for_step(task: Any, params: Mapping[str, Any], data: Any) -> Any:
-    """`data` with the workspace that `changed_task` needs."""
+def for_step(task: Any, changed: Any, data: Any) -> Any:
+    """`data` with the workspace that the `changed` task needs."""
     if is_on_warp(task):
         sizes = {name: task._config.get(name) for name in ("naconmax", "naccdmax", "njmax")}
         return data.replace(_impl=mjx.make_data(task.mj_model, impl="warp", **sizes)._impl)
-    paths = _switched_paths(task, params)
-    return _laid_out_for(_switched(task, paths)[0], data) if paths else data
+    return data if changed.mj_model is task.mj_model else _laid_out_for(changed.mj_model, data)
 
 
-def for_state(task: Any, params: Mapping[str, Any], data: Any) -> Any:
+def for_state(task: Any, changed: Any, data: Any) -> Any:
     """`data` in one layout for all parameters. A batch shares Warp's buffers, so no one state can hold them."""
     if is_on_warp(task):
         return data.replace(_impl=None)
-    return _laid_out_for(task.mj_model, data) if _switched_paths(task, params) else data
+    return data if changed.mj_model is task.mj_model else _laid_out_for(task.mj_model, data)
 
 
 def _laid_out_for(mj: Any, data: Any) -> Any:
@@ -100,14 +99,3 @@ def _laid_out_for(mj: Any, data: Any) -> Any:
     return data.replace(
         _impl=jax.tree.map_with_path(lambda path, x: own[path] if own[path].shape == x.shape else x, blank)
     )
-
-
-def _switched_paths(task: Any, params: Mapping[str, Any]) -> frozenset[str]:
-    return frozenset(() if is_on_warp(task) else SWITCHED & params.keys())
-
-
-@functools.lru_cache(maxsize=16)
-def _switched(task: Any, paths: frozenset[str]) -> tuple[Any, Any]:
-    mj = with_switches_on(task.mj_model, paths)
-    with jax.ensure_compile_time_eval():
-        return mj, mjx.put_model(mj, impl="jax").tree_replace(float_fields(task.mjx_model))
