@@ -24,7 +24,7 @@ _FIXES = {
     "gymnasium": "pip install --upgrade 'gymnasium>=1.1'",
     "gym": "Old Gym needs NumPy 1. Give it an environment of its own, and pass that as python=.",
     "envpool": "pip install --upgrade 'envpool>=1.2.5'",
-    "mani_skill": "Fix any problem under Devices and Downloads first. Then install it as docs/maniskill.md says.",
+    "mani_skill": "Fix any problem under Devices and GPU PhysX first. Then install it as docs/maniskill.md says.",
     "isaaclab": "Check that Isaac Lab's own scripts run in this environment. `make isaac` builds one that works.",
     "isaacgymenvs": "It needs a GPU, Python 3.8 with Isaac Gym, and that Python's lib folder in LD_LIBRARY_PATH.",
 }
@@ -53,8 +53,7 @@ def doctor(python: str | os.PathLike | None = None) -> bool:
         "Versions": _versions(),
         "Devices": _devices(gpu),
         "Memory": _memory(gpu),
-        "Simulators": _simulators(other),
-        "Downloads": _downloads(gpu),  # last, since a simulator's trial may fetch what it lacks
+        "Simulators": _simulators(gpu, other),
     }
     problems = 0
     for title, findings in sections.items():
@@ -142,19 +141,16 @@ def _vulkan() -> _Finding:
     )
 
 
-def _downloads(gpu: Gpu | None) -> Iterator[_Finding]:
-    """ManiSkill fetches its GPU physics on first use, which a machine without a network cannot."""
+def _gpu_physx() -> _Finding:
+    """ManiSkill fetches it on first use, which a machine without a network cannot."""
     folder = Path.home() / ".sapien" / "physx"
-    if not (gpu and _is_installed("mani_skill")):
-        yield _Finding("none", "no installed simulator needs one")
-    elif any(folder.glob("*/*PhysXGpu*")):
-        yield _Finding("GPU PhysX", f"in {folder}")
-    else:
-        fix = (
-            'With access to github.com, run python -c "import sapien; sapien.physx.enable_gpu()". '
-            f"Or run that on another machine, and copy its ~/.sapien/physx to {folder}."
-        )
-        yield _Finding("GPU PhysX", "not downloaded, so ManiSkill cannot simulate on the GPU", fix)
+    if any(folder.glob("*/*PhysXGpu*")):
+        return _Finding("GPU PhysX", f"in {folder}")
+    fix = (
+        'With access to github.com, run python -c "import sapien; sapien.physx.enable_gpu()". '
+        f"Or run that on another machine, and copy its ~/.sapien/physx to {folder}."
+    )
+    return _Finding("GPU PhysX", "not downloaded, so ManiSkill cannot simulate on the GPU", fix)
 
 
 def _memory(gpu: Gpu | None) -> Iterator[_Finding]:
@@ -169,9 +165,11 @@ def _memory(gpu: Gpu | None) -> Iterator[_Finding]:
         yield _Finding("JAX", "leaves GPU memory for a simulator")
 
 
-def _simulators(other_python: str | None) -> Iterator[_Finding]:
+def _simulators(gpu: Gpu | None, other_python: str | None) -> Iterator[_Finding]:
     for package in filter(_is_installed, _HERE):
         yield _round_trip(package)
+    if gpu and _is_installed("mani_skill"):
+        yield _gpu_physx()  # after ManiSkill's trial, which may fetch it
     if other_python:
         program = "import importlib.util as u, sys; print(*[n for n in sys.argv[1:] if u.find_spec(n)])"
         found = subprocess.run([other_python, "-c", program, *_ELSEWHERE], capture_output=True, text=True).stdout

@@ -1,6 +1,5 @@
 """What `doctor` tries, each in a process of its own: simulators crash, clash, and keep what memory they take."""
 
-import time
 from pathlib import Path
 from typing import Any
 
@@ -64,15 +63,12 @@ def round_trip(package: str, python: str | None) -> str:
     with _make(package, python) as env:
         policy = as_policy(lambda key, obs: env.action_space.sample(key))
         play = jax.jit(rollout, static_argnames="num_steps")
-        run(play, env, policy, jax.random.key(0), num_steps=6)
-        started = time.perf_counter()
         steps = jax.device_get(run(play, env, policy, jax.random.key(0), num_steps=6))
-        seconds = time.perf_counter() - started
     if not (steps.done.sum(axis=0) >= 2).all() or steps.done[0].any():
         raise RuntimeError(f"With a limit of 3 steps, episodes ended on steps {np.argwhere(steps.done)[:, 0] + 1}.")
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves((steps.obs, steps.final_obs, steps.reward))):
         raise RuntimeError("An observation or a reward was NaN or infinite.")
-    return f"{describe_devices(env)}; a reset and 6 steps took {1000 * seconds:.1f} ms"
+    return describe_devices(env)
 
 
 def _make(package: str, python: str | None) -> Env:

@@ -20,7 +20,7 @@ def only(monkeypatch, *packages):
 def test_every_installed_simulator_makes_a_round_trip(capsys):
     is_well, report = fenv.doctor(gym_python("0.23")), capsys.readouterr().out
     assert is_well, report
-    tried = re.findall(r"^  (\w+) +JAX on .* (?:dlpack|host) transport; .* ms", report, re.MULTILINE)
+    tried = re.findall(r"^  (\w+) +JAX on .* (?:dlpack|host) transport", report, re.MULTILINE)
     assert tried == ["bridge", "gymnasium", "envpool", "mani_skill", "gym"]
     assert re.search(r"(?s)jaxlib +0\..*Devices.*jax +\w+:0.*torch +cpu.*Vulkan +\w.*PREALLOCATE=", report)
 
