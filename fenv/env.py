@@ -13,9 +13,6 @@ from .engines import Engine
 from .spaces import Space
 from .struct import Struct, as_arrays, field_names, partition, set_fields
 
-# The entries of a description that a wrapper may make untrue.
-DESCRIBES_VALUES = ("observation", "action", "control_hz")
-
 
 class TimeStep(Struct):
     """What one reset or step reports. Episodes restart in the step that ends them.
@@ -156,7 +153,9 @@ class Env(Struct, abc.ABC):
         return self._reach_tasks("call", name, args, kwargs)
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
-        """An attribute of every copy of a simulator's task."""
+        """An attribute of every copy of a simulator's task, or a native env's setting."""
+        if self.device is None:
+            return (self._setting(name),)
         return self._reach_tasks("get_attr", name, (), {})
 
     def set_attr(self, name: str, value: Any) -> None:
@@ -164,8 +163,6 @@ class Env(Struct, abc.ABC):
         self._reach_tasks("set_attr", name, (value,), {})
 
     def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if operation == "get_attr":
-            return (self._setting(name),)
         raise TypeError(
             f"{type(self).__name__} is a pure function, and has no running task for {operation} to change. "
             "Make a changed copy instead, as in env = env.replace(gravity=3.7)."
@@ -200,7 +197,8 @@ class Wrapper(Env):
     """
 
     env: Env
-    _keeps: ClassVar[tuple[str, ...]] = ()  # those of DESCRIBES_VALUES that stay true through this wrapper
+    # The entries of a description that this wrapper may make untrue.
+    _changes: ClassVar[tuple[str, ...]] = ("observation", "action", "control_hz")
 
     observation_space = read_through("env.observation_space")
     action_space = read_through("env.action_space")
@@ -211,6 +209,7 @@ class Wrapper(Env):
     device = read_through("env.device")
     has_curriculum = read_through("env.has_curriculum")
     unwrapped = read_through("env.unwrapped")
+    _reach_tasks = read_through("env._reach_tasks")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -261,16 +260,19 @@ class Wrapper(Env):
 
     def describe(self) -> dict[str, Any]:
         """The inner env's description, less the layout, the actions' meaning and the rate, which may have changed."""
-        inner = self.env.describe()
-        return {key: value for key, value in inner.items() if key in self._keeps or key not in DESCRIBES_VALUES}
-
-    def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if operation == "get_attr" and name in field_names(self) and not self.unwrapped.auto_resets:
-            return (getattr(self, name),)
-        return self.env._reach_tasks(operation, name, args, kwargs)
+        return {key: value for key, value in self.env.describe().items() if key not in self._changes}
 
     def close(self) -> None:
         self.env.close()
+
+
+class StatefulWrapper(Wrapper):
+    """One of fenv's own, whose state holds the wrapped env's as `inner`."""
+
+    _changes = ()
+
+    def inner_state(self, state: Any) -> Any:
+        return state.inner
 
 
 def layers(env: Env) -> list[Env]:

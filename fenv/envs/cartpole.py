@@ -40,7 +40,7 @@ class CartPole(Env):
 
     def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
         state = jax.random.uniform(fast_key(key), (4,), jnp.float32, -0.05, 0.05)
-        return state, TimeStep.of(state)
+        return state, TimeStep.of(self._observe(state))
 
     def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
         _, velocity, angle, spin = state
@@ -53,7 +53,10 @@ class CartPole(Env):
         acceleration = drive - lever * spin_rate * cos
         state = (state + self.dt * side_by_side(velocity, acceleration, spin, spin_rate)).astype(jnp.float32)
         fallen = (jnp.abs(state[0]) > self.max_position) | (jnp.abs(state[2]) > self.max_angle)
-        return state, TimeStep.of(state, 1.0, fallen)
+        return state, TimeStep.of(self._observe(state), 1.0, fallen)
+
+    def _observe(self, state: jax.Array) -> Any:
+        return state
 
     def render(self, state: jax.Array) -> jax.Array:
         position, _, angle, _ = state
@@ -77,14 +80,6 @@ class CartPoleNoVelocity(CartPole):
         whole = super().observation_space
         seen = Box(whole.low[::2], whole.high[::2], (2,))
         return Dict(policy=seen, critic=whole) if self.privileged else seen
-
-    def reset(self, key: jax.Array) -> tuple[jax.Array, TimeStep]:
-        state, _ = super().reset(key)
-        return state, TimeStep.of(self._observe(state))
-
-    def step(self, state: jax.Array, action: Any) -> tuple[jax.Array, TimeStep]:
-        state, timestep = super().step(state, action)
-        return state, timestep.replace(obs=self._observe(state), final_obs=self._observe(state))
 
     def _observe(self, state: jax.Array) -> Any:
         return {"policy": state[::2], "critic": state} if self.privileged else state[::2]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..checks import is_traced
-from ..env import DESCRIBES_VALUES, TimeStep, Wrapper
+from ..env import TimeStep, Wrapper
 from ..spaces import Box
 from ..struct import as_pytree_function, set_fields
 
@@ -25,7 +25,7 @@ class ClipAction(Wrapper):
 
     low: Any = None
     high: Any = None
-    _keeps = DESCRIBES_VALUES
+    _changes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -53,7 +53,7 @@ class RescaleAction(Wrapper):
 
     low: Any = -1.0
     high: Any = 1.0
-    _keeps = DESCRIBES_VALUES
+    _changes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,7 +103,7 @@ class TransformReward(Wrapper):
     """Apply a JAX function to each step's reward. Beside any logged reward terms, it logs the change that it made."""
 
     function: Callable[[jax.Array], jax.Array]
-    _keeps = DESCRIBES_VALUES
+    _changes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()

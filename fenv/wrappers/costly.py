@@ -59,11 +59,9 @@ def _as_words(leaf: Any) -> jax.Array:
     array = jax.lax.stop_gradient(jnp.asarray(leaf))
     if is_typed(array):
         return jax.random.key_data(array).ravel()
-    if jnp.iscomplexobj(array):
-        array = jnp.stack([array.real, array.imag])
     if array.dtype.itemsize < 4:
         array = array.astype(jnp.float32)
-    return jax.lax.bitcast_convert_type(array, jnp.uint32).ravel()
+    return array.ravel().view(jnp.uint32)
 
 
 def refreshed(function: Callable[[], Any], result: Any, is_stale: jax.Array, is_urgent: jax.Array) -> Any:

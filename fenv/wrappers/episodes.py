@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count
 from ..engines import engine_states
-from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper, layers, read_through
+from ..env import Env, StatefulWrapper, TimeStep, Wrapper, layers, read_through
 from ..keys import split
 from ..struct import Struct, cast_like, select, set_fields, static
 from .costly import checksum, is_costly, refreshed
@@ -31,7 +31,7 @@ class AutoResetState(Struct):
     next_start: Start | None = None  # a cache, for an env whose reset is costly
 
 
-class AutoReset(Wrapper):
+class AutoReset(StatefulWrapper):
     """Start a fresh episode in the step that ends one. `final_obs` keeps the observation it ended on.
 
     A batch cannot branch, so a cheap `reset` is computed on every step. A costly one is computed ahead, about once an
@@ -42,7 +42,6 @@ class AutoReset(Wrapper):
 
     auto_resets = True
     num_envs = read_through("default_batch")
-    _keeps = DESCRIBES_VALUES
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -50,9 +49,6 @@ class AutoReset(Wrapper):
             raise ValueError(f"This {type(self.env).__name__} already resets itself. Leave AutoReset out.")
         if self.default_batch is not None:
             check_count("num_envs", self.default_batch, most=MAX_ENVS)
-
-    def inner_state(self, state: AutoResetState) -> Any:
-        return state.inner
 
     def staggered(self) -> Env:
         return _Staggered(self) if _time_limits(self) else self
@@ -118,7 +114,7 @@ def _with_kept(names: tuple[str, ...], first: Any, last: Any) -> Any:
 class EpisodeWrapper(Wrapper):
     """A wrapper that works within one episode. Given an `AutoReset`, it goes just beneath it."""
 
-    _keeps = DESCRIBES_VALUES
+    _changes = ()
 
     def __new__(cls, env: Any = None, *args: Any, **kwargs: Any) -> Any:
         if isinstance(env, AutoReset):
@@ -148,7 +144,7 @@ class TimeLimitState(Struct):
     elapsed: jax.Array
 
 
-class TimeLimit(EpisodeWrapper):
+class TimeLimit(EpisodeWrapper, StatefulWrapper):
     """Truncate an episode that has not terminated after `max_episode_steps` steps.
 
     An inner limit still applies. To replace one, pass `max_episode_steps` to `fenv.make`.
@@ -160,9 +156,6 @@ class TimeLimit(EpisodeWrapper):
         super().__post_init__()
         if not isinstance(self.max_episode_steps, jax.Array):
             set_fields(self, max_episode_steps=check_count("max_episode_steps", self.max_episode_steps))
-
-    def inner_state(self, state: TimeLimitState) -> Any:
-        return state.inner
 
     def reset(self, key: jax.Array) -> tuple[TimeLimitState, TimeStep]:
         inner, timestep = self.env.reset(key)

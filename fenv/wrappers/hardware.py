@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import spaces
 from ..checks import check_count, is_traced, suggest
-from ..env import DESCRIBES_VALUES, Env, TimeStep, Wrapper, layers
+from ..env import Env, StatefulWrapper, TimeStep, Wrapper, layers
 from ..keys import fast_key, split
 from ..spaces import Box, Dict, Space
 from ..struct import Struct, as_arrays, select, set_fields, static
@@ -27,15 +27,9 @@ class HardwareState(Struct):
     own: Any
 
 
-class _Stateful(Wrapper):
-    _keeps = DESCRIBES_VALUES
-
-    def inner_state(self, state: HardwareState) -> Any:
-        return state.inner
-
-    def _own_key(self, key: jax.Array) -> jax.Array:
-        """The env keeps `key`, so it plays the episodes that it would unwrapped. Each layer gets its own stream."""
-        return jax.random.fold_in(key, 2**30 + len(layers(self.env)))
+def _own_key(wrapper: Wrapper, key: jax.Array) -> jax.Array:
+    """The env keeps `key`, so it plays the episodes that it would unwrapped. Each layer gets its own stream."""
+    return jax.random.fold_in(key, 2**30 + len(layers(wrapper.env)))
 
 
 def _is_float(space: Space) -> bool:
@@ -61,7 +55,7 @@ def _checked_std(std: Any) -> Any:
     return _checked_amount("std", std)
 
 
-class ObservationNoise(_Stateful):
+class ObservationNoise(StatefulWrapper):
     """Add Gaussian noise of deviation `std` to the observation's float parts, which then have no bounds.
 
     `std` is a number or an array. For a Dict it may also be a dict that names the noisy parts, such as
@@ -94,7 +88,7 @@ class ObservationNoise(_Stateful):
 
     def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.reset(key)
-        next_key, noise_key = split(self._own_key(key))
+        next_key, noise_key = split(_own_key(self, key))
         obs = self._noisy(timestep.obs, noise_key)
         return HardwareState(inner, next_key), timestep.replace(obs=obs, final_obs=obs)
 
@@ -130,7 +124,7 @@ class DelayState(Struct):
     key: jax.Array
 
 
-class ActionDelay(_Stateful):
+class ActionDelay(StatefulWrapper):
     """Apply each action some steps late. Every episode draws its delay, from `min_steps` to `max_steps` inclusive.
 
     The steps before anything has arrived get the episode's first action, so that a held pose stays. If an action is
@@ -161,7 +155,7 @@ class ActionDelay(_Stateful):
 
     def reset(self, key: jax.Array) -> tuple[HardwareState, TimeStep]:
         inner, timestep = self.env.reset(key)
-        return HardwareState(inner, self._fresh(self._own_key(key))), timestep
+        return HardwareState(inner, self._fresh(_own_key(self, key))), timestep
 
     def step(self, state: HardwareState, action: Any) -> tuple[HardwareState, TimeStep]:
         own = state.own
@@ -198,7 +192,7 @@ class LastAction(Wrapper):
     An episode's first observation shows zeros.
     """
 
-    _keeps = DESCRIBES_VALUES
+    _changes = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -251,7 +245,7 @@ class LastAction(Wrapper):
         return with_observation_wrapper(description, "LastAction", episode_start="zeros", value=value)
 
 
-class ActionRatePenalty(_Stateful):
+class ActionRatePenalty(StatefulWrapper):
     """Subtract from the reward `weight` times the squared distance between each action and the one before.
 
     An episode's first action is free, unless `initial_action` gives the one before it. The term is logged as

@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import spaces
 from ..checks import check_count, suggest
-from ..env import DESCRIBES_VALUES, TimeStep, Wrapper
+from ..env import StatefulWrapper, TimeStep, Wrapper
 from ..spaces import Space
 from ..struct import Struct, as_pytree_function, select, set_fields, static
 from .episodes import as_names
@@ -23,7 +23,7 @@ def with_observation_wrapper(description: dict[str, Any], name: str, **facts: An
 
 
 class _MapObservation(Wrapper):
-    _keeps = ("action", "control_hz")
+    _changes = ("observation",)
 
     @abc.abstractmethod
     def _map(self, obs: Any) -> Any: ...
@@ -127,23 +127,20 @@ class FrameStackState(Struct):
     frames: Any
 
 
-class FrameStack(Wrapper):
+class FrameStack(StatefulWrapper):
     """Stack the last `size` observations on a new first axis, oldest first.
 
     An episode begins with its first observation repeated, so no frame crosses a boundary.
     """
 
     size: int = static()
-    _keeps = DESCRIBES_VALUES  # a layout is that of the last axis
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("size", self.size, most=4096)
 
-    def inner_state(self, state: FrameStackState) -> Any:
-        return state.inner
-
     def describe(self) -> dict[str, Any]:
+        # The layout stays, since it is that of the last axis.
         facts = {"axis": "a new one, first after the batch's", "order": "oldest first"}
         facts["episode_start"] = "the first observation, repeated"
         return with_observation_wrapper(super().describe(), "FrameStack", size=int(self.size), **facts)
