@@ -127,7 +127,7 @@ def loop(first: Sequence[Tensor], step: Callable[[list[Tensor]], list[Tensor]]) 
 
 def model(inputs: Iterable[Tensor], outputs: Mapping[str, Tensor]) -> onnx.ModelProto:
     graph, captured = _graph(inputs, outputs, since=0)
-    constants = {_name(x): x for x in captured if isinstance(x, np.ndarray)}
+    constants = {_name(x): x for x in captured if not isinstance(x, Tensor)}
     graph.initializer.extend(map(numpy_helper.from_array, constants.values(), constants))
     opsets = [helper.make_opsetid("", OPSET)]
     # A runtime refuses a newer IR version than it knows, whatever the model holds.

@@ -226,7 +226,7 @@ OPERATORS: dict[str, Rule] = {
     "sort": _arithmetic(_sort),
     "dot_general": _arithmetic(_dot_general),
     "conv_general_dilated": _arithmetic(_convolve),
-    "pad": _pad,
+    "pad": _arithmetic(_pad),
     "rev": lambda x, *, dimensions: _take(x, np.flip(positions_in(x), dimensions)),
     "tile": lambda x, *, reps: _take(x, np.tile(positions_in(x), reps)),
     "take": _take,

@@ -102,6 +102,7 @@ def shapes(x, i):
         (jnp.tile(x, (2, 1, 3)), jnp.repeat(x, 2, 0), jnp.broadcast_to(i[:, None], (2, 5, 3)), jnp.tril(x), x),
         [jnp.pad(x, ((1, 0), (2, 3)), mode) for mode in ("constant", "edge", "reflect", "wrap")],
         (lax.pad(x, x[0, 0], [(-1, 2, 1), (0, -2, 0)]), jax.image.resize(x, (6, 3), "bilinear"), jnp.diff(x)),
+        (lax.rev(x[0, 0], ()), jnp.pad(i.astype(jnp.bfloat16), 1).astype(jnp.float32), jnp.pad(i > 0, 1)),
     )
 
 
