@@ -88,9 +88,9 @@ def ids() -> list[str]:
     return [name for group in groups for name in group.ALL_ENVS]
 
 
-def default_impl(platform: str, device_kind: str) -> str:
+def default_impl(device: Any) -> str:
     """Warp needs CUDA, and is many times slower than JAX on a CPU."""
-    return "warp" if platform == "gpu" and "nvidia" in device_kind.lower() else "jax"
+    return "warp" if str(device).startswith("cuda") else "jax"
 
 
 def _randomizer_of(name: str) -> Callable | None:
@@ -120,7 +120,7 @@ def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
     settings, params = partition(options, config)
     check_options(env_id, settings, config)
     if "impl" in config:  # AeroCubeRotateZAxis offers no choice
-        impl = settings.setdefault("impl", default_impl(jax.default_backend(), jax.devices()[0].device_kind))
+        impl = settings.setdefault("impl", default_impl(jax.devices()[0]))
         if impl not in _IMPLS:
             raise ValueError(f"impl is {impl!r}, but must be one of {list(_IMPLS)}.")
     if settings.get("vision"):

@@ -219,8 +219,8 @@ def test_a_robot_says_that_menagerie_is_missing(monkeypatch, tmp_path):
 @needs_playground
 def test_warp_is_chosen_only_for_cuda():
     default_impl = importlib.import_module("fenv.suites.playground").default_impl
-    devices = [("cpu", "cpu"), ("tpu", "TPU v5"), ("gpu", "AMD Instinct MI300X"), ("gpu", "NVIDIA H100")]
-    assert [default_impl(*device) for device in devices] == ["jax", "jax", "jax", "warp"]
+    devices = [jax.devices("cpu")[0], "TPU_0(process=0,(0,0,0,0))", "rocm:0", "cuda:0"]  # as they print
+    assert [default_impl(device) for device in devices] == ["jax", "jax", "jax", "warp"]
 
 
 @needs_playground
