@@ -44,7 +44,7 @@ def register_gymnasium() -> list[str]:
     to next-step mode. An id under a prefix goes through `to_gymnasium` instead.
     """
     require_extra("gymnasium", "gymnasium")
-    from .gymnasium_ids import register_all
+    from .gymnasium import register_all
 
     return register_all()
 

@@ -1,5 +1,6 @@
-"""A Gymnasium `Env`, and a `VectorEnv` in each of the three auto-reset modes."""
+"""A Gymnasium `Env`, a `VectorEnv` in each of the three auto-reset modes, and fenv's ids in Gymnasium's registry."""
 
+import re
 from typing import Any
 
 import gymnasium
@@ -8,11 +9,13 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from .. import registry
 from ..env import Env
 from .batch import Batch, check_seed, refuse_options
-from .numpy_values import copy_as, copy_info, gymnasium_space, observation_of, row_of
+from .numpy_values import copy_as, copy_info, gymnasium_space, row_of
 
 RENDER_MODES = ["rgb_array"]
+_NO_LIMIT = 2**31 - 1
 
 
 def _metadata(env: Env, render_mode: str | None) -> dict[str, Any]:
@@ -37,7 +40,7 @@ class GymnasiumEnv(gymnasium.Env):
         refuse_options(options)
         seed = None if seed is None else check_seed(seed)
         super().reset(seed=seed)
-        return self._observation(self._batch.reset([seed]).obs), {}
+        return copy_as(self.observation_space, self._batch.reset([seed]).obs, 0), {}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self._batch.require_reset_after_end()
@@ -45,16 +48,14 @@ class GymnasiumEnv(gymnasium.Env):
         reward, terminated, truncated = (
             np.asarray(value).item() for value in (timestep.reward, timestep.terminated, timestep.truncated)
         )
-        return self._observation(timestep.final_obs), reward, terminated, truncated, row_of(copy_info(timestep.info), 0)
+        obs = copy_as(self.observation_space, timestep.final_obs, 0)
+        return obs, reward, terminated, truncated, row_of(copy_info(timestep.info), 0)
 
     def render(self) -> np.ndarray | None:
         return self._batch.render(endings=True)[0] if self.render_mode else None
 
     def close(self) -> None:
         self._batch.env.close()
-
-    def _observation(self, batch: Any) -> Any:
-        return observation_of(self.observation_space, copy_as(self.observation_space, batch), 0)
 
 
 class GymnasiumVectorEnv(VectorEnv):
@@ -122,10 +123,9 @@ class GymnasiumVectorEnv(VectorEnv):
         return copy_as(self.single_observation_space, shown)
 
     def _final_observations(self) -> np.ndarray:
-        batch = copy_as(self.single_observation_space, self._batch.timestep.final_obs)
         each = np.full(self.num_envs, None, object)
         for row in np.flatnonzero(self._batch.ended).tolist():
-            each[row] = observation_of(self.single_observation_space, batch, row)
+            each[row] = copy_as(self.single_observation_space, self._batch.timestep.final_obs, row)
         return each
 
 
@@ -142,3 +142,41 @@ def _masked(info: dict[str, Any], rows: np.ndarray) -> dict[str, Any]:
         masked[key] = _masked(value, rows) if isinstance(value, dict) else jax.tree.map(keep, value)
         masked[f"_{key}"] = rows.copy()
     return masked
+
+
+def register_all() -> list[str]:
+    ids = [env_id for env_id in registry.registered() if not env_id.endswith("/")]
+    names = ["fenv/" + re.sub(r"[^\w.-]", "-", env_id) for env_id in ids]
+    for name, env_id in zip(names, ids, strict=True):
+        gymnasium.registry.pop(name, None)  # a second call brings the entries up to date, without a warning
+        gymnasium.register(
+            name,
+            entry_point=f"{__name__}:make_one",
+            vector_entry_point=f"{__name__}:make_vector",
+            max_episode_steps=registry._find(env_id).max_episode_steps,
+            kwargs={"env_id": env_id},
+        )
+    return names
+
+
+def make_one(env_id: str, render_mode: str | None = None, **options: Any) -> GymnasiumEnv:
+    """`gymnasium.make` keeps `max_episode_steps` for its own wrapper. A limit inside would override a longer one."""
+    return GymnasiumEnv(registry.make(env_id, max_episode_steps=_NO_LIMIT, **options), render_mode)
+
+
+# From this, `gymnasium.make` derives the modes "human" and "rgb_array_list".
+make_one.metadata = {"render_modes": RENDER_MODES}  # type: ignore[attr-defined]
+
+
+def make_vector(
+    env_id: str,
+    num_envs: int,
+    max_episode_steps: int | None = None,
+    autoreset_mode: Any = AutoresetMode.NEXT_STEP,
+    render_mode: str | None = None,
+    **options: Any,
+) -> GymnasiumVectorEnv:
+    """As under `gymnasium.make`, the limit counts calls of `step`, and -1 lifts it."""
+    limit = _NO_LIMIT if max_episode_steps in (None, -1) else max_episode_steps * options.get("frame_skip", 1)
+    env = registry.make(env_id, num_envs=num_envs, max_episode_steps=limit, **options)
+    return GymnasiumVectorEnv(env, num_envs, autoreset_mode, render_mode)

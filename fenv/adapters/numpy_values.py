@@ -25,13 +25,14 @@ def gymnasium_space(space: spaces.Space) -> Any:
     raise TypeError(f"Gymnasium has no space like {space!r}. Use those of fenv.spaces.")
 
 
-def copy_as(space: Any, batch: Any) -> Any:
-    """A writable copy, in the dtypes of a Gymnasium space. A view would be of JAX's memory."""
+def copy_as(space: Any, batch: Any, row: Any = ...) -> Any:
+    """A writable copy of a batch or a row, in the dtypes of a Gymnasium space. A view would be of JAX's memory."""
     if isinstance(space, gym_spaces.Dict):
-        return {key: copy_as(part, batch[key]) for key, part in space.items()}
+        return {key: copy_as(part, batch[key], row) for key, part in space.items()}
     if isinstance(space, gym_spaces.Tuple):
-        return tuple(map(copy_as, space, batch))
-    return np.array(batch, space.dtype)
+        return tuple(copy_as(part, values, row) for part, values in zip(space, batch, strict=True))
+    copy = np.array(np.asarray(batch)[row], space.dtype)
+    return copy[()] if isinstance(space, gym_spaces.Discrete) else copy  # a scalar Box holds arrays, and not numbers
 
 
 def copy_info(info: dict[str, Any]) -> dict[str, Any]:
@@ -44,12 +45,3 @@ def copy_info(info: dict[str, Any]) -> dict[str, Any]:
 def row_of(batch: Any, row: int) -> Any:
     """One env's values, sharing no memory with the batch."""
     return jax.tree.map(lambda leaf: leaf[row].copy(), batch)
-
-
-def observation_of(space: Any, batch: Any, row: int) -> Any:
-    """Like `row_of`, for a batch from `copy_as`. A scalar Box holds arrays, and a Discrete holds numbers."""
-    if isinstance(space, gym_spaces.Dict):
-        return {key: observation_of(part, batch[key], row) for key, part in space.items()}
-    if isinstance(space, gym_spaces.Tuple):
-        return tuple(observation_of(part, values, row) for part, values in zip(space, batch, strict=True))
-    return batch[row] if isinstance(space, gym_spaces.Discrete) else np.array(batch[row])

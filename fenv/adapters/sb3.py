@@ -74,10 +74,8 @@ class SB3VecEnv(VecEnv):
         info = copy_info(timestep.info)
         truncated = np.asarray(timestep.truncated).tolist()
         infos = [row_of(info, row) | {"TimeLimit.truncated": flag} for row, flag in enumerate(truncated)]
-        if ended.any():
-            final_obs = copy_as(self.observation_space, timestep.final_obs)
-            for row in np.flatnonzero(ended).tolist():
-                infos[row]["terminal_observation"] = row_of(final_obs, row)
+        for row in np.flatnonzero(ended).tolist():
+            infos[row]["terminal_observation"] = copy_as(self.observation_space, timestep.final_obs, row)
         return copy_as(self.observation_space, timestep.obs), np.array(timestep.reward), ended, infos
 
     def get_images(self) -> list[np.ndarray]:
