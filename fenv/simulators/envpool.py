@@ -116,7 +116,7 @@ class EnvPoolSimulator(Simulator):
             raise NotImplementedError("To draw an EnvPool env, make it with render_mode='rgb_array'.")
         return self._pool.render(env_ids=np.arange(self.num_envs))
 
-    def task_copies(self) -> list[Any]:
+    def _reach_tasks(self, *_: Any) -> list[Any]:
         raise NotImplementedError("EnvPool's tasks are C++, and out of reach. Use a gymnasium/ id, or make a new env.")
 
     def describe(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ...bridge.introspection import class_names, layers
 from . import global_rngs, training_aids
 from .actions import action_converter, split_actions
 from .description import describe_env, identify_env
-from .options import EnvOptions, Findings
+from .options import EnvOptions
 from .single_env import GymnasiumApi, OldGymApi, SingleEnv, make_env
 from .success import writes_success
 from .trial import Trial
@@ -39,13 +39,10 @@ class GymBatch(Instances):
             common("observation_space", (plain_spaces.convert(env.observation_space) for env in self._envs))
             self.action_space = common("action_space", (plain_spaces.of_action(env.action_space) for env in self._envs))
             training_aids.check_wrappers(layers(first))
-            trial = Trial(first.action_space, writes_success(first))
-            if options.trial_steps:
-                spare = _spare(build) or apis[0]
-                trial.play(spare.trial_reset, spare.trial_step, options.trial_steps)
-            findings = Findings(options, trial, first.observation_space)
-            instances = [SingleEnv(each, findings, trial.generators) for each in apis]
-            self.observation_space = findings.observation_space
+            spare = _spare(build) if options.trial_steps else None
+            trial = Trial(spare or apis[0], options, first.observation_space, first.action_space, writes_success(first))
+            instances = [SingleEnv(each, trial) for each in apis]
+            self.observation_space = trial.observation_space
             self.info_space = common("info", (plain_spaces.like(each.info_example) for each in instances))
             self._open = opened.pop_all()
         metadata = getattr(first, "metadata", {})

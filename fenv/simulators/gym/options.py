@@ -1,13 +1,10 @@
-"""The options that every Python env takes, and what they come to once a trial has shown the env."""
+"""The options that every Python env takes."""
 
 from __future__ import annotations
 
 from typing import Any, Mapping
 
-from ...bridge import plain_spaces
-from .info import ChosenInfo
-from .masks import USUAL_NAMES, choose_mask
-from .trial import DEFAULT_TRIAL_STEPS, Trial
+from .masks import USUAL_NAMES
 
 ENV_OPTIONS = ("info_keys", "action_mask", "reset_options", "trial_steps")
 
@@ -20,7 +17,7 @@ class EnvOptions:
         info_keys: Any = (),
         action_mask: Any = None,
         reset_options: Any = None,
-        trial_steps: Any = DEFAULT_TRIAL_STEPS,
+        trial_steps: Any = 1000,
     ):
         if not (action_mask is None or isinstance(action_mask, (bool, str))):
             raise TypeError(
@@ -51,17 +48,3 @@ class EnvOptions:
     @classmethod
     def taken_from(cls, keywords: dict[str, Any]) -> EnvOptions:
         return cls(**{name: keywords.pop(name) for name in ENV_OPTIONS if name in keywords})
-
-
-class Findings:
-    """What every env of a batch passes on."""
-
-    def __init__(self, options: EnvOptions, trial: Trial, observation_space: Any):
-        self.observation_space = plain_spaces.of_observation(observation_space)
-        if trial.error is not None and trial.step_info is None and options.needs_trial:
-            raise trial.error
-        self.info = ChosenInfo(options.info_keys, trial.step_info or {}, trial.reports_success)
-        masks = trial.mask_after_reset, trial.mask_after_step
-        self.mask = choose_mask(options, observation_space, trial.action_space, *masks)
-        if self.mask:
-            self.observation_space = self.mask.added_to(self.observation_space)

@@ -12,8 +12,8 @@ from ...bridge import plain_spaces
 from ...bridge.introspection import class_names
 from ...bridge.simulator import StepResult
 from . import global_rngs, masks, training_aids
-from .options import EnvOptions, Findings
-from .trial import Seen
+from .options import EnvOptions
+from .trial import Seen, Trial
 
 
 def make_env(make: Callable[..., Any], env_id: Any, keywords: dict[str, Any]) -> Any:
@@ -132,14 +132,14 @@ def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
 class SingleEnv:
     """Gives the observation with its mask, and only the chosen `info`."""
 
-    def __init__(self, api: GymnasiumApi, findings: Findings, generators: list[global_rngs.Generator]):
+    def __init__(self, api: GymnasiumApi, trial: Trial):
         self._api = api
         self._has_reset = False
-        self._streams = global_rngs.PrivateStreams(generators)
+        self._streams = global_rngs.PrivateStreams(trial.generators)
         self._reset, self._step, self._get_mask = map(self._streams.around, (api.reset, api.step, api.mask))
         self._read = plain_spaces.reader(api.env.observation_space)
-        self._pick = findings.info.pick
-        self._mask = findings.mask
+        self._pick = trial.info.pick
+        self._mask = trial.mask
         inner = training_aids.beneath_training_aids(api.env)
         self._score = None if inner is None else training_aids.RawScore(api.env, inner)
         self.info_example = {**self._pick({}), **(training_aids.RAW_SCORE_INFO if self._score else {})}

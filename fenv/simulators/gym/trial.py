@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import time
-from typing import Any, Callable, Iterator, Mapping, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 
+from ...bridge import plain_spaces
 from ...bridge.introspection import class_names, parts
 from . import global_rngs
-from .info import success_in
-from .masks import as_flags, choice_sizes, mask_in_observation
+from .info import ChosenInfo, success_in
+from .masks import as_flags, choice_sizes, choose_mask, mask_in_observation
+from .options import EnvOptions
 
-DEFAULT_TRIAL_STEPS = 1000
 _IDLE_STEPS = 16
 _ENOUGH_STEPS = 64
 _ENOUGH_EPISODES = 2
@@ -28,64 +29,75 @@ class Seen(NamedTuple):
     mask: Any
     ended: bool = False
 
+    def action(self, space: Any, rng: Any = None) -> Any:
+        """One that the env allows next."""
+        sizes = choice_sizes(space)
+        flags = np.ones(sum(sizes), bool)
+        for mask in (self.mask, mask_in_observation(self.obs)):
+            with contextlib.suppress(TypeError, ValueError):  # `choose_mask` reports one that does not fit
+                if mask is not None:
+                    flags = as_flags(mask).reshape(sum(sizes))
+        return _mild_action(space, iter(np.split(flags, np.cumsum(sizes, dtype=int))), rng)
+
 
 class Trial:
     """Plays until the env reports success, or has ended some episodes without doing so.
 
-    An error ends the trial. It is kept in `error`, since real use will meet it again, and name the env.
+    Args:
+        player: Its `trial_reset` takes a seed or None, and its `trial_step` an action for each env. Both give a `Seen`
+            for each env.
+
+    Attributes:
+        observation_space, info, mask: What every env of the batch passes on.
+        generators: The global ones that the env draws from. Without a trial, all of them.
+        error: What ended the trial early. Real use will meet it again, and name the env.
     """
 
-    def __init__(self, action_space: Any, reports_success: bool = False):
-        self.action_space = action_space
-        self.step_info: Mapping[str, Any] | None = None
-        self.mask_after_reset: Any = None
-        self.mask_after_step: Any = None
-        self.reports_success = reports_success
+    def __init__(
+        self, player: Any, options: EnvOptions, observation_space: Any, action_space: Any, reports_success: bool
+    ):
+        self.observation_space = plain_spaces.of_observation(observation_space)
         self.error: Exception | None = None
-        self.generators = global_rngs.global_generators()  # until a trial shows which are unused
+        self._step_info: Any = None
+        self._mask_after_reset = self._mask_after_step = None
+        self._reports_success = reports_success
 
-    def play(self, reset: Callable, step: Callable, max_steps: int) -> None:
-        """`reset` takes a seed or None, and `step` an action for each env. Both give a `Seen` for each env."""
-
-        def work() -> None:
+        def play() -> None:
             try:
-                self._play(reset, step, max_steps)
+                self._play(player, action_space, options.trial_steps)
             except Exception as error:
                 self.error = error
 
-        if max_steps:
-            self.generators = global_rngs.used_by(work)
+        self.generators = global_rngs.used_by(play) if options.trial_steps else global_rngs.global_generators()
+        if self.error is not None and self._step_info is None and options.needs_trial:
+            raise self.error
+        self.info = ChosenInfo(options.info_keys, self._step_info or {}, self._reports_success)
+        self.mask = choose_mask(options, observation_space, action_space, self._mask_after_reset, self._mask_after_step)
+        if self.mask:
+            self.observation_space = self.mask.added_to(self.observation_space)
 
-    def _play(self, reset: Callable, step: Callable, limit: int) -> None:
+    def _play(self, player: Any, action_space: Any, limit: int) -> None:
         deadline = time.monotonic() + _MAX_SECONDS
         rng = np.random.RandomState(0)
         episodes = 0
-        batch = reset(0)
-        self.mask_after_reset = batch[0].mask
+        batch = player.trial_reset(0)
+        self._mask_after_reset = batch[0].mask
         for count in range(1, limit + 1):
-            batch = step([self.action(seen, rng if count > _IDLE_STEPS else None) for seen in batch])
-            if self.step_info is None:
-                self.step_info = dict(batch[0].info)
-            if self.mask_after_step is None:
-                self.mask_after_step = batch[0].mask
+            actions = [seen.action(action_space, rng if count > _IDLE_STEPS else None) for seen in batch]
+            batch = player.trial_step(actions)
+            if self._step_info is None:
+                self._step_info = dict(batch[0].info)
+            if self._mask_after_step is None:
+                self._mask_after_step = batch[0].mask
             saw_success = any(success_in(seen.info) is not None for seen in batch)
-            self.reports_success |= saw_success
+            self._reports_success |= saw_success
             ended = any(seen.ended for seen in batch)
             episodes += ended
             is_enough = count >= _ENOUGH_STEPS and episodes >= _ENOUGH_EPISODES
             if is_enough or (saw_success and count >= _IDLE_STEPS) or time.monotonic() > deadline:
                 return
             if ended:
-                batch = reset(None)
-
-    def action(self, seen: Seen, rng: Any = None) -> Any:
-        sizes = choice_sizes(self.action_space)
-        flags = np.ones(sum(sizes), bool)
-        for mask in (seen.mask, mask_in_observation(seen.obs)):
-            with contextlib.suppress(TypeError, ValueError):  # `choose_mask` reports one that does not fit
-                if mask is not None:
-                    flags = as_flags(mask).reshape(sum(sizes))
-        return _mild_action(self.action_space, iter(np.split(flags, np.cumsum(sizes, dtype=int))), rng)
+                batch = player.trial_reset(None)
 
 
 def _mild_action(space: Any, masks: Iterator[np.ndarray], rng: Any) -> Any:

@@ -17,7 +17,6 @@ from ..gym import training_aids
 from ..gym.description import identify_env
 from ..gym.options import EnvOptions
 from ..gym.single_env import GymnasiumApi
-from ..gym.trial import Trial
 
 _PASS_A_FACTORY = "Pass from_gymnasium a function that builds one env, with num_envs and any num_workers."
 
@@ -69,7 +68,7 @@ class _CopyLast(gymnasium.Wrapper):
 
 def _reuses_buffer(env: Any) -> bool:
     (first,) = GymnasiumApi(env, EnvOptions()).trial_reset(0)
-    last = env.step(Trial(env.action_space).action(first))[0]
+    last = env.step(first.action(env.action_space))[0]
     before = copy.deepcopy(last)
     start = env.reset(seed=1)[0]
     return share_memory(last, start) or not data_equivalence(before, last)

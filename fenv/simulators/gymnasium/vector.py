@@ -17,7 +17,7 @@ from ...bridge.simulator import Simulator, StepResult
 from ..gym import global_rngs, masks
 from ..gym.actions import action_converter
 from ..gym.info import SUCCESS_KEYS
-from ..gym.options import EnvOptions, Findings
+from ..gym.options import EnvOptions
 from ..gym.success import writes_success
 from ..gym.trial import Seen, Trial
 from .members import check_wrappers, identify_vector, keep_final_observations, one_env_of, share_memory
@@ -51,14 +51,13 @@ class VectorSimulator(Simulator):
         # Its own resets take no options, so with options they are done again.
         self._keeps_own_resets = self._mode == AutoresetMode.SAME_STEP and options.reset_options is None
         with global_rngs.restored():
-            trial = self._inspect(ends_early)
-        self._found = Findings(options, trial, env.single_observation_space)
+            self._found = self._inspect(ends_early)
         self.observation_space = self._found.observation_space
         self.info_space = plain_spaces.like(self._found.info.pick({}))
-        self._streams = global_rngs.PrivateStreams(trial.generators)
+        self._streams = global_rngs.PrivateStreams(self._found.generators)
         self._reset_privately = self._streams.around(self._reset_env)
         self._step_privately = self._streams.around(self._step_env)
-        if options.trial_steps and trial.error is None:
+        if options.trial_steps and self._found.error is None:
             self._check_seeding()
 
     def _inspect(self, ends_early: bool) -> Trial:
@@ -66,15 +65,15 @@ class VectorSimulator(Simulator):
         env = self._env
         with one_env_of(env.unwrapped) as one:
             check_wrappers(env, one)
-            trial = Trial(env.single_action_space, writes_success(env) or writes_success(one))
+            reports_success = writes_success(env) or writes_success(one)
             self._identity = identify_vector(env, one)
             self._mask_method = self._find_mask_method(one)
             if self._mode == AutoresetMode.SAME_STEP:
                 keep_final_observations(env.unwrapped, one)
-        self._why_no_masked_reset = self._try_masked_reset(trial)
+        self._why_no_masked_reset = self._try_masked_reset()
         if self._why_no_masked_reset and (not self._keeps_own_resets or ends_early):
             raise ValueError(f"{self._why_no_masked_reset} {_ADVICE}")
-        trial.play(self._trial_reset, self._trial_step, self._options.trial_steps)
+        trial = Trial(self, self._options, env.single_observation_space, env.single_action_space, reports_success)
         if isinstance(trial.error, _Overwritten):
             raise trial.error
         return trial
@@ -204,11 +203,11 @@ class VectorSimulator(Simulator):
     def _mask_in(self, info: dict[str, Any], row: int) -> Any:
         return next(iter(_row_of(info, row, self._options.mask_names).values()), None)
 
-    def _trial_reset(self, seed: int | None) -> list[Seen]:
+    def trial_reset(self, seed: int | None) -> list[Seen]:
         self._ended = np.zeros(self.num_envs, bool)
         return self._seen(*self._reset_env(seed))
 
-    def _trial_step(self, actions: list[Any]) -> list[Seen]:
+    def trial_step(self, actions: list[Any]) -> list[Seen]:
         space = self._env.single_action_space
         obs, *_, info = self._step_env(concatenate(space, actions, create_empty_array(space, self.num_envs)))
         return self._seen(obs, info)
@@ -224,14 +223,15 @@ class VectorSimulator(Simulator):
         if isinstance(self._env.unwrapped, AsyncVectorEnv) and not _equal(_copy(self.reset(seeds)), self.reset(seeds)):
             plain_spaces.notify(f"{self._env} starts differently from the same seeds. {_GLOBAL_RNG_ADVICE}")
 
-    def _try_masked_reset(self, trial: Trial) -> str | None:
+    def _try_masked_reset(self) -> str | None:
         """Why single rows cannot be reset, if so. Some vector envs and wrappers restart them all, mid-episode."""
         base = self._env.unwrapped
         if isinstance(base, AsyncVectorEnv) and not base.shared_memory and self._mode == AutoresetMode.NEXT_STEP:
             return "With shared_memory=False, AsyncVectorEnv resets a second time."
         if self._env is base and self._has_single_envs:
             return None
-        before = [seen.obs for seen in self._trial_step(list(map(trial.action, self._trial_reset(0))))]
+        actions = [seen.action(self._env.single_action_space) for seen in self.trial_reset(0)]
+        before = [seen.obs for seen in self.trial_step(actions)]
         try:
             obs, _ = self._reset_env(rows=np.arange(self.num_envs) == 0)
             if _equal(before[1:], split_rows(_copy(self._read(obs)), self.num_envs)[1:]):

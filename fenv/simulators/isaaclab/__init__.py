@@ -48,7 +48,7 @@ def from_isaaclab(source: Any, log_keys: Sequence[str], main_thread: bool, **opt
 
     def factory(_num_envs: int) -> Simulator:
         own = IsaacOptions(log_keys=log_keys, main_thread=main_thread, frame_skip=options.get("frame_skip", 1))
-        simulator = _as_simulator(env, own, contextlib.ExitStack())
+        simulator = _as_simulator(env, own)
         simulator._is_borrowed = True
         return simulator
 
@@ -77,12 +77,12 @@ def _start(name: str, options: IsaacOptions, num_envs: int) -> Simulator:
     with contextlib.ExitStack() as app:
         env = build_env(name, options, num_envs, app)
         with closed_on_error(env):
-            simulator = _as_simulator(_unwrapped(env), options, cleanup := contextlib.ExitStack())
-        cleanup.push(app.pop_all())
+            simulator = _as_simulator(_unwrapped(env), options)
+        simulator.cleanup.push(app.pop_all())
     return simulator
 
 
-def _as_simulator(env: Any, options: IsaacOptions, cleanup: contextlib.ExitStack) -> Simulator:
+def _as_simulator(env: Any, options: IsaacOptions) -> Any:
     from .task import IsaacTask, has_curriculum
 
     if options.frame_skip != 1 and has_curriculum(env):
@@ -93,7 +93,7 @@ def _as_simulator(env: Any, options: IsaacOptions, cleanup: contextlib.ExitStack
     if transports.started_devices():
         transports.wait_for_calls()  # the warm-up wants the card to itself
     needed = bool(options.main_thread) or kit_is_running()
-    build = functools.partial(IsaacTask, env, options, needed, cleanup.close)
+    build = functools.partial(IsaacTask, env, options, needed)
     _open_simulators[id(env)] = simulator = main_thread.call(build, required=needed)
-    cleanup.callback(_open_simulators.pop, id(env))
+    simulator.cleanup.callback(_open_simulators.pop, id(env))
     return simulator

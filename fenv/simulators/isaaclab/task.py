@@ -33,7 +33,7 @@ class IsaacTask(Simulator):
 
     sparse_info = ("log",)
 
-    def __init__(self, env: Any, options: IsaacOptions, needs_main_thread: bool, on_close: Callable[[], None]):
+    def __init__(self, env: Any, options: IsaacOptions, needs_main_thread: bool):
         self.env = env
         self.num_envs = env.num_envs
         self.torch_device = str(env.device)
@@ -43,7 +43,7 @@ class IsaacTask(Simulator):
         self.has_curriculum = has_curriculum(env)
         self.action_space = as_space(plain_spaces.of_action(env.single_action_space))
         self._clip_actions = options.clip_actions
-        self._on_close = on_close
+        self.cleanup = contextlib.ExitStack()  # what closes after the env
         self._log = Log(env)
         self._patches = self._step_patches()
         self._restarted = np.zeros(self.num_envs, bool)
@@ -158,10 +158,8 @@ class IsaacTask(Simulator):
         return describe_task(self.env)
 
     def close(self) -> None:
-        try:
+        with self.cleanup:
             self.env.close()
-        finally:
-            self._on_close()
 
 
 def has_curriculum(env: Any) -> bool:
