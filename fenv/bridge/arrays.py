@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 import sys
 from typing import Any, Callable, Dict, Iterator, Mapping, Tuple
@@ -58,11 +59,6 @@ def to_numpy(array: Any) -> np.ndarray:
         return (array.detach().cpu() if array.is_cuda or array.requires_grad else array).numpy()
     except (TypeError, RuntimeError):  # bfloat16, which NumPy lacks, a lazily negated view, or another device
         return array.detach().cpu().float().clone().numpy()
-
-
-def device_of(array: Any) -> Any:
-    """A tensor's torch device, or None for a NumPy array."""
-    return array.device if is_tensor(array) else None
 
 
 def narrow_dtype(dtype: Any) -> np.dtype:
@@ -143,8 +139,11 @@ def _conform(target: Any, value: Any, name: str) -> Any:
 
 
 def _narrowed(value: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
-    if value.dtype == object:
-        value = _unboxed(value)
+    if value.dtype == object:  # such as a row of a mixed table
+        with contextlib.suppress(ValueError):  # ragged
+            value = np.array(value.tolist())
+        if all(isinstance(item, numbers.Number) for item in value.flat):  # Decimals and Fractions too
+            value = value.astype(np.float64)
     if value.dtype.kind not in "biuf":
         raise TypeError(f"The simulator's {name} is {value!r}, but must be numbers.")
     narrow = value.astype(dtype)
@@ -154,17 +153,6 @@ def _narrowed(value: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
             "Declare it as a float, or scale it."
         )
     return narrow
-
-
-def _unboxed(value: np.ndarray) -> np.ndarray:
-    """An object array, such as a row of a mixed table, with a numeric dtype if it holds only numbers."""
-    try:
-        plain = np.array(value.tolist())
-    except ValueError:  # ragged
-        return value
-    if plain.dtype == object and all(isinstance(item, numbers.Number) for item in plain.flat):
-        return plain.astype(np.float64)  # Decimal, Fraction, or an integer beyond 64 bits
-    return plain
 
 
 def as_rgb(frames: Any) -> np.ndarray:

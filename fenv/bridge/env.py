@@ -90,10 +90,7 @@ class BridgedEnv(Env):
     def twin(self) -> "BridgedEnv":
         """A second simulator from the same factory. It gets every `call` and `set_attr` that this has had, or will."""
         transports.wait_for_calls()
-        try:
-            twin = handle.find(self.handle_number).twin()
-        except ValueError as reason:
-            raise ValueError(f"No second simulator can be made, since {reason}.") from reason.__cause__
+        twin = handle.find(self.handle_number).twin()
         return self.replace(handle_number=lifetime.leased(twin.number), spec=twin.spec)
 
     def _reach_tasks(self, operation: str, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple[Any, ...]:

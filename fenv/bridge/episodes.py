@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import health, plain_spaces, streams
-from .arrays import as_rgb, device_of, is_tensor, map_leaves, own_copy, to_numpy, write
+from .arrays import as_rgb, is_tensor, map_leaves, own_copy, to_numpy, write
 from .simulator import Simulator, closed_on_error
 
 # The `time_used` of a reset that is not staggered.
@@ -54,6 +54,7 @@ class Episodes:
             self.readback = streams.Readback()
             self._call = streams.fence([] if self.names_stream else gpus)
             self._copy = functools.partial(own_copy, torch_device=self.devices[0])
+            self._read = plain_spaces.reader(simulator.observation_space)
             self._device = None
             self._elapsed: Any = np.zeros(num_envs, np.int32)
             self._seeds: Any = np.zeros(num_envs, np.int64)
@@ -63,6 +64,7 @@ class Episodes:
 
     def _gather_facts(self) -> dict[str, Any]:
         simulator = self.simulator
+        has_own_limit = getattr(simulator.stagger, "__func__", None) is not Simulator.stagger
         return {
             "observation_space": plain_spaces.of_observation(simulator.observation_space),
             "action_space": plain_spaces.of_action(simulator.action_space),
@@ -74,7 +76,7 @@ class Episodes:
             "last_info": tuple(simulator.last_info),
             "sparse_info": tuple(simulator.sparse_info),
             "device": "cuda" if streams.is_cuda(simulator.physics_device or self.devices[0]) else "cpu",
-            "has_time_limit": bool(self._limit) or simulator._can_stagger(),
+            "has_time_limit": bool(self._limit) or has_own_limit,
             "max_episode_steps": self._limit or None,
             "has_curriculum": bool(simulator.has_curriculum),
         }
@@ -109,7 +111,7 @@ class Episodes:
 
     def _run(self, operation: str, inputs: dict[str, Any], outputs: dict[str, Any]) -> Any:
         if operation != "render":
-            self._move_to(device_of(inputs["seed"] if operation == "reset" else outputs["reward"]))
+            self._move_beside(inputs["seed"] if operation == "reset" else outputs["reward"])
         # Restoring only stale states would not be pure: a physics engine keeps contact caches that no
         # snapshot holds, so a restored step differs from one that simply went on.
         if inputs.get("snapshot"):
@@ -123,8 +125,9 @@ class Episodes:
         if self._options.rewind:
             write(outputs["snapshot"], self._snapshot(), "snapshot")
 
-    def _move_to(self, device: Any) -> None:
-        """Keep the bridge's own arrays where the outputs are: in NumPy, or in tensors on `device`."""
+    def _move_beside(self, array: Any) -> None:
+        """Keep the bridge's own arrays where `array` is: in NumPy, or in tensors on its device."""
+        device = array.device if is_tensor(array) else None
         if device != self._device:
             arrays = map_leaves(to_numpy, (self._elapsed, self._seeds, self._counts, self._healthy))
             self._elapsed, self._seeds, self._counts, self._healthy = own_copy(arrays, device and str(device))
@@ -133,7 +136,7 @@ class Episodes:
     def _reset(self, seeds: np.ndarray, time_used: np.ndarray, out: dict[str, Any]) -> None:
         write(self._seeds, seeds, "seed")
         self._elapsed[:] = 0
-        write(out["obs"], self._call(self.simulator.reset, seeds.astype(np.int32)), "observation")
+        write(out["obs"], self._read(self._call(self.simulator.reset, seeds.astype(np.int32))), "observation")
         health.excuse_missing(out["obs"], self._healthy)
         if (time_used != NOT_STAGGERED).any():
             fractions = time_used.astype(np.float64).clip(0)
@@ -152,7 +155,7 @@ class Episodes:
             (host_done,) = self.readback.read(done)
         write(out["obs"], out["final_obs"], "observation")
         if np.count_nonzero(host_done):
-            write(out["obs"], self._restart(done, host_done.astype(bool), seeds), "observation", done)
+            write(out["obs"], self._read(self._restart(done, host_done.astype(bool), seeds)), "observation", done)
 
     def _restart(self, done: Any, mask: np.ndarray, seeds: Any) -> Any:
         """Begin the next episode of the envs that ended, and return the observations."""
@@ -168,7 +171,7 @@ class Episodes:
     def _record(self, result: tuple, out: dict[str, Any], rows: Any) -> Any:
         """Write a first simulator step, or fold a later one into `rows`. Returns which envs have ended."""
         obs, reward, terminated, truncated, info = result
-        write(out["final_obs"], obs, "observation", rows)
+        write(out["final_obs"], self._read(obs), "observation", rows)
         write(out["reward"], reward, "reward", rows, operator.add)
         write(out["terminated"], terminated, "terminated", rows)
         write(out["truncated"], truncated, "truncated", rows)

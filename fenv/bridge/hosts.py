@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from .episodes import NOT_STAGGERED, EpisodeOptions, Episodes, next_seeds
-from .simulator import Simulator, closed_on_error
+from .simulator import closed_on_error
 from .spec import Operation, agree, nearest_actions
 from .workers.pool import Pool
 
@@ -24,19 +24,12 @@ class InProcess(Episodes):
         with closed_on_error(self):
             self.needs_main_thread = self.simulator.needs_main_thread
             self.is_borrowed = self.simulator._is_borrowed
-            self.task_ids = _task_ids(self.simulator)
+            self.task_ids = frozenset(id(getattr(task, "unwrapped", task)) for task in self.simulator.task_copies())
             self.spec, plan = agree([self.facts], num_envs, options)
             self.prepare(**plan)
 
 
 Host = InProcess | Pool
-
-
-def _task_ids(simulator: Simulator) -> frozenset[int]:
-    try:
-        return frozenset(id(getattr(task, "unwrapped", task)) for task in simulator.task_copies())
-    except NotImplementedError:
-        return frozenset([id(simulator)])
 
 
 def check_rewind(host: Host) -> None:

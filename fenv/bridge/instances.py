@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from operator import itemgetter
-from typing import Any, Callable, Iterable, Protocol, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,20 +12,14 @@ from .arrays import map_leaves, write
 from .simulator import Simulator, StepResult
 
 
-class Instance(Protocol):
-    """A single env. Its values are those of a `Simulator`, without the batch axis."""
-
-    def reset(self, seed: int, first: bool) -> Any:
-        """`first` is false for the episodes that follow an episode's end."""
-
-    def step(self, action: Any) -> StepResult: ...
-    def render(self) -> Any: ...
-
-
 class Instances(Simulator):
-    """A subclass sets its spaces first, and those of observations and `info` are plain ones."""
+    """A subclass sets its spaces first, and those of observations and `info` are plain ones.
 
-    def __init__(self, instances: Sequence[Instance]):
+    An instance has `reset(seed, first)`, `step(action)` and `render()`, whose values are those of a `Simulator` without
+    the batch axis. `first` is false for the episodes that follow an episode's end.
+    """
+
+    def __init__(self, instances: Sequence[Any]):
         self.num_envs = len(instances)
         self._instances = instances
         self._obs = plain_spaces.allocate(self.observation_space, self.num_envs)
@@ -34,7 +28,6 @@ class Instances(Simulator):
         self._info_rows = split_rows(self._info, self.num_envs)
         self._reward = np.zeros(self.num_envs, np.float32)
         self._terminated, self._truncated = np.zeros((2, self.num_envs), bool)
-        self._failed_row: int | None = None
         self.share_progress(0, np.zeros(self.num_envs, np.uint8))
 
     def split_actions(self, batch: Any) -> Sequence[Any]:
@@ -42,23 +35,19 @@ class Instances(Simulator):
         raise NotImplementedError
 
     def share_progress(self, first_row: int, busy: np.ndarray) -> None:
-        """Flag the env at work in `busy`, where a pool can read it even after this process has died."""
+        """Flag the env at work in `busy`, where a pool can read it even after an error or a crash."""
         self._first_row = first_row
         self._busy = busy.data
 
     def _for_each(self, rows: Iterable[int], work: Callable[[int], Any]) -> list[Any]:
         results = []
         busy = self._busy
-        if self._failed_row is not None:  # its flag stayed up for the pool to read
-            busy[self._failed_row] = 0
-            self._failed_row = None
         for row in rows:
             busy[row] = 1
             try:
                 results.append(work(row))
             except Exception as error:
                 error.__notes__ = [*getattr(error, "__notes__", ()), f"Raised by env {self._first_row + row}."]
-                self._failed_row = row
                 raise
             busy[row] = 0
         return results

@@ -97,7 +97,7 @@ def convert(space: Any, name: str = "", drop: Callable[[str], Any] = str) -> Pla
 def reader(space: Any) -> Callable[[Any], Any]:
     """A function that leaves the dropped parts out of a value, or of a batch."""
     nested = parts(space)
-    if nested is None:
+    if nested is None or hasattr(space, "to_json"):
         return lambda value: value
     return for_each_part(space, {key: reader(part) for key, part in nested.items() if convert(part)})
 

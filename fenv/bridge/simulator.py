@@ -74,9 +74,6 @@ class Simulator(abc.ABC):
         `env.staggered()` calls it right after `reset`. The bridge does the same for `max_episode_steps`.
         """
 
-    def _can_stagger(self) -> bool:
-        return getattr(self.stagger, "__func__", None) is not Simulator.stagger
-
     def step_rows(self, mask: np.ndarray, action: Any) -> StepResult:
         """Step during `frame_skip`, when the rows outside `mask` have ended. Their results are ignored.
 

@@ -71,3 +71,36 @@ def test_an_env_that_blows_up_restarts_and_a_missing_reading_does_not(on_each_pa
     with bridged_counter(6, kind=on_each_path(Fragile)) as (env, _):
         truncated = rollout(env, IDLE, KEY, num_steps=4).truncated
     assert truncated.tolist() == [[False] * 6, [False, True, True, True, True, False]] * 2
+
+
+@pytest.mark.simulator("gymnasium")
+def test_a_part_that_is_dropped_from_a_tuple_is_left_out_of_every_observation():
+    from gymnasium import spaces
+
+    class Talking(CounterSimulator):
+        observation_space = spaces.Tuple([spaces.Text(5), spaces.Box(0, 99, ())])
+
+        def reset_rows(self, mask, seeds):
+            return ["hello"] * self.num_envs, super().reset_rows(mask, seeds)[:, 0]
+
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return (["again"] * self.num_envs, obs[:, 0]), *rest
+
+    with pytest.warns(UserWarning, match=r"Dropped obs\[0\]"), bridged_counter(kind=Talking, ends_at=2) as (env, _):
+        steps = rollout(env, IDLE, KEY, num_steps=3)
+    assert (first_env(steps.obs[0]), first_env(steps.final_obs[0])) == ([0, 1, 0], [1, 2, 1])
+
+
+def test_an_episodes_seed_follows_from_the_one_before_wherever_the_seeds_are_kept(on_each_path):
+    seen = []
+
+    class Seeded(CounterSimulator):
+        def reset_rows(self, mask, seeds):
+            seen.append(int(seeds[0]))
+            return super().reset_rows(mask, seeds)
+
+    with bridged_counter(kind=on_each_path(Seeded), ends_at=1) as (env, _):
+        jax.block_until_ready(rollout(env, IDLE, KEY, num_steps=3))
+    assert len(seen) == 4
+    assert seen[1:] == [(1103515245 * seed + 12345) % 2**31 for seed in seen[:-1]]  # as docs/maniskill.md promises

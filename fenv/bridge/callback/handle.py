@@ -11,22 +11,25 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import itertools
 import os
 import secrets
+import sys
 import threading
 import traceback
 from collections.abc import Callable
 from typing import Any, SupportsInt
 
+import jax
 import numpy as np
 
-from ..arrays import is_tensor, to_numpy, write
+from ...spaces import MultiDiscrete
+from ..arrays import is_tensor, leaves, to_numpy, write
 from ..hosts import Host
 from ..simulator import closed_on_error
 from ..spec import Operation, Spec
 from . import main_thread, transports
-from .choices import ChoiceCheck
 
 CLOSED = "This env is closed. Make a new one; an env closes as its `with` block ends, or once nothing refers to it."
 STALE = (
@@ -34,6 +37,7 @@ STALE = (
     "the newest state, whole and in order, or reset. To step old states, make the env with rewind=True."
 )
 
+_NO_TWIN = "No second simulator can be made, since"
 _CHANGES_TASK = ("call", "set_attr", "set_each")
 
 _thread = threading.local()
@@ -52,7 +56,11 @@ class Handle:
         self._twins: list[int] = []
         self.spec = dataclasses.replace(host.spec, slot=self._take_slot(host.spec)) if host.names_stream else host.spec
         self._host: Host | None = host
-        self._check_choices = ChoiceCheck(host.spec.observation_space, host.readback)
+        self._choices = [
+            (place, path, part)
+            for place, (path, part) in enumerate(jax.tree.leaves_with_path(host.spec.observation_space.tree()))
+            if isinstance(part, MultiDiscrete)
+        ]
         self._lock = threading.Lock()
         self._pure = host.spec.snapshot_space is not None
         # Every env of every call gets its own token, so swapped or repeated rows are stale too.
@@ -77,9 +85,7 @@ class Handle:
 
     def run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> None:
         """`tickets` are checked before the call if they are on the host, and otherwise after it."""
-        tokens = self._in_turn(self._run, operation, tickets, inputs, outputs)
-        if operation != "render":
-            write(outputs["token"], tokens, "token")
+        self._in_turn(self._run, operation, tickets, inputs, outputs)
 
     def frame_shape(self) -> tuple[int, ...]:
         """The size of one picture, found by drawing one."""
@@ -100,13 +106,13 @@ class Handle:
     def twin(self) -> "Handle":
         """A second simulator, which gets every change that this one's task has had, or will."""
         if self._open_host().is_borrowed:
-            raise ValueError("it was built outside fenv")
+            raise ValueError(f"{_NO_TWIN} it was built outside fenv.")
         try:
             host = self._start_another()
         except Exception as error:
-            raise ValueError(f"building it raised {error!r}") from error
+            raise ValueError(f"{_NO_TWIN} building it raised {error!r}.") from error
         if _shares_task(host):  # so it must not be closed
-            raise ValueError("its factory returns the same object again")
+            raise ValueError(f"{_NO_TWIN} its factory returns the same object again.")
         twin = Handle(host, self._start_another)
         with closed_on_error(twin):
             for request in self._changes:
@@ -119,16 +125,14 @@ class Handle:
 
     def _in_turn(self, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call `method` alone, on a thread that the simulator accepts."""
-        if self.number in main_thread.dependents:
-            return main_thread.call(lambda: self._alone(method, arguments))
-        return self._alone(method, arguments)
 
-    def _alone(self, method: Callable[..., Any], arguments: tuple) -> Any:
-        with self._lock:
-            return method(*arguments)
+        def alone() -> Any:
+            with self._lock:
+                return method(*arguments)
 
-    def _run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> Any:
-        """Returns the new tokens."""
+        return main_thread.call(alone) if self.number in main_thread.dependents else alone()
+
+    def _run(self, operation: Operation, tickets: Any, inputs: dict, outputs: dict) -> None:
         host = self._open_host()
         expected = self._current_tickets
         arrived: list[np.ndarray] = []
@@ -138,17 +142,18 @@ class Handle:
             self._check_tickets(operation, tickets, expected)
         if operation == "render":
             write(outputs["frame"], _run_on(host, "render", inputs, {}), "frame")
-            return None
+            return
         self._current_tickets = b""
         _run_on(host, operation, inputs, outputs)
         if checks_later:
             self._check_tickets(operation, arrived[0], expected)
         self._tokens += self._stride
         self._current_tickets = self._tickets.tobytes()
-        self._check_choices(outputs["obs"])
+        self._check_choices(host, outputs["obs"])
         if is_tensor(outputs["token"]) and operation == "step":
-            return inputs["ticket"][:, 1] + int(self._stride)  # the same tokens, without a copy to the device
-        return self._tokens.copy()
+            outputs["token"][...] = inputs["ticket"][:, 1] + int(self._stride)  # the same, without a copy to the device
+        else:
+            write(outputs["token"], self._tokens, "token")
 
     def _check_tickets(self, operation: Operation, tickets: np.ndarray, expected: bytes) -> None:
         if tickets.tobytes() == expected:
@@ -159,6 +164,15 @@ class Handle:
         # The run that locates a NaN starts from an old state, and ends in an error whatever it computes.
         if operation != "reset" and not self._pure and not transports.is_locating_nan():
             raise RuntimeError(STALE)
+
+    def _check_choices(self, host: Host, obs: Any) -> None:
+        """Only what a policy acts on is checked: envs often end on an observation that is beyond their space."""
+        for place, path, part in self._choices:
+            if is_tensor(batch := leaves(obs)[place]):
+                extremes = sys.modules["torch"].stack(batch.aminmax(dim=0))
+                host.readback.request(extremes, functools.partial(_check_choice, path, part))
+            else:
+                _check_choice(path, part, batch)
 
     def _close(self) -> None:
         if (host := self._detach()) is not None:
@@ -176,6 +190,15 @@ class Handle:
         if self._host is None:
             raise RuntimeError(CLOSED)
         return self._host
+
+
+def _check_choice(path: Any, space: MultiDiscrete, batch: np.ndarray) -> None:
+    """The one-hot encoding of a value outside its space would be all zeros."""
+    if np.count_nonzero(outside := (batch < space.low) | (batch > space.high)):
+        raise ValueError(
+            f"The simulator's obs{jax.tree_util.keystr(path)} holds {batch[outside][0]}, which is outside its space, "
+            f"{space}. A policy cannot tell such values apart. Declare a space that holds them all."
+        )
 
 
 def _run_on(host: Host, operation: Operation, inputs: dict, outputs: dict) -> Any:

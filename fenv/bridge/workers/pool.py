@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from ..arrays import write
@@ -20,9 +21,10 @@ from ..streams import Readback
 from ..tasks import check_one_each
 from .guest.job import COMMANDS, Json, map_arrays
 from .guest.link import DONE, REACH
-from .process import Worker
-from .shared_memory import anonymous_file, reserve
+from .process import Worker, anonymous_file
 
+_MAX_SHARED_BYTES = 2**35
+_ALIGNMENT = 64
 _START_SECONDS = 300.0
 _CLOSE_SECONDS = 5.0
 _POLL_MILLISECONDS = 200
@@ -84,9 +86,9 @@ class Pool:
         outputs = self.spec.outputs("step")
         inputs = {"seed": scalar(np.int32), "time_used": scalar(np.float32), "snapshot": outputs["snapshot"]}
         inputs["action"] = shapes(self.spec.action_space)
+        layout, size = _lay_out({"inputs": inputs, "outputs": outputs, "busy": scalar(np.uint8)}, self.spec.num_envs)
         with self._memory:
-            arrays = {"inputs": inputs, "outputs": outputs, "busy": scalar(np.uint8)}
-            layout = reserve(self._memory.fileno(), arrays, self.spec.num_envs)
+            self._memory.truncate(size)
             self._shared = map_arrays(layout, self._memory.fileno(), slice(None))
         for worker in self._workers:
             worker.channel.send((layout, worker.rows, plan))
@@ -149,6 +151,8 @@ class Pool:
             if status == "error":
                 kind, message, trace = payload
                 text = f"{self._name(worker)} raised {message}\n\nIn its worker process:\n{trace}"
+                if self._shared:
+                    self._shared["busy"][:] = 0
                 raise _PASSED_ON.get(kind, RuntimeError)(text)
         return [replies[worker][1] for worker in self._workers]
 
@@ -188,3 +192,22 @@ class Pool:
         if self._shared and (busy := np.flatnonzero(self._shared["busy"][rows])).size:
             return f"Env {rows.start + busy[0]}"
         return f"Env {rows.start}" if rows.stop == rows.start + 1 else f"One of envs {rows.start} to {rows.stop - 1}"
+
+
+def _lay_out(arrays: Any, num_envs: int) -> tuple[Any, int]:
+    """Where a batch of one env's `arrays` lies in memory, as plain data that any NumPy can map, and its size."""
+    total = 0
+
+    def place(leaf: jax.ShapeDtypeStruct) -> list[Any]:
+        nonlocal total
+        offset = total + -total % _ALIGNMENT
+        total = offset + num_envs * leaf.size * leaf.dtype.itemsize
+        return [(num_envs, *leaf.shape), leaf.dtype.name, offset]
+
+    layout = jax.tree.map(place, arrays)
+    if total > _MAX_SHARED_BYTES:
+        raise ValueError(
+            f"One step of {num_envs} envs takes {total / 2**30:.0f} GiB of shared memory, and the limit "
+            f"is {_MAX_SHARED_BYTES // 2**30} GiB. Lower num_envs or the size of the observations."
+        )
+    return layout, total

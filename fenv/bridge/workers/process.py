@@ -6,11 +6,11 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from multiprocessing.connection import Pipe
 from pathlib import Path
-
-from .shared_memory import anonymous_file
+from typing import IO
 
 # A fresh interpreter: forking is unsafe under JAX's threads, and multiprocessing's spawn would run the
 # user's script again.
@@ -22,6 +22,13 @@ _BOOT = (
 _GUEST_BOOT = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_path(sys.argv.pop(1), None, '__main__')"
 )
+
+
+def anonymous_file() -> IO[bytes]:
+    """It has no name, so no crash can leave it behind. memfd is not bound by /dev/shm, which containers keep small."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("fenv"), "r+b", buffering=0)
+    return tempfile.TemporaryFile(buffering=0)
 
 
 def _command(python: str | None) -> tuple[list[str], dict[str, str]]:
