@@ -39,8 +39,13 @@ class GymBatch(Instances):
             common("observation_space", (plain_spaces.convert(env.observation_space) for env in self._envs))
             self.action_space = common("action_space", (plain_spaces.of_action(env.action_space) for env in self._envs))
             training_aids.check_wrappers(layers(first))
-            spare = _spare(build) if options.trial_steps else None
-            trial = Trial(spare or apis[0], options, first.observation_space, first.action_space, writes_success(first))
+            spare = apis[0]
+            if options.trial_steps:
+                with contextlib.suppress(
+                    Exception
+                ):  # the factory has no more to give, or the simulator allows only one
+                    spare = build()
+            trial = Trial(spare, options, first.observation_space, first.action_space, writes_success(first))
             instances = [SingleEnv(each, trial) for each in apis]
             self.observation_space = trial.observation_space
             self.info_space = common("info", (plain_spaces.like(each.info_example) for each in instances))
@@ -77,13 +82,6 @@ def _checked(env: Any, earlier: list[GymnasiumApi]) -> Any:
     if earlier and layers(env)[-1] is layers(earlier[-1].env)[-1]:
         raise ValueError("The factory returned the same env twice. It must build a new one on each call.")
     return env
-
-
-def _spare(build: Callable[[], GymnasiumApi]) -> GymnasiumApi | None:
-    try:
-        return build()
-    except Exception:  # the factory has no more to give, or the simulator allows only one
-        return None
 
 
 def from_id(num_envs: int, package: str, env_id: str, keywords: dict[str, Any], options: Any, lifts_limit: bool) -> Any:

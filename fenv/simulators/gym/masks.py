@@ -73,7 +73,10 @@ class ActionMask:
         """Where the env gives no mask, every action is allowed."""
         flags = np.ones(self._size, bool) if mask is None else as_flags(mask)
         if flags.size != self._size:
-            raise ValueError(_wrong_size(flags.size, self._size))
+            raise ValueError(
+                f"The env's action mask has {flags.size} flags, but needs {self._size}: one for each value of each "
+                "discrete choice. To train without it, pass action_mask=False."
+            )
         return flags.astype(np.int8)
 
 
@@ -94,15 +97,11 @@ def choose_mask(
                 f"{' or '.join(options.mask_names)}. Give the mask's name as action_mask=, or leave the option out."
             )
         return None
-    if (given := as_flags(example).size) != size:
-        raise ValueError(f"{_wrong_size(given, size)} To train without it, pass action_mask=False.")
+    mask = ActionMask(observation_space, size)
+    mask.flags(example)  # refuses a wrong size before any step
     if after_reset is None:
         notify(
             "The env gives an action mask after a step but not after a reset, so an episode's first action is not "
             "masked. Return the mask in reset's info too, or from an action_masks() method."
         )
-    return ActionMask(observation_space, size)
-
-
-def _wrong_size(given: int, size: int) -> str:
-    return f"The env's action mask has {given} flags, but needs {size}: one for each value of each discrete choice."
+    return mask

@@ -80,9 +80,7 @@ class GymnasiumApi:
         elif mode != "rgb_array":
             raise NotImplementedError(f"{base} cannot be drawn: it needs render_mode='rgb_array'.")
         try:
-            frame = self.env.render()
-            if frame is None:
-                raise NotImplementedError(f"{base} cannot be drawn: its render returned None.")
+            return self._draw()
         except Exception as error:
             lacks_package = isinstance(error, ImportError) or "DependencyNotInstalled" in class_names(error)
             if lacks_package or not self._switched_mode:
@@ -91,6 +89,11 @@ class GymnasiumApi:
                 f"{base} was built without a render mode, and drawing it raised {error!r}. Build it with "
                 "render_mode='rgb_array': pass that to fenv.make, or to the env inside your factory."
             ) from error
+
+    def _draw(self, **keywords: Any) -> Any:
+        frame = self.env.render(**keywords)
+        if frame is None:
+            raise NotImplementedError(f"{self.env} cannot be drawn: its render returned None.")
         return frame
 
     def close(self) -> None:
@@ -118,10 +121,7 @@ class OldGymApi(GymnasiumApi):
         return obs, reward, bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:
-        frame = self.env.render(mode="rgb_array")
-        if frame is None:
-            raise NotImplementedError(f"{self.env} cannot be drawn: its render returned None.")
-        return frame
+        return self._draw(mode="rgb_array")
 
 
 def _wrong_result(result: Any, method: str, fields: str) -> TypeError:

@@ -11,8 +11,7 @@ from typing import Any
 from ...bridge import devices
 from ...bridge.callback import handle, main_thread
 from ...checks import suggest
-from .config import edited
-from .options import IsaacOptions
+from .options import IsaacOptions, edited
 
 NOT_INSTALLED = (
     "This needs Isaac Lab 2.3 or 3.x in the same Python environment. Install fenv into Isaac Lab's own, or run "
