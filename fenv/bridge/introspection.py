@@ -29,7 +29,8 @@ def parts(space: Any) -> dict[Any, Any] | None:
 def for_each_part(space: Any, functions: dict[Any, Callable[[Any], Any]]) -> Callable[[Any], Any]:
     """A function of a Dict's or Tuple's values, from those of its parts. Envs rely on the order of their keys."""
     if "Dict" in class_names(space):
-        return lambda value: {key: function(value[key]) for key, function in functions.items()}
+        # A missing key is left for `write` to report.
+        return lambda value: {key: function(value[key]) for key, function in functions.items() if key in value}
     return lambda value: tuple(function(value[place]) for place, function in functions.items())
 
 
