@@ -12,8 +12,8 @@ from ...bridge import plain_spaces
 from ...bridge.introspection import class_names
 from ...bridge.simulator import StepResult
 from . import global_rngs, masks, training_aids
-from .options import EnvOptions, Findings
-from .trial import Seen
+from .options import EnvOptions
+from .trial import Seen, Trial
 
 
 def make_env(make: Callable[..., Any], env_id: Any, keywords: dict[str, Any]) -> Any:
@@ -80,9 +80,7 @@ class GymnasiumApi:
         elif mode != "rgb_array":
             raise NotImplementedError(f"{base} cannot be drawn: it needs render_mode='rgb_array'.")
         try:
-            frame = self.env.render()
-            if frame is None:
-                raise NotImplementedError(f"{base} cannot be drawn: its render returned None.")
+            return self._draw()
         except Exception as error:
             lacks_package = isinstance(error, ImportError) or "DependencyNotInstalled" in class_names(error)
             if lacks_package or not self._switched_mode:
@@ -91,6 +89,11 @@ class GymnasiumApi:
                 f"{base} was built without a render mode, and drawing it raised {error!r}. Build it with "
                 "render_mode='rgb_array': pass that to fenv.make, or to the env inside your factory."
             ) from error
+
+    def _draw(self, **keywords: Any) -> Any:
+        frame = self.env.render(**keywords)
+        if frame is None:
+            raise NotImplementedError(f"{self.env} cannot be drawn: its render returned None.")
         return frame
 
     def close(self) -> None:
@@ -118,10 +121,7 @@ class OldGymApi(GymnasiumApi):
         return obs, reward, bool(done) and not truncated, truncated, info
 
     def render(self) -> Any:
-        frame = self.env.render(mode="rgb_array")
-        if frame is None:
-            raise NotImplementedError(f"{self.env} cannot be drawn: its render returned None.")
-        return frame
+        return self._draw(mode="rgb_array")
 
 
 def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
@@ -132,14 +132,14 @@ def _wrong_result(result: Any, method: str, fields: str) -> TypeError:
 class SingleEnv:
     """Gives the observation with its mask, and only the chosen `info`."""
 
-    def __init__(self, api: GymnasiumApi, findings: Findings, generators: list[global_rngs.Generator]):
+    def __init__(self, api: GymnasiumApi, trial: Trial):
         self._api = api
         self._has_reset = False
-        self._streams = global_rngs.PrivateStreams(generators)
+        self._streams = global_rngs.PrivateStreams(trial.generators)
         self._reset, self._step, self._get_mask = map(self._streams.around, (api.reset, api.step, api.mask))
         self._read = plain_spaces.reader(api.env.observation_space)
-        self._pick = findings.info.pick
-        self._mask = findings.mask
+        self._pick = trial.info.pick
+        self._mask = trial.mask
         inner = training_aids.beneath_training_aids(api.env)
         self._score = None if inner is None else training_aids.RawScore(api.env, inner)
         self.info_example = {**self._pick({}), **(training_aids.RAW_SCORE_INFO if self._score else {})}
