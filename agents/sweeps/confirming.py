@@ -63,7 +63,7 @@ def confirmation(search: Stage, winner: int, count: int | None, request: Request
 
     points = named([member.point for member in tried + again])[len(tried) :]
     plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)], confirms=True)
-    return Stage.of(plan, members, request.common, size_of, search.waves)
+    return Stage.of(plan, members, size_of, search.waves)
 
 
 def opened(stage: Stage, folder: Path) -> Stage:

@@ -17,7 +17,7 @@ from ..grouping import group_by
 from ..registry import name_of
 from ..settings import settings_of
 from ..storage import migrations
-from ..storage.config import RunConfig
+from ..storage.config import RunConfig, stored_options
 from ..storage.resuming import with_saved_settings
 from ..training.curriculum import check_level
 from ..training.merging import Start, class_of, merged
@@ -45,9 +45,20 @@ class Request:
     common: dict[str, Any]
     stored: Plan | None
     folder: Path | None
+    is_written: bool
 
     def start_at(self, point: Point, member: int = 0) -> Start:
         """What `fit` would start from, before the point's own settings apply. A preset may depend on `num_envs`."""
+        start = self._merged(point, member)
+        try:
+            words = {"env_id": start.env_id, "env_options": stored_options(start.env_options)}
+        except TypeError:
+            if self.is_written:
+                raise
+            words = {"env_id": "", "env_options": {}}  # no folder could rebuild this env
+        return start._replace(origin=start.origin | words | self.common)
+
+    def _merged(self, point: Point, member: int) -> Start:
         agent, env = point.get("agent", self.agent), point.get("env", self.env)
         if isinstance(self.agent, Agent) and agent in (type(self.agent), name_of(type(self.agent))):
             agent = self.agent

@@ -56,8 +56,11 @@ class Plan(NamedTuple):
         plain = {"points": points, "runs": [run.config() for run in self.runs]}
         write_json(folder / "sweep.json", {"sweep_format_version": FORMAT_VERSION, **self._asdict(), **plain})
 
+    def run_number(self, member: int) -> int:
+        return self.run_of_point[member // len(self.seeds)]
+
     def base_of(self, member: int) -> RunConfig:
-        return self.runs[self.run_of_point[member // len(self.seeds)]]
+        return self.runs[self.run_number(member)]
 
     def run_of(self, member: int, evolved: Point | None = None) -> RunConfig:
         """The run that trains one member alone."""

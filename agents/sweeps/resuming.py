@@ -50,14 +50,21 @@ def resumed(stage: Stage, stored: Plan, folder: Path) -> Stage:
 
 
 def check_scores(stage: Stage, stored: Plan, folder: Path) -> None:
-    """Where an env's code could not be compared whole, a finished wave plays in it again. Its best must score alike."""
-    checked = set[int]()
-    for index, (first, *_) in enumerate(stored.waves):
-        old, new = stored.base_of(first), stage.plan.base_of(first)
-        is_due = id(new) not in checked and resuming.is_in_doubt(stage.members[first].env, old, new)
-        if is_due and (wave := stored.stored_wave(folder, index)) and is_finished(wave):
-            checked.add(id(new))
-            means = wave.arrays["evaluation.returns"].mean(axis=-1)
-            best = int(np.where(np.isfinite(means), means, -np.inf).argmax())
+    """Where an env's code could not be compared whole, a finished wave plays in it again.
+
+    The best member of each condition must score alike, since an edit may touch only one.
+    """
+    doubted = {
+        stage.plan.run_number(member.number)
+        for member in stage.members
+        if resuming.is_in_doubt(member.env, stored.base_of(member.number), stage.plan.base_of(member.number))
+    }
+    for index, members in enumerate(stored.waves):
+        runs = [stage.plan.run_number(member) for member in members]
+        if doubted & set(runs) and (wave := stored.stored_wave(folder, index)) and is_finished(wave):
             again = stage.loop(index).evaluate(wave.arrays)
-            resuming.check_score(folder, stored.scores_in(wave.arrays, best), stored.scores_in(again, best))
+            means = np.nan_to_num(wave.arrays["evaluation.returns"].mean(axis=-1), nan=-np.inf, posinf=-np.inf)
+            for run in doubted & set(runs):
+                best = max((row for row, own in enumerate(runs) if own == run), key=means.__getitem__)
+                resuming.check_score(folder, stored.scores_in(wave.arrays, best), stored.scores_in(again, best))
+            doubted -= set(runs)

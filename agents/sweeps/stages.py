@@ -14,7 +14,7 @@ from ..grouping import group_by
 from ..settings import to_json
 from ..storage import identity
 from ..storage.checkpoints import Checkpoint
-from ..storage.config import RunConfig, description_of, stored_options
+from ..storage.config import RunConfig, description_of
 from ..training.loop import progress_bar
 from . import waves
 from .members import agent_at
@@ -35,15 +35,13 @@ class Stage:
     pbt: PopulationBasedTraining | None = None
 
     @classmethod
-    def of(
-        cls, plan: Plan, members: list[Member], common: dict[str, Any], size_of: Callable, earlier: Sequence[Wave] = ()
-    ) -> Self:
+    def of(cls, plan: Plan, members: list[Member], size_of: Callable, earlier: Sequence[Wave] = ()) -> Self:
         """This fills in the plan's runs and waves. `size_of` gives the wave size of a group of like members."""
         groups = waves.grouped(members)
         sizes = [size_of(group) for group in groups]
         runs, run_of_member = list[RunConfig](), dict[int, int]()
         for group in groups:
-            for alike, run in _runs_of(group, common):
+            for alike, run in _runs_of(group):
                 run_of_member |= dict.fromkeys((member.number for member in alike), len(runs))
                 runs.append(run)
         run_of_point = [run_of_member[member.number] for member in members[:: len(plan.seeds)]]
@@ -71,7 +69,7 @@ class Stage:
         return agent_at(member.agent, point).policy(checkpoint.read("state", _state_shapes(member)), deterministic)
 
 
-def _runs_of(group: list[Member], common: dict[str, Any]) -> list[tuple[list[Member], RunConfig]]:
+def _runs_of(group: list[Member]) -> list[tuple[list[Member], RunConfig]]:
     """A run for the members that differ only in their seeds and their points' own settings."""
     traced: dict[str, RunConfig] = {}
     runs = []
@@ -81,15 +79,16 @@ def _runs_of(group: list[Member], common: dict[str, Any]) -> list[tuple[list[Mem
         if run := traced.get(code := key_of(point, "agent", "env")):
             run = run._replace(
                 settings={name: to_json(getattr(agent, name)) for name in run.settings},
+                env_id=start.origin["env_id"],
+                env_options=start.origin["env_options"],
                 observation_space=env.observation_space,
                 action_space=env.action_space,
                 env_description=description_of(env),
                 env_identity=run.env_identity.with_values(identity.values_of(env)),
             )
         else:
-            run = traced[code] = RunConfig.of(agent, env, _state_shapes(member), env_id=start.env_id, **start.origin)
-        options: Any = {} if "env_options" in common else {"env_options": stored_options(start.env_options)}
-        runs.append((alike, run._replace(**common, **options)))
+            run = traced[code] = RunConfig.of(agent, env, _state_shapes(member), **start.origin)
+        runs.append((alike, run))
     return runs
 
 

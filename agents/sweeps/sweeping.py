@@ -114,7 +114,7 @@ def sweep(
         request, plan, points = _planned(given, folder, stored)
         members = members_of(stack, request, points, plan.seeds, max_members)
         is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
-        stage = Stage.of(plan, members, request.common, functools.partial(_wave_size, plan, max_members, is_confirmed))
+        stage = Stage.of(plan, members, functools.partial(_wave_size, plan, max_members, is_confirmed))
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
         stem = f"{title or 'envs'}-sweep"
         if out is True and resume:
@@ -176,11 +176,9 @@ def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Requ
     if folder and stored:
         refuse(folder, stored.search_differences(plan))
     common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
-    if given.out is None:  # so the env's options need not be JSON
-        common["env_options"] = {}
     first = agent if isinstance(agent, Agent) else points[0].get("agent")
     words = given.settings or {}, given.env_options or {}, given.preset
-    return Request(agent, given.env, *words, first, common, stored, folder), plan, points
+    return Request(agent, given.env, *words, first, common, stored, folder, given.out is not None), plan, points
 
 
 def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) -> list[Point]:

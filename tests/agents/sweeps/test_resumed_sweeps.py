@@ -101,6 +101,28 @@ def test_a_simulators_reward_is_checked_where_only_a_trained_policy_goes():
         refused("the score of its policy was 140.0, and is now -60.0", env, eval_episodes=8)
 
 
+def test_every_condition_of_a_wave_is_checked_and_not_only_the_best(monkeypatch):
+    def paying(least):
+        class Floored(type(fenv.make(bandit()).unwrapped)):
+            def step(self, state, action):
+                return (), fenv.TimeStep.of(jnp.ones(1), jnp.maximum(self.pay, least) * action, True)
+
+        return fenv.wrappers.AutoReset(Floored())
+
+    words = {"space": {"env.pay": [5.0, 1.0]}, "eval_episodes": 8}
+    search(paying(0), **words)
+    monkeypatch.setattr(identity, "_own_source", lambda: "a newer fenv")
+    refused("the score of its policy was 1.0, and is now 3.0", paying(3), **words)
+
+
+def test_a_member_of_a_sweep_without_a_folder_is_saved_with_its_env_options():
+    def saved(name, **options):
+        return runs.read(search(bandit(), space={}, out=None, resume=False, env_options=options).save_run(0, name))
+
+    assert saved("plain", frame_skip=2).env_options == {"frame_skip": 2}
+    assert saved("no JSON", pay=jnp.float32(3)).env_id == ""
+
+
 def test_each_members_run_has_its_own_envs_values_and_trains_further():
     result = search(bandit(), space={"env.pay": [3, 5]})
     folder = result.save_run(1, "member")
