@@ -11,10 +11,10 @@ from .settings import setting as setting
 from .storage.envs import load_env as load_env
 from .storage.export import export_onnx as export_onnx
 from .storage.policies import load_policy as load_policy
-from .sweeps import Range as Range
-from .sweeps import SweepResult as SweepResult
-from .sweeps import load_sweep as load_sweep
-from .sweeps import sweep as sweep
+from .sweeps.results import SweepResult as SweepResult
+from .sweeps.results import load_sweep as load_sweep
+from .sweeps.space import Range as Range
+from .sweeps.sweeping import sweep as sweep
 from .training.fitting import Fit as Fit
 from .training.fitting import fit as fit
 from .training.running import StopTraining as StopTraining

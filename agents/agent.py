@@ -232,6 +232,11 @@ def _restart_diverged(env: fenv.Env, policy: fenv.Policy, key: jax.Array, rollou
     return jax.vmap(optax.tree.where)(episodes.diverged, fresh, (rollout, episodes))
 
 
+def first_timestep(env: fenv.Env) -> fenv.TimeStep:
+    """Its shapes alone."""
+    return jax.eval_shape(lambda: env.reset(jax.random.key(0))[1])
+
+
 def envs_in(state: Any) -> dict[str, Any]:
     """The fields that have a row for each env."""
     return {name: getattr(state, name) for name in ("rollout", "episodes", "buffer")}

@@ -24,6 +24,12 @@ def check_count(name: str, value: Any, *, least: int = 1, most: int = LARGEST_CO
     return int(value)
 
 
+def check_seconds(value: Any) -> float:
+    if not (isinstance(value, int | float) and value >= 0):
+        raise ValueError(f"checkpoint_seconds is {value!r}, but must be a number of at least 0.")
+    return value
+
+
 def check_choice(name: str, value: Any, allowed: Collection[Any]) -> None:
     if value not in allowed:
         raise ValueError(f"{name} is {value!r}, but must be one of {list(allowed)}.")

@@ -9,7 +9,12 @@ import fenv
 
 
 def is_typed(leaf: Any) -> bool:
-    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def as_integers(leaf: Any) -> Any:
+    """The integers in a typed key. Any other leaf stays as it is."""
+    return jax.random.key_data(leaf) if is_typed(leaf) else leaf
 
 
 def to_fast_key(key: jax.Array) -> jax.Array:
@@ -27,7 +32,7 @@ def map_arrays(function: Callable, tree: Any, *others: Any) -> Any:
     """`jax.tree.map`, with typed keys taken as the integers in them."""
 
     def apply(leaf: Any, *rest: Any) -> Any:
-        if not (isinstance(leaf, jax.Array) and is_typed(leaf)):
+        if not is_typed(leaf):
             return function(leaf, *rest)
         return jax.random.wrap_key_data(function(jax.random.key_data(leaf), *rest), impl=jax.random.key_impl(leaf))
 

@@ -23,9 +23,6 @@ def generalized_advantages(
     of its true successor. A time-out bootstraps from the successor, but no sum crosses an episode's end.
     Nor does one cross a step that is not `valid`, whose own advantage is 0.
     """
-    shapes = [jnp.shape(array) for array in (rewards, values, final_values, terminated, truncated)]
-    if len(set(shapes)) > 1 or len(shapes[0]) != 1:
-        raise ValueError(f"The arrays have shapes {shapes}, but must all be [T]. Map over envs with jax.vmap.")
     has_future = jnp.logical_or(~terminated, bootstrap_terminations)
     errors = jnp.where(valid, rewards + gamma * jnp.where(has_future, final_values, 0) - values, 0)
     ends = terminated | truncated | jnp.logical_not(valid)

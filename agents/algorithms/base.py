@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import fenv
 from fenv.spaces import Space
 
-from ..agent import Agent
+from ..agent import Agent, first_timestep
 from ..networks.actor import Actor
 from ..networks.networks import ACTIVATIONS, Module
 from ..networks.speedups import shuffles
@@ -55,7 +55,7 @@ class ActorAgent(Agent):
     def resolve(self, env: fenv.Env) -> Self:
         actor = jax.eval_shape(lambda: self.untrained_actor(jax.random.key(0), env.observation_space, env.action_space))
         if actor.head.choice_sizes:  # afterwards, mask_keys no longer tells whether having no mask was meant
-            self._check_mask(actor, jax.eval_shape(lambda: env.reset(jax.random.key(0))[1].info))
+            self._check_mask(actor, first_timestep(env).info)
         return super().resolve(env).replace(**{name: x for name, x in actor.roles.keys().items() if name in vars(self)})
 
     def policy(self, state: Any, deterministic: bool = True) -> fenv.Policy:

@@ -69,7 +69,7 @@ class ReplayBuffer(fenv.Struct):
 
     def resized_like(self, other: Self) -> Self:
         """With `other`'s capacity, and as many of the newest rows as that holds."""
-        return _resized(self, other.capacity)
+        return self if self.capacity == other.capacity else _resized(self, other.capacity)
 
     def draw(self, key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
         """Envs, and rows of theirs that are in use, all equally likely."""

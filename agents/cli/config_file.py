@@ -1,6 +1,5 @@
 """`--config FILE.toml`: its values become the defaults of a command's flags."""
 
-import dataclasses
 import json
 import re
 import tomllib
@@ -44,8 +43,9 @@ def read(path: Path) -> dict[str, Any]:
 
 def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> Any:
     """An instance of `command` with the file's values, in their types."""
-    kinds, blank = typing.get_type_hints(command), command()
-    settings = typing.get_type_hints(kinds.pop("settings"))
+    kinds = typing.get_type_hints(command)
+    group = kinds.pop("settings")
+    settings = typing.get_type_hints(group)
     flags = {_KEYS.get(name, name): name for name in kinds.keys() - {"config", "env_option", "eval_env_option"}}
     flags |= {"vary": "space"} if "space" in kinds else {}
     for key in entries.keys() - {*settings, *flags}:
@@ -54,7 +54,7 @@ def defaults_from(path: str | None, entries: dict[str, Any], command: type) -> A
         raise ValueError(f"{path} has the unknown key {key!r}.{advice}")
     own = {name: _as(kinds[name], entries[key], f"In {path}, {key}") for key, name in flags.items() if key in entries}
     given = {key: _as(kind, entries[key], f"In {path}, {key}") for key, kind in settings.items() if key in entries}
-    return command(**own, settings=dataclasses.replace(blank.settings, **given))
+    return command(**own, settings=group(**given))
 
 
 def _as(kind: Any, value: Any, where: str) -> Any:

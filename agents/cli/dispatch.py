@@ -19,9 +19,16 @@ from .flags import agent_named, with_setting_flags
 from .jax_setup import use_disk_cache
 
 _OURS = ("fenv", "fenv_agents")
-_TRAINING = {"train": train.Train, "sweep": sweep.Sweep}
-_REPLAYING = {"eval": replay.Evaluate, "record": replay.Record, "export": replay.Export}
-_OTHERS = {"compare": compare.Compare, "list": listings.ListEnvs, "doctor": listings.Doctor}
+_CLASSES: dict[str, type] = {
+    "train": train.Train,
+    "eval": replay.Evaluate,
+    "record": replay.Record,
+    "export": replay.Export,
+    "sweep": sweep.Sweep,
+    "compare": compare.Compare,
+    "list": listings.ListEnvs,
+    "doctor": listings.Doctor,
+}
 
 
 def _parse(name: str, arguments: list[str]) -> Any:
@@ -32,17 +39,17 @@ def _parse(name: str, arguments: list[str]) -> Any:
     parser.add_argument("--vary", action="append", default=[])
     first, _ = parser.parse_known_args(arguments)
 
-    command, defaults = (_TRAINING | _REPLAYING | _OTHERS)[name], {}
-    if name in _REPLAYING:
+    command, default = _CLASSES[name], tyro.MISSING_NONPROP
+    if issubclass(command, replay.Loading):
         command = with_setting_flags(command, [agent_named(first.agent or "ppo")], only_code=True)
-    if name in _TRAINING:
+    elif issubclass(command, train.Training):
         entries = config_file.read(Path(first.config).expanduser()) if first.config else {}
         agent, out, source = (getattr(first, key) or entries.get(key) for key in ("agent", "out", "init_from"))
         agent = agent or _stored_agent(out, BUILT_IN) or _stored_agent(source, ["sac"]) or "ppo"
         names = sweep.space_of(first.vary, entries.get("vary")).get("agent", [agent])
         command = with_setting_flags(command, [agent_named(str(one)) for one in names], only_code=False)
-        defaults = {"default": config_file.defaults_from(first.config, entries | {"default_agent": names[0]}, command)}
-    return tyro.cli(command, prog=f"fenv {name}", description=COMMANDS[name], args=arguments, **defaults)
+        default = config_file.defaults_from(first.config, entries, command)
+    return tyro.cli(command, prog=parser.prog, description=COMMANDS[name], args=arguments, default=default)
 
 
 def _stored_agent(folder: Any, among: Container[str]) -> str | None:

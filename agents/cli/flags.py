@@ -69,21 +69,19 @@ def with_setting_flags(command: type, agents: list[type[Agent]], only_code: bool
     if clash := {name for name, *_ in fields} & {field.name for field in dataclasses.fields(command)}:
         raise ValueError(f"The agent's settings {sorted(clash)} are flags of the command. Rename them.")
     about = "Your own code, if the run was trained with some." if only_code else "Each defaults to the env's preset."
-    group = dataclasses.make_dataclass("Settings", fields, namespace={"__doc__": about}, frozen=True)
+    namespace = {"__doc__": about, "_declared": declared}
+    group = dataclasses.make_dataclass("Settings", fields, namespace=namespace, frozen=True)
     field = "settings", Annotated[group, tyro.conf.arg(name="")], group()
     return dataclasses.make_dataclass(command.__name__, [field], bases=(command,), frozen=True, kw_only=True)
 
 
-def given_settings(group: Any, agent_class: type[Agent]) -> dict[str, Any]:
+def given_settings(group: Any) -> dict[str, Any]:
     """A module is named by its class, and built with no arguments. A policy stays the name of its run folder."""
-    given = {}
-    for name, one in settings_of(agent_class).items():
-        if (value := getattr(group, name, None)) is None:
-            continue
-        if one.is_code and one.kind is not fenv.Policy:
-            value = import_object(value, f"--{name.replace('_', '-')}")
-            value = value() if isinstance(value, type) and isinstance(one.kind, type) else value
-        given[name] = value
+    given = {name: value for name, value in vars(group).items() if value is not None}
+    for name, value in given.items():
+        if (one := group._declared[name]).is_code and one.kind is not fenv.Policy:
+            code = import_object(value, f"--{name.replace('_', '-')}")
+            given[name] = code() if isinstance(code, type) and isinstance(one.kind, type) else code
     return given
 
 
@@ -104,7 +102,7 @@ def split_pair(flag: str, pair: str, example: str) -> tuple[str, str]:
 
 
 def parse_env_options(
-    pairs: Sequence[str], from_file: dict | None = None, flag: str = "--env-option"
+    pairs: Sequence[str], from_file: dict | None = None, num_workers: int = 0, flag: str = "--env-option"
 ) -> dict[str, Any]:
     texts = dict(split_pair(flag, pair, "gravity=3.7") for pair in pairs)
     options = (from_file or {}) | {key: parse_value(text) for key, text in texts.items()}
@@ -113,7 +111,7 @@ def parse_env_options(
     for name in ("max_episode_steps", "frame_skip"):
         if isinstance(options.get(name), float) and options[name].is_integer():  # as in 1e3
             options[name] = int(options[name])
-    return options
+    return options | {"num_workers": num_workers} if num_workers else options
 
 
 def import_module(name: str, flag: str = "--import") -> Any:

@@ -31,9 +31,8 @@ class Loading:
     settings: tyro.conf.Suppress[Any] = None
 
     def policy(self, deterministic: bool = True) -> fenv.Policy:
-        agent = agent_named(self.agent or "ppo")
-        code = given_settings(self.settings, agent)
-        return load_policy(self.folder, deterministic, best=self.best, agent=agent if self.agent else None, **code)
+        agent = agent_named(self.agent) if self.agent else None
+        return load_policy(self.folder, deterministic, best=self.best, agent=agent, **given_settings(self.settings))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -57,7 +56,7 @@ class Replaying(Loading):
         run = runs.read(folder := self.folder.expanduser())
         seed = runs.read_summary(folder).get("eval_seed", run.seed) if self.seed is None else self.seed
         check_count("--seed", seed, least=0, most=MAX_SEED)
-        options = parse_env_options(self.env_option) | ({"num_workers": self.num_workers} if self.num_workers else {})
+        options = parse_env_options(self.env_option, num_workers=self.num_workers)
         if is_drawn and (self.env or run.as_scored().env_id).startswith("gymnasium/"):
             options.setdefault("render_mode", "rgb_array")
         size = episodes if is_drawn else min(episodes, run.settings.get("num_envs") or episodes)

@@ -5,14 +5,12 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from .. import sweeps
+from ..sweeps.space import Range
+from ..sweeps.sweeping import sweep
 from . import flags
 from .flags import Count, OptionalCount, Pairs, Table, parse_value, split_pair
 from .jax_setup import use_cpu_devices, use_every_core
 from .train import Training
-
-_PASSED_ON = "samples sampler search_seed pbt_every metric stochastic eval_episodes max_members"
-_PASSED_ON += " confirm_seeds checkpoint_seconds"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,13 +46,10 @@ class Sweep(Training):
 
     def run(self) -> None:
         use_every_core() if self.cpu_devices is None else use_cpu_devices(self.cpu_devices)
-        space = space_of(self.vary, self.space)
-        agent, given = self.words(_PASSED_ON.split())
+        given, space = self.keywords(sweep), space_of(self.vary, self.space)
         if "agent" in space:
             space["agent"] = [flags.agent_named(str(name)) for name in space["agent"]]
-            for kind in space["agent"]:
-                given["settings"] |= flags.given_settings(self.settings, kind)
-        print(result := sweeps.sweep(agent, self.env, space, self.seeds, out=self.out or True, **given))
+        print(result := sweep(**given | {"space": space, "out": self.out or True}))
         if result.best is None:
             raise FloatingPointError("Every member diverged. Try lower learning rates, or fenv.check_env on the env.")
         print(f"The best policy is in {result.folder}/best")
@@ -79,7 +74,7 @@ def _values(given: Any) -> Any:
     if not isinstance(given, str):
         return given
     if ends := re.fullmatch(r"\s*(log:)?(.+?)\.\.(.+)", given):
-        return sweeps.Range(_number_or_text(ends[2]), _number_or_text(ends[3]), log=bool(ends[1]))
+        return Range(_number_or_text(ends[2]), _number_or_text(ends[3]), log=bool(ends[1]))
     # A comma within brackets belongs to one value, as in hidden_sizes=[64,64],[256].
     words = re.findall(r"\s*\[[^\]]*\]|[^,]+", given)
     return [_number_or_text(word) for word in words if word.strip()]

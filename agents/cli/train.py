@@ -1,15 +1,14 @@
 """`fenv train`, and the flags that `fenv sweep` shares with it."""
 
 import dataclasses
+import inspect
 import json
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import tyro
 
-from ..agent import Agent
-from ..storage.config import Reporting
 from ..training.fitting import fit
 from . import flags
 from .flags import Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table
@@ -40,17 +39,16 @@ class Training:
     cpu_devices: OptionalCount = None
     """Make JAX treat the CPU as this many devices."""
     settings: tyro.conf.Suppress[Any] = None
-    default_agent: tyro.conf.Suppress[str] = "ppo"  # `agent`, or else what a stored run implies
 
-    def words(self, passed_on: Iterable[str]) -> tuple[type[Agent] | None, dict[str, Any]]:
-        """The agent, if one is named, and the keywords of `fit` or `sweep`, with the flags `passed_on` as they are."""
-        given = {name: getattr(self, name) for name in (*passed_on, "preset", "resume")}
-        given["imports"] = flags.imported(self.modules)
-        agent_class = flags.agent_named(self.default_agent)
-        given["settings"] = flags.given_settings(self.settings, agent_class)
-        given["env_options"] = flags.parse_env_options(self.env_option, self.env_options)
-        given["env_options"] |= {"num_workers": self.num_workers} if self.num_workers else {}
-        return agent_class if self.agent else None, given
+    def keywords(self, function: Callable) -> dict[str, Any]:
+        """For `fit` or `sweep`. Each flag is the keyword of its name."""
+        given = {name: value for name, value in vars(self).items() if name in inspect.signature(function).parameters}
+        return given | {
+            "imports": flags.imported(self.modules),
+            "agent": self.agent and flags.agent_named(self.agent),
+            "settings": flags.given_settings(self.settings),
+            "env_options": flags.parse_env_options(self.env_option, self.env_options, self.num_workers),
+        }
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -88,11 +86,12 @@ class Train(Training):
         job = self.coordinator, self.num_processes, self.process_id
         if distributed := self.distributed or job != (None, None, None):
             join_processes(*job)
-        agent, given = self.words([*Reporting.__annotations__, "seed", "init_from"])
+        given = self.keywords(fit)
+        given["data_parallel"] |= distributed
         given["tensorboard"] = self.tensorboard or None
         given["eval_env_options"] = flags.parse_env_options(
-            self.eval_env_option, self.eval_env_options, "--eval-env-option"
+            self.eval_env_option, self.eval_env_options, flag="--eval-env-option"
         )
-        result = fit(agent, self.env, self.out, data_parallel=self.data_parallel or distributed, **given)
+        result = fit(**given)
         if jax.process_index() == 0:
             print(json.dumps(result.summary, indent=2))

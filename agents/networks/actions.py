@@ -79,10 +79,11 @@ class ActionHead(fenv.Struct):
     def num_outputs(self) -> int:
         return len(self.low) * self.continuous.outputs_per_element + sum(self.choice_sizes)
 
-    def masked(self, outputs: jax.Array, mask: jax.Array | None) -> jax.Array:
-        """`mask` has a flag for each value of each choice. A choice with no value allowed is not masked."""
-        if mask is None:
+    def masked(self, outputs: jax.Array, parts: list[jax.Array]) -> jax.Array:
+        """End to end, the mask's `parts` have a flag for each value of each choice. One with none set is not masked."""
+        if not parts:
             return outputs
+        mask = jnp.concatenate([part.ravel().astype(bool) for part in parts])
         allowed = [flags | ~flags.any() for flags in _pieces(mask, self.choice_sizes)]
         others = [jnp.ones(len(outputs) - len(mask), bool)] if len(outputs) > len(mask) else []
         return jnp.where(jnp.concatenate(others + allowed), outputs, _NEVER)

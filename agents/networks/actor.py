@@ -121,8 +121,7 @@ class Actor(fenv.Policy):
         return self.network.encode(self.params["network"], self.inputs(self.network, parts))
 
     def masked(self, outputs: jax.Array, parts: Parts) -> jax.Array:
-        flags = [parts[name].ravel().astype(bool) for name in self.roles.mask]
-        return self.head.masked(outputs, jnp.concatenate(flags) if flags else None)
+        return self.head.masked(outputs, [parts[name] for name in self.roles.mask])
 
     def distribution(self, outputs: jax.Array) -> Distribution:
         return self.head.distribution(outputs, self.params["log_std"])

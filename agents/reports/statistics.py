@@ -41,9 +41,7 @@ def interval(scores: np.ndarray) -> tuple[Any, Any]:
 @functools.lru_cache(maxsize=8)
 def _middle_shares(count: int) -> np.ndarray:
     """`[count, draws]`: each ordered score's share of the middle half, under random weights."""
-    from scipy import stats
-
-    weights = stats.dirichlet(np.ones(count)).rvs(_DRAWS, random_state=np.random.default_rng(0))
+    weights = np.random.default_rng(0).dirichlet(np.ones(count), _DRAWS)
     return 2 * np.diff(np.clip(weights.cumsum(axis=1), 0.25, 0.75), prepend=0.25).T
 
 

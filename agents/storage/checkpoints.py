@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..keys import is_typed
+from ..keys import as_integers, is_typed
 
 Arrays = dict[str, Any]  # NumPy's, but a replay buffer stays where it is: on the device, or in its files
 _CHECKSUM, _FILE_CHECKSUM = "checksum", "checksum_of."
@@ -37,18 +37,18 @@ class Checkpoint(NamedTuple):
 
     def read(self, item: str, template: Any) -> Any:
         """A pytree like `template`, which may hold shapes alone, with the values that are stored under `item`."""
-        nodes = [self._node(name, node) for name, node in _by_name({item: template}, _is_resizable).items()]
+        nodes = [self._node(name, node) for name, node in by_name({item: template}, _is_resizable).items()]
         return jax.tree.unflatten(jax.tree.structure(template, _is_resizable), nodes)
 
     def _node(self, name: str, node: Any) -> Any:
         """One with a method `resized_like`, as a replay buffer has, may be stored in another size."""
         if not _is_resizable(node):
             return self._leaf(name, node)
-        wanted = _by_name({name: node})
-        shapes = {path: self.arrays.get(path, leaf).shape for path, leaf in wanted.items()}
-        leaves = [self._leaf(path, jax.ShapeDtypeStruct(shapes[path], leaf.dtype)) for path, leaf in wanted.items()]
-        stored = jax.tree.unflatten(jax.tree.structure(node), leaves)
-        return stored if all(shapes[path] == leaf.shape for path, leaf in wanted.items()) else stored.resized_like(node)
+        leaves = [
+            self._leaf(path, jax.ShapeDtypeStruct(self.arrays.get(path, leaf).shape, leaf.dtype))
+            for path, leaf in by_name({name: node}).items()
+        ]
+        return jax.tree.unflatten(jax.tree.structure(node), leaves).resized_like(node)
 
     def _leaf(self, name: str, leaf: Any) -> Any:
         if is_typed(leaf):
@@ -71,10 +71,10 @@ def under(prefix: str, arrays: Arrays) -> Arrays:
     return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
 
-def _by_name(tree: Any, is_leaf: Any = None) -> dict[str, Any]:
+def by_name(tree: Any, is_leaf: Any = None, separator: str = ".") -> dict[str, Any]:
     """A flat dict of a pytree's leaves, under names such as `policy.params.log_std`."""
     named = jax.tree.leaves_with_path(tree, is_leaf)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in named}
+    return {jax.tree_util.keystr(path, simple=True, separator=separator): leaf for path, leaf in named}
 
 
 def _is_stored(name: str, leaf: Any) -> bool:
@@ -87,8 +87,7 @@ def _is_resizable(node: Any) -> bool:
 
 
 def to_arrays(tree: Any) -> Arrays:
-    leaves = {name: leaf for name, leaf in _by_name(tree).items() if _is_stored(name, leaf)}
-    arrays = {name: jax.random.key_data(leaf) if is_typed(leaf) else leaf for name, leaf in leaves.items()}
+    arrays = {name: as_integers(leaf) for name, leaf in by_name(tree).items() if _is_stored(name, leaf)}
     return {name: array if _BUFFER.match(name) else np.asarray(array) for name, array in arrays.items()}
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..keys import is_typed
+from ..keys import as_integers
 from .env_values import checksum
 
 _CALLS = ("jit", "pjit", "closed_call")
@@ -58,7 +58,7 @@ def _results(equation: Any, operands: list[str]) -> list[str]:
 
 
 def _constant(value: Any) -> str:
-    array = np.asarray(jax.random.key_data(value) if isinstance(value, jax.Array) and is_typed(value) else value)
+    array = np.asarray(as_integers(value))
     if array.dtype.kind not in "biuf":
         return digest(array.tobytes())
     return f"{float(array):.7g}" if not array.ndim else digest(*(f"{x:.6g}" for x in checksum(array).values()))

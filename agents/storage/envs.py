@@ -103,18 +103,14 @@ def remade(env: fenv.Env, run: RunConfig, options: dict[str, Any], level: checkp
 
 
 def at_level(env: fenv.Env, checkpoint: checkpoints.Checkpoint) -> fenv.Env:
-    unused = {name: array for name, array in checkpoint.arrays.items() if name.startswith(f"{LEVEL}.")}
-
-    def stored(path: Any, leaf: Any) -> Any:
-        return unused.pop(f"{LEVEL}.{jax.tree_util.keystr(path, simple=True, separator='.')}", leaf)
-
-    env = jax.tree.map_with_path(stored, env)
-    if unused:
+    leaves = checkpoints.by_name({LEVEL: env})
+    level = {name: array for name, array in checkpoint.arrays.items() if name.startswith(f"{LEVEL}.")}
+    if unused := [name for name in level if name not in leaves]:
         raise ValueError(
             f"{checkpoint.path} holds the level {', '.join(unused)}, but the env has no such field now. "
             "Use the fields and the wrappers that the run had, or start a new run from it with init_from."
         )
-    return env
+    return jax.tree.unflatten(jax.tree.structure(env), (leaves | level).values())
 
 
 def env_id_of(run: RunConfig, given: str | None, how: str) -> str:

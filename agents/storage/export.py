@@ -19,6 +19,7 @@ from ..checks import import_extra
 from ..networks.actor import Actor, actor_in
 from ..networks.observations import Part, parts_of
 from . import runs
+from .checkpoints import by_name
 from .files import replace_file
 from .policies import load_policy
 
@@ -77,13 +78,13 @@ def export_onnx(
             layout = jax.tree.structure(observation_space.tree() if observation_space else 0)
             obs = jax.tree.unflatten(layout, arrays[: len(parts)])
         memory, action, *_ = policy(jax.tree.unflatten(carry, arrays[len(parts) :]), key, obs)
-        return OrderedDict(_named("action", action) | _named("next_memory", memory))
+        return OrderedDict(by_name({"action": action, "next_memory": memory}, separator="/"))
 
     def act(*arrays: jax.Array) -> list[jax.Array]:
         return list(step(*arrays).values())
 
     examples = _examples(policy, parts, memories, observation_space)
-    inputs = [*(part.name for part in parts), *_named("memory", policy.init())]
+    inputs = [*(part.name for part in parts), *by_name({"memory": policy.init()}, separator="/")]
     outputs = list(jax.eval_shape(jax.vmap(step), *examples))
     if len({*inputs, *outputs}) < len(inputs + outputs):
         raise ValueError(f"The inputs {inputs} and outputs {outputs} need different names. Rename the observation's.")
@@ -111,11 +112,6 @@ def export_onnx(
     difference = max(map(_checked_difference, outputs, expected, actual))
     replace_file(path, serialized)
     return interface | {"checked_observations": len(examples[0]), "largest_difference": difference}
-
-
-def _named(root: str, tree: Any) -> dict[str, Any]:
-    leaves = jax.tree.leaves_with_path({root: tree})
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def _examples(policy: fenv.Policy, parts: list[Part], memories: list[Any], whole: Space | None) -> list[np.ndarray]:

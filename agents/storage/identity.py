@@ -22,7 +22,7 @@ import fenv
 from fenv.bridge import own_code
 from fenv.spaces import Space
 
-from ..agent import Agent, without_envs
+from ..agent import Agent, first_timestep, without_envs
 from ..networks.actions import ActionHead
 from ..networks.actor import Actor
 from ..networks.observations import Part, parts_of
@@ -35,9 +35,9 @@ Differences = dict[str, tuple[Any, Any]]
 EDITED = "as it was", "edited"  # the two sides of a difference in code
 SIMULATOR_CODE = "the simulator's code"  # its digest is among the values, under a name that has Python's version
 _LIBRARIES = (
-    "jax jaxlib flax optax orbax-checkpoint numpy torch gymnasium envpool mani_skill mujoco brax gymnax jumanji"
+    "jax jaxlib flax optax orbax-checkpoint numpy torch "
+    "gymnasium envpool mani_skill mujoco brax gymnax jumanji playground"
 )
-_LIBRARIES += " playground"
 _PLAYED_STEPS = 32
 _SCORED = ("success", "last_success", "raw_reward", "game_over")  # of `info`
 _NOT_TRAINED_ON = ("render", "describe", "close")
@@ -173,7 +173,7 @@ class Blank(fenv.Env):
 
     @classmethod
     def like(cls, env: fenv.Env) -> fenv.Env:
-        first = jax.eval_shape(lambda key: env.reset(key)[1], jax.random.key(0))
+        first = first_timestep(env)
         first = first.replace(info={name: value for name, value in first.info.items() if name != "log"})
         return fenv.wrappers.AutoReset(cls(env.observation_space, env.action_space, first))
 
@@ -230,8 +230,7 @@ class _Random(fenv.Policy):
     mask: tuple[Part, ...] = fenv.static()
 
     def __call__(self, carry: Any, key: jax.Array, obs: Any) -> tuple[Any, Any]:
-        flags = [part.read(obs).ravel().astype(bool) for part in self.mask]
-        outputs = self.head.masked(jnp.zeros(self.head.num_outputs), jnp.concatenate(flags) if flags else None)
+        outputs = self.head.masked(jnp.zeros(self.head.num_outputs), [part.read(obs) for part in self.mask])
         return carry, self.head.to_env(self.head.distribution(outputs, jnp.full_like(self.head.low, -1)).sample(key))
 
 

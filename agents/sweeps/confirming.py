@@ -62,7 +62,7 @@ def confirmation(search: Stage, winner: int, count: int | None, request: Request
         return like.size if like else waves.wave_size(group, max(search.plan.wave_sizes), may_pad=True)
 
     points = named([member.point for member in tried + again])[len(tried) :]
-    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)], confirms=True)
+    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)])
     return Stage.of(plan, members, size_of, search.waves)
 
 

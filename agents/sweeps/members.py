@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -67,7 +66,7 @@ class Request:
         settings = _settings_for(kind, self.settings) | {name: point[name] for name in point.keys() & {"num_envs"}}
         options = {**self.env_options, **({} if isinstance(env, fenv.Env) else env_settings(point))}
         if run and self.stored:
-            checkpoint = functools.partial(self.stored.checkpoint_of, self.folder, member)
+            checkpoint = self.stored.checkpoint_of(self.folder, member) if run.teachers else None
             return merged(agent, env, settings, options, self.preset, _unresolved(run, kind), checkpoint)
         # Presets differ in length, and compared agents must not.
         if "agent" in point and not isinstance(agent, Agent) and agent != self.first_agent:
@@ -132,8 +131,10 @@ def _sized(agent: Agent, env: fenv.Env, at_a_time: int) -> Agent:
     """An env that is already built decides the batch, unless the agent does."""
     if agent.num_envs:
         return agent
-    simulated = env.unwrapped.num_envs
-    share = waves.share_of_simulator(simulated, at_a_time) if simulated else env.num_envs
+    share = env.num_envs
+    if simulated := env.unwrapped.num_envs:
+        advice = "or change the number of members, or lower max_members to one that divides it"
+        share = waves.share_of_simulator(simulated, at_a_time, f"{at_a_time} members", advice)
     return agent.replace(num_envs=share or agent.default_num_envs)
 
 

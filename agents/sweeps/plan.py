@@ -36,7 +36,6 @@ class Plan(NamedTuple):
     run_of_point: list[int] = []
     wave_sizes: list[int] = []  # for each group of members. They hold even on a machine with another memory
     waves: list[list[int]] = []  # the members of each
-    confirms: bool = False  # whether it trains another sweep's winner again
     pbt_waits: bool = True  # for an episode in each env. Before format 3, selections did not
 
     @classmethod

@@ -50,6 +50,7 @@ class SweepResult:
 
     policy_scores: dict[str, Any] | None = None
     confirmation: "SweepResult | None" = None
+    is_confirmation = False
 
     def __init__(self, plan: Plan, waves: list[Arrays], folder: Path | None, live_policy: Callable | None = None):
         self.folder = folder
@@ -165,7 +166,7 @@ class SweepResult:
         parts = [as_table(self.ranking)]
         if condition_of(self.points[0]) and choice_of(self.points[0]):
             parts.append(f"Over all conditions, with scores relative to each one's:\n{as_table(self.overall)}")
-        if self._has_choice and self.best is not None and not self._plan.confirms:
+        if self._has_choice and self.best is not None and not self.is_confirmation:
             parts[0] = f"The search. These scores chose the winner, so its iqm here is too high:\n{parts[0]}"
             parts.append(self._verdict())
         return "\n\n".join(parts)
@@ -227,7 +228,11 @@ def load_sweep(folder: str | os.PathLike) -> SweepResult:
 
 
 def stored_confirmation(folder: Path) -> SweepResult | None:
-    return load_sweep(folder / CONFIRMATION) if (folder / CONFIRMATION / "results.csv").exists() else None
+    if not (folder / CONFIRMATION / "results.csv").exists():
+        return None
+    result = load_sweep(folder / CONFIRMATION)
+    result.is_confirmation = True
+    return result
 
 
 def stored_policy_scores(folder: Path, member: int | None) -> dict[str, Any] | None:

@@ -115,8 +115,7 @@ class WaveLoop(Loop):
         log = under("log.", stored.arrays)
         self._chunks = [log]
         self.start_at(len(log["seconds"]), float(log["seconds"][-1]))
-        for counter in ("n", "last_print_n", "initial"):  # `update` would count these steps towards the speed
-            setattr(self._bar, counter, getattr(self._bar, counter, 0) + self.env_steps * len(self.wave.members))
+        self._bar.total -= self.env_steps * len(self.wave.members)  # it shows what is left to train
 
     def _population_in(self, stored: Checkpoint, state: Any) -> Population:
         # A setting that is newer than the checkpoint has the sweep's value.

@@ -16,15 +16,15 @@ import numpy as np
 import fenv
 
 from .. import registry
-from ..agent import Agent
-from ..checks import check_choice, check_count, suggest
+from ..agent import Agent, first_timestep
+from ..checks import check_choice, check_count, check_seconds, suggest
 from ..reports.statistics import METRICS
 from ..settings import settings_of
 from ..storage import folders
 from ..storage.config import as_json
 from ..storage.envs import importing
 from ..storage.resuming import refuse
-from ..training.arguments import announce, check_seconds
+from ..training.arguments import announce
 from ..training.merging import check_settings, class_of
 from ..training.scoring import MAX_EPISODES, MAX_SEED
 from . import confirming, resuming, waves
@@ -197,7 +197,9 @@ def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) 
 
 
 def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: list[Member]) -> int:
-    _check_metric(plan.metric, group[0].env)
+    env = group[0].env
+    if plan.metric.startswith("success") and "success" not in first_timestep(env).info:
+        raise ValueError(f"metric is {plan.metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
     may_pad = not plan.pbt_every  # the copies that pad a wave must not evolve
     return waves.wave_size(group, max_members, may_pad, is_confirmed)
 
@@ -207,6 +209,7 @@ def _confirmed(stage: Stage, folder: Path | None, title: str, given: Any) -> Swe
     if given.progress:
         print(f"Training the winner again on {len(stage.plan.seeds)} fresh seeds", file=sys.stderr)
     result = stage.train(folder, given.checkpoint_seconds, given.progress, None)
+    result.is_confirmation = True
     if folder:
         write_results(folder, result, given.metric, title)
     return result
@@ -219,8 +222,3 @@ def _seed_list(seeds: Any) -> list[int]:
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"seeds is {seeds!r}, but must be a count or a list of different seeds.")
     return listed
-
-
-def _check_metric(metric: str, env: fenv.Env) -> None:
-    if metric.startswith("success") and "success" not in jax.eval_shape(lambda: env.reset(jax.random.key(0)))[1].info:
-        raise ValueError(f"metric is {metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")

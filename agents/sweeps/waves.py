@@ -13,7 +13,7 @@ import fenv
 from .. import memory
 from ..agent import Agent
 from ..grouping import group_by
-from ..keys import is_typed
+from ..keys import as_integers
 from ..training.merging import Start
 from .space import Point
 
@@ -62,12 +62,7 @@ def wave_like(member: Member, waves: Sequence[Wave]) -> Wave | None:
     return next((wave for wave in waves if _program(wave.members[0]) == program), None)
 
 
-def share_of_simulator(num_envs: int, members: int) -> int:
-    advice = "or change the number of members, or lower max_members to one that divides it"
-    return _whole_share(num_envs, members, f"{members} members", advice)
-
-
-def _whole_share(num_envs: int, divisor: int, who: str, advice: str) -> int:
+def share_of_simulator(num_envs: int, divisor: int, who: str, advice: str) -> int:
     if left_over := num_envs % divisor:
         below = num_envs - left_over
         sizes = f"{below} or {below + divisor}" if below else divisor
@@ -81,7 +76,9 @@ def wave_size(group: list[Member], max_members: int | None, may_pad: bool, is_co
     _, num_envs = agent.batch_shape(env)
     needs = agent.memory_needed(env, jax.eval_shape(jax.random.key, 0))
     if simulated := env.unwrapped.num_envs:
-        size = _whole_share(simulated, num_envs, f"Members of {num_envs} envs", "or leave the agent's num_envs out")
+        size = share_of_simulator(
+            simulated, num_envs, f"Members of {num_envs} envs", "or leave the agent's num_envs out"
+        )
         together = {purpose: size * one for purpose, one in needs.items()}
         memory.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
         return size
@@ -117,8 +114,7 @@ def waves_of(group: list[Member], size: int, earlier: Sequence[Wave] = ()) -> li
 
 def _differ(leaves: Sequence[Any]) -> bool:
     distinct = {id(leaf): leaf for leaf in leaves}.values()
-    arrays = (jax.random.key_data(x) if isinstance(x, jax.Array) and is_typed(x) else x for x in distinct)
-    return len({np.asarray(array).tobytes() for array in arrays}) > 1
+    return len({np.asarray(as_integers(leaf)).tobytes() for leaf in distinct}) > 1
 
 
 def check_curricula(waves: Sequence[Wave]) -> None:

@@ -10,12 +10,6 @@ from ..networks.observations import parts_of
 from ..storage.config import RunConfig
 
 
-def check_seconds(value: Any) -> float:
-    if not (isinstance(value, int | float) and value >= 0):
-        raise ValueError(f"checkpoint_seconds is {value!r}, but must be a number of at least 0.")
-    return value
-
-
 def announce(first_line: str, run: RunConfig, env: fenv.Env, policy: Any, is_shown: bool) -> None:
     """Say what a user should know before training starts. An unused GPU gets a warning in any case."""
     lines, actor = [first_line, fenv.describe_devices(env)], actor_in(policy)

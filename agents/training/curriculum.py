@@ -16,6 +16,7 @@ from fenv.bridge import own_code
 
 from ..agent import Agent
 from ..checks import check_count
+from ..keys import is_typed
 from ..storage import checkpoints, identity
 from ..storage.config import RunConfig
 from ..storage.envs import LEVEL, at_level
@@ -152,7 +153,7 @@ def _with_same_types(old: fenv.Env, new: Any) -> fenv.Env:
         )
 
     def like(path: Any, before: Any, after: Any) -> Any:
-        if after is before or jnp.issubdtype(jnp.result_type(before), jax.dtypes.prng_key):
+        if after is before or is_typed(before):
             return after
         value, kind = np.asarray(after), np.asarray(before).dtype
         loses_digits = kind.kind != "f" and np.any(value != value.astype(kind))

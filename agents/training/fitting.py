@@ -121,10 +121,9 @@ def fit(
 
 def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start:
     """`fit`'s arguments, merged over the preset or the stored run."""
-
-    def checkpoint() -> Any:
-        return folder and stored and runs.newest_checkpoint(folder / runs.CHECKPOINTS, stored)
-
+    checkpoint = (
+        runs.newest_checkpoint(folder / runs.CHECKPOINTS, stored) if folder and stored and stored.teachers else None
+    )
     source = _source(request.init_from, folder, stored)
     words = request.agent, request.env, request.settings, request.env_options, request.preset
     start = merged(*words, stored, checkpoint, source)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,12 +54,12 @@ def merged(
     env_options: Mapping[str, Any] | None,
     preset: str | None,
     stored: RunConfig | None = None,
-    read_checkpoint: Callable[[], Checkpoint | None] = lambda: None,
+    checkpoint: Checkpoint | None = None,
     source: Source | None = None,
 ) -> Start:
     """An agent that is already built has all its settings, so no preset applies to it.
 
-    `stored` is the run that is resumed, whose checkpoint holds any teacher. `source` is one to start a new run from.
+    `stored` is the run that is resumed, whose `checkpoint` holds any teacher. `source` is one to start a new run from.
     """
     kind, given = class_of(agent, stored, source), dict(settings or {})
     env = envs.env_id_of(stored, None, "as the env") if stored and not env else env
@@ -67,7 +67,7 @@ def merged(
     check_settings(given, [kind])
     assert env is not None
     built = vars(agent) if isinstance(agent, Agent) else {}
-    teachers, records = _teachers(kind, built | given, stored, read_checkpoint)
+    teachers, records = _teachers(kind, built | given, stored, checkpoint)
     given |= teachers
     origin = {"teachers": records, "idles_at_first": bool(stored and stored.idles_at_first)}
     if stored and isinstance(env, str):
@@ -146,7 +146,7 @@ def class_of(agent: Any, stored: RunConfig | None, source: Source | None = None)
 
 
 def _teachers(
-    kind: type[Agent], given: Mapping[str, Any], stored: RunConfig | None, read_checkpoint: Callable
+    kind: type[Agent], given: Mapping[str, Any], stored: RunConfig | None, checkpoint: Checkpoint | None
 ) -> tuple[dict[str, fenv.Policy], dict[str, dict[str, Any]]]:
     """The settings that are policies, where a folder names them or the stored run has them, and a record of each."""
     teachers, records = {}, {}
@@ -155,7 +155,7 @@ def _teachers(
         former = stored.teachers.get(name, {}).get("run") if stored else None
         has_moved = path and former and path.resolve() == Path(former).resolve() and not runs.exists(path)
         if stored and former and (has_moved or given.get(name) is None):
-            teachers[name], records[name] = policies.teacher_of(stored, name, read_checkpoint())
+            teachers[name], records[name] = policies.teacher_of(stored, name, checkpoint)
         elif path:
             teachers[name], records[name] = policies.teacher_at(path.absolute())
     return teachers, records

@@ -11,12 +11,11 @@ import jax
 import fenv
 
 from ..agent import envs_in, without_envs
-from ..checks import check_count, import_extra
+from ..checks import check_count, check_seconds, import_extra
 from ..storage import envs, identity, resuming
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import Reporting, RunConfig, as_json, evaluation_options, stored_options
 from ..storage.transfer import Source
-from .arguments import check_seconds
 from .merging import Start, checked_options
 from .programs import Population
 from .scoring import MAX_EPISODES, check_spaces, within_bounds

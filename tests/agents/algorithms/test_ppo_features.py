@@ -77,7 +77,7 @@ def test_each_part_has_its_own_statistics(combined):
 def test_a_masked_distribution_is_the_one_over_the_allowed_values(flags):
     logits, allowed = np.array([0.3, -1, 2, 0.5, 0], np.float32), np.array(flags)
     head = ActionHead.for_space(MultiDiscrete([3, 2]))
-    distribution = head.distribution(head.masked(jnp.asarray(logits), jnp.asarray(allowed)), jnp.zeros(0))
+    distribution = head.distribution(head.masked(jnp.asarray(logits), [jnp.asarray(allowed)]), jnp.zeros(0))
     entropy = 0
     for row, span in enumerate([slice(0, 3), slice(3, 5)]):
         odds = np.exp(logits[span]) * (allowed[span] | ~allowed[span].any())
