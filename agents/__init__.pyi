@@ -4,8 +4,8 @@ from .algorithms.distillation import Distillation as Distillation
 from .algorithms.ppo import PPO as PPO
 from .algorithms.sac import SAC as SAC
 from .conformance import check_agent as check_agent
+from .networks.actions import Normal as Normal
 from .networks.actor import Actor as Actor
-from .networks.distributions import Normal as Normal
 from .registry import preset as preset
 from .settings import setting as setting
 from .storage.envs import load_env as load_env

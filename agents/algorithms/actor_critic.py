@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import fenv
 
 from ..agent import Trajectory
+from ..networks.actions import RawAction
 from ..networks.actor import Actor
-from ..networks.distributions import RawAction
 from ..networks.networks import Network
 from ..networks.observations import Parts
 

@@ -12,9 +12,8 @@ import fenv
 
 from ..agent import Metrics, TrainState, Trajectory
 from ..keys import to_fast_key
-from ..networks.actions import without_bounds
+from ..networks.actions import RawAction, without_bounds
 from ..networks.actor import Actor
-from ..networks.distributions import RawAction
 from ..networks.observations import Part, Parts, in_order, parts_of
 from ..settings import setting
 from .base import Keys, MinibatchAgent

@@ -16,17 +16,15 @@ import fenv
 from ..agent import Metrics, TrainState
 from ..keys import to_fast_key
 from ..memory import size_of
+from ..networks.actions import Normal
 from ..networks.actor import Actor
-from ..networks.distributions import Normal
 from ..networks.networks import Module, Network
 from ..networks.normalization import Normalizer
 from ..reductions import AxisName, num_devices, total
 from ..settings import setting, settings_of
 from .actor_critic import ActorCritic, Transition
-from .advantages import generalized_advantages
 from .base import MAX_SIZE, Keys, MinibatchAgent, critic_sizes
-from .rare_rewards import RareRewards
-from .returns import update_return_stats
+from .returns import RareRewards, generalized_advantages, update_return_stats
 
 _WARMUP_UPDATES = 10
 # The step and the bounds of the adaptive learning rate, as in Isaac Lab's trainers.

@@ -20,7 +20,6 @@ from ..networks.normalization import Normalizer
 from ..networks.observations import Parts
 from ..reductions import largest, mean_where, num_devices
 from ..settings import setting
-from .atoms import ATOMS, LIMIT, NUM_ATOMS, projected
 from .base import MAX_SIZE, ActorAgent, Keys, critic_sizes
 from .replay import ReplayBuffer, Sample, Step
 from .returns import update_return_stats
@@ -30,6 +29,9 @@ _MAX_AUTOMATIC_STEPS = 32
 _WEIGHT_COPIES = 8  # weights, targets, gradients, Adam's two moments, and their successors
 Draws = tuple[jax.Array, jax.Array, jax.Array]  # for each gradient step: envs, their rows, and a key
 _NO_STEP = {"actor_loss": np.float32(0), "entropy": np.float32(0), "dropped": np.False_, "taken": np.False_}
+# A value is a distribution over evenly spaced atoms, as in C51. Rewards are scaled so that returns fit the atoms.
+NUM_ATOMS, LIMIT = 101, 5.0
+ATOMS = np.linspace(-LIMIT, LIMIT, NUM_ATOMS, dtype=np.float32)
 
 
 class Optimizers(NamedTuple):
@@ -349,3 +351,11 @@ def _sampled(actor: Actor, obs: Parts, key: jax.Array) -> tuple[jax.Array, jax.A
 
 def _mean(values: Any, batch: Sample) -> jax.Array:
     return jnp.sum(values, where=batch.valid) / jnp.maximum(batch.valid.sum(dtype=jnp.float32), 1)
+
+
+def projected(probabilities: jax.Array, places: jax.Array) -> jax.Array:
+    """Mass at any `places`, shared between the two atoms nearest to each. Within the limits, the mean is kept."""
+    position = (jnp.clip(places, -LIMIT, LIMIT) + LIMIT) * ((NUM_ATOMS - 1) / (2 * LIMIT))
+    below = jnp.clip(position.astype(jnp.int32), 0, NUM_ATOMS - 2)
+    upper = probabilities * (position - below)
+    return jnp.zeros_like(probabilities).at[below].add(probabilities - upper).at[below + 1].add(upper)

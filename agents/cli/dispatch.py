@@ -14,7 +14,7 @@ import tyro
 
 from ..registry import BUILT_IN
 from ..storage.files import read_json
-from . import COMMANDS, compare, config_file, listings, replay, sweep, train
+from . import COMMANDS, compare, config_file, listings, replay, train
 from .flags import agent_named, with_setting_flags
 from .jax_setup import use_disk_cache
 
@@ -24,7 +24,7 @@ _CLASSES: dict[str, type] = {
     "eval": replay.Evaluate,
     "record": replay.Record,
     "export": replay.Export,
-    "sweep": sweep.Sweep,
+    "sweep": train.Sweep,
     "compare": compare.Compare,
     "list": listings.ListEnvs,
     "doctor": listings.Doctor,
@@ -46,7 +46,7 @@ def _parse(name: str, arguments: list[str]) -> Any:
         entries = config_file.read(Path(first.config).expanduser()) if first.config else {}
         agent, out, source = (getattr(first, key) or entries.get(key) for key in ("agent", "out", "init_from"))
         agent = agent or _stored_agent(out, BUILT_IN) or _stored_agent(source, ["sac"]) or "ppo"
-        names = sweep.space_of(first.vary, entries.get("vary")).get("agent", [agent])
+        names = train.space_of(first.vary, entries.get("vary")).get("agent", [agent])
         command = with_setting_flags(command, [agent_named(str(one)) for one in names], only_code=False)
         default = config_file.defaults_from(first.config, entries, command)
     return tyro.cli(command, prog=parser.prog, description=COMMANDS[name], args=arguments, default=default)

@@ -10,8 +10,7 @@ import fenv
 from fenv.spaces import Space
 
 from ..reductions import AxisName
-from .actions import ActionHead
-from .distributions import Distribution, Normal, SquashedNormal
+from .actions import ActionHead, Distribution, Normal, SquashedNormal
 from .networks import Module, Network
 from .normalization import Normalizer
 from .observations import ObservationGroups, Parts

@@ -1,6 +1,6 @@
 """What `fenv train` starts from: the settings that a task's authors tuned, or fenv's own, or a guess."""
 
-from .batches import Preset
+from .conversions import Preset
 from .lookup import preset_for
 
 __all__ = ["Preset", "preset_for"]

@@ -12,8 +12,7 @@ import jax
 import fenv
 from fenv.simulators import trainer_config
 
-from .batches import Preset, scaled_for_cpu, with_num_envs
-from .conversions import CONVERSIONS
+from .conversions import CONVERSIONS, Preset, scaled_for_cpu, with_num_envs
 
 ROWS = tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))["preset"]
 _MAX_CPU_ENVS = {"rsl_rl": 512, "rl_games": 512, "Brax": 256}

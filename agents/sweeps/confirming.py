@@ -13,9 +13,8 @@ from . import waves
 from .members import Request, agent_at
 from .plan import Plan
 from .results import SweepResult, stored_policy_scores
-from .resuming import differences
 from .space import Point, choice_key, choice_of, condition_key, condition_of, identity_of, key_of, named
-from .stages import Stage
+from .stages import Stage, differences
 from .waves import Member
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,7 @@ from ..storage.files import read_json
 from ..storage.metrics import Row
 from ..storage.policies import check_keywords, policy_in
 from .plan import Plan, as_run, is_finished, member_log
-from .ranking import rank, rank_across
-from .space import Point, choice_of, condition_key, condition_of
+from .space import Point, choice_key, choice_of, condition_key, condition_of, numbers_by
 
 CONFIRMATION, POLICY_SCORES = "confirmation", "best.json"
 
@@ -238,3 +237,48 @@ def stored_confirmation(folder: Path) -> SweepResult | None:
 def stored_policy_scores(folder: Path, member: int | None) -> dict[str, Any] | None:
     stored = read_json(path, dict) if (path := folder / POLICY_SCORES).is_file() else {}
     return stored if stored and stored.pop("member", None) == member else None
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """A row with fewer diverged seeds goes first, whatever the others scored."""
+    rows = sorted(rows, key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
+    return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
+
+
+def rank(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
+    """A row for each point, ranked within its condition, which is never chosen. `scores` is `[points, seeds]`."""
+    rows = [{"point": number, **point, **estimate(scores[[number]])} for number, point in enumerate(points)]
+    return [row for group in numbers_by(condition_key, points) for row in _ranked([rows[number] for number in group])]
+
+
+def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
+    """A row for each choice of settings, over all conditions. `point` is its first."""
+    conditions, choices = numbers_by(condition_key, points), numbers_by(choice_key, points)
+    if len(conditions) > 1 and np.isfinite(scores).any():
+        is_crossed = all(len({choice_key(points[i]) for i in group}) == len(choices) for group in conditions)
+        envs = numbers_by(lambda point: point.get("env"), points)
+        scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
+        scores = scores if is_crossed else _residuals(scores, points)
+    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]
+    return _ranked(rows)
+
+
+def _normalized(scores: np.ndarray, conditions: list[list[int]]) -> np.ndarray:
+    """In each condition, the worst member scores 0 and the best 1."""
+    result = scores.copy()
+    for group in conditions:
+        low, high = np.fmin.reduce(scores[group], None), np.fmax.reduce(scores[group], None)
+        result[group] = (scores[group] - low) / (high - low or 1)
+    return result
+
+
+def _residuals(scores: np.ndarray, points: Sequence[Point]) -> np.ndarray:
+    """Where each choice met other conditions, a score counts by how far it is above their linear trend."""
+    columns: list[Any] = [np.ones(len(points))]
+    for name in condition_of(points[0]):
+        values = [point[name] for point in points]
+        is_numeric = all(isinstance(value, int | float) for value in values) and np.isfinite(values).all()
+        columns += [values] if is_numeric else [[value == one for value in values] for one in dict.fromkeys(values)]
+    inputs, finite = np.repeat(np.array(columns, float).T, scores.shape[1], axis=0), np.isfinite(scores.ravel())
+    slopes = np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]
+    return scores - (inputs @ slopes).reshape(scores.shape)

@@ -76,9 +76,8 @@ def wave_size(group: list[Member], max_members: int | None, may_pad: bool, is_co
     _, num_envs = agent.batch_shape(env)
     needs = agent.memory_needed(env, jax.eval_shape(jax.random.key, 0))
     if simulated := env.unwrapped.num_envs:
-        size = share_of_simulator(
-            simulated, num_envs, f"Members of {num_envs} envs", "or leave the agent's num_envs out"
-        )
+        advice = "or leave the agent's num_envs out"
+        size = share_of_simulator(simulated, num_envs, f"Members of {num_envs} envs", advice)
         together = {purpose: size * one for purpose, one in needs.items()}
         memory.check_fits(together, " Or train fewer members at a time: lower max_members, or the simulator's envs.")
         return size

@@ -3,15 +3,23 @@
 import abc
 import contextlib
 import math
+import signal
 import sys
+import threading
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+import fenv
+
+from ..networks.actor import actor_in
+from ..networks.observations import parts_of
+from ..storage.config import RunConfig
 from ..storage.metrics import Log
 from .programs import MAX_CHUNK, Population
-from .signals import Signals, raise_signal
 from .trainer import Trainer
 
 _CHUNK_SECONDS = 0.5
@@ -90,14 +98,14 @@ class Loop(abc.ABC):
             self.report(log)
 
             is_due: int = time.monotonic() - self.saved_at > self._interval or self.done == self.total
-            count, is_due, is_stopped, signal = self.trainer.max_over_processes(
+            count, is_due, is_stopped, received = self.trainer.max_over_processes(
                 pace, is_due, self.is_stopped, self.signals.received
             )
             self.is_stopped = bool(is_stopped)
-            if is_due or is_stopped or signal:
+            if is_due or is_stopped or received:
                 self._save_once()
                 self.trainer.max_over_processes(0)  # no process may leave before the checkpoint is whole
-            raise_signal(signal)
+            raise_signal(received)
 
     def _save_once(self) -> None:
         if self.saved < self.done:
@@ -106,3 +114,56 @@ class Loop(abc.ABC):
             self.saved, self.saved_at = self.done, time.monotonic()
             if self._checkpoint_seconds:  # 0 asks for every chunk
                 self._interval = max(self._checkpoint_seconds, _TRAINING_PER_SAVING * (self.saved_at - started))
+
+
+def announce(first_line: str, run: RunConfig, env: fenv.Env, policy: Any, is_shown: bool) -> None:
+    """Say what a user should know before training starts. An unused GPU gets a warning in any case."""
+    lines, actor = [first_line, fenv.describe_devices(env)], actor_in(policy)
+    if run.preset:
+        lines.append(f"Settings: {run.preset}")
+    if run.not_carried_over:
+        lines.append(f"Not carried over: {'; '.join(run.not_carried_over)}")
+    if actor and (unread := {part.name for part in parts_of(env.observation_space)} - set(actor.normalizers)):
+        lines.append(f"No network reads {sorted(unread)}. See actor_keys and critic_keys.")
+    if is_shown:
+        print(*lines, sep="\n", file=sys.stderr)
+
+
+class Signals:
+    """Ctrl-C and SIGTERM, held back until a chunk can be saved. `received` is the number of the one that came, or 0."""
+
+    def __init__(self) -> None:
+        self.received, self._is_deferring = 0, True
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """A second Ctrl-C ends the process. In a notebook, where that would lose the kernel, it raises as usual."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, self._receive) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        raise_signal(self.received)  # one that came after the last chunk
+
+    @contextlib.contextmanager
+    def immediate(self) -> Iterator[None]:
+        """For work that is not worth waiting for."""
+        self._is_deferring = False
+        try:
+            raise_signal(self.received)
+            yield
+        finally:
+            self._is_deferring = True
+
+    def _receive(self, number: int, _: object) -> None:
+        self.received = max(self.received, number)
+        signal.signal(signal.SIGINT, signal.default_int_handler if "ipykernel" in sys.modules else signal.SIG_DFL)
+        raise_signal(0 if self._is_deferring else number)
+
+
+def raise_signal(number: int) -> None:
+    """Do what a signal asked for. 0 is none."""
+    if number:
+        raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)

@@ -20,9 +20,8 @@ from ..reports.plots import plot_learning_curve
 from ..storage import checkpoints, resuming, runs
 from ..storage.config import description_of
 from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of
-from .arguments import announce
 from .curriculum import Curriculum
-from .loop import Loop, progress_bar
+from .loop import Loop, announce, progress_bar
 from .programs import Population
 from .scoring import score
 from .setup import Setup

@@ -10,9 +10,8 @@ from scipy import stats
 from toys import IDLE, KEY, Counter, keys, looping, rollout
 
 from fenv.spaces import Box, Dict, Discrete, MultiDiscrete
-from fenv_agents.algorithms.advantages import generalized_advantages
-from fenv_agents.networks.actions import ActionHead
-from fenv_agents.networks.distributions import RawAction
+from fenv_agents.algorithms.returns import generalized_advantages
+from fenv_agents.networks.actions import ActionHead, RawAction
 from fenv_agents.networks.normalization import Normalizer
 
 advantages_of = jax.jit(generalized_advantages)

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from toys import KEY
 
-from fenv_agents.algorithms.atoms import ATOMS, projected
 from fenv_agents.algorithms.replay import ReplayBuffer, Step
+from fenv_agents.algorithms.sac import ATOMS, projected
 
 ENVS, STEPS, CAPACITY, GAMMA = 2, 3, 11, 0.5
 added, windows = jax.jit(ReplayBuffer.added), jax.jit(ReplayBuffer.windows, static_argnums=3)

@@ -12,7 +12,7 @@ import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict
 from fenv_agents import SAC, export_onnx, fit, load_policy, memory, preset, sweep
-from fenv_agents.networks.distributions import SquashedNormal
+from fenv_agents.networks.actions import SquashedNormal
 from fenv_agents.storage import checkpoints
 from fenv_agents.training import programs, trainer
 

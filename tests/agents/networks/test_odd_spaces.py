@@ -13,8 +13,7 @@ import fenv
 from fenv import TimeStep
 from fenv.spaces import Box, Dict, Discrete, Tuple
 from fenv_agents import PPO, Actor
-from fenv_agents.networks.actions import ActionHead
-from fenv_agents.networks.distributions import RawAction
+from fenv_agents.networks.actions import ActionHead, RawAction
 from fenv_agents.networks.normalization import Normalizer
 
 MOST, VECTOR = float(np.finfo(np.float32).max), Box(0, 1, (3,))

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from fenv_agents import PPO, SAC
 from fenv_agents import preset as public_preset
 from fenv_agents.presets import Preset, preset_for
-from fenv_agents.presets.batches import with_num_envs
+from fenv_agents.presets.conversions import with_num_envs
 from fenv_agents.presets.lookup import ROWS
 
 BATCH = ("total_steps", "num_envs", "num_steps", "num_minibatches", "gamma", "gae_lambda")
