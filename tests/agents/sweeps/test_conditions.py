@@ -148,4 +148,6 @@ def test_a_stored_sweep_keeps_its_winners_figure():
         107.875,
         78,
     )
+    assert "too high" in repr(result)
+    assert "too high" not in repr(result.confirmation)
     assert np.isnan(load_sweep(TESTS / "stored_sweeps" / "format-2").best_score)
