@@ -13,9 +13,8 @@ from . import waves
 from .members import Request, agent_at
 from .plan import Plan
 from .results import SweepResult, stored_policy_scores
-from .resuming import differences
 from .space import Point, choice_key, choice_of, condition_key, condition_of, identity_of, key_of, named
-from .stages import Stage
+from .stages import Stage, differences
 from .waves import Member
 
 
@@ -62,8 +61,8 @@ def confirmation(search: Stage, winner: int, count: int | None, request: Request
         return like.size if like else waves.wave_size(group, max(search.plan.wave_sizes), may_pad=True)
 
     points = named([member.point for member in tried + again])[len(tried) :]
-    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)], confirms=True)
-    return Stage.of(plan, members, request.common, size_of, search.waves)
+    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)])
+    return Stage.of(plan, members, size_of, search.waves)
 
 
 def opened(stage: Stage, folder: Path) -> Stage:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from ..grouping import group_by
 from ..registry import name_of
 from ..settings import settings_of
 from ..storage import migrations
-from ..storage.config import RunConfig
+from ..storage.config import RunConfig, stored_options
 from ..storage.resuming import with_saved_settings
 from ..training.curriculum import check_level
 from ..training.merging import Start, class_of, merged
@@ -45,9 +44,20 @@ class Request:
     common: dict[str, Any]
     stored: Plan | None
     folder: Path | None
+    is_written: bool
 
     def start_at(self, point: Point, member: int = 0) -> Start:
         """What `fit` would start from, before the point's own settings apply. A preset may depend on `num_envs`."""
+        start = self._merged(point, member)
+        try:
+            words = {"env_id": start.env_id, "env_options": stored_options(start.env_options)}
+        except TypeError:
+            if self.is_written:
+                raise
+            words = {"env_id": "", "env_options": {}}  # no folder could rebuild this env
+        return start._replace(origin=start.origin | words | self.common)
+
+    def _merged(self, point: Point, member: int) -> Start:
         agent, env = point.get("agent", self.agent), point.get("env", self.env)
         if isinstance(self.agent, Agent) and agent in (type(self.agent), name_of(type(self.agent))):
             agent = self.agent
@@ -56,7 +66,7 @@ class Request:
         settings = _settings_for(kind, self.settings) | {name: point[name] for name in point.keys() & {"num_envs"}}
         options = {**self.env_options, **({} if isinstance(env, fenv.Env) else env_settings(point))}
         if run and self.stored:
-            checkpoint = functools.partial(self.stored.checkpoint_of, self.folder, member)
+            checkpoint = self.stored.checkpoint_of(self.folder, member) if run.teachers else None
             return merged(agent, env, settings, options, self.preset, _unresolved(run, kind), checkpoint)
         # Presets differ in length, and compared agents must not.
         if "agent" in point and not isinstance(agent, Agent) and agent != self.first_agent:
@@ -121,8 +131,10 @@ def _sized(agent: Agent, env: fenv.Env, at_a_time: int) -> Agent:
     """An env that is already built decides the batch, unless the agent does."""
     if agent.num_envs:
         return agent
-    simulated = env.unwrapped.num_envs
-    share = waves.share_of_simulator(simulated, at_a_time) if simulated else env.num_envs
+    share = env.num_envs
+    if simulated := env.unwrapped.num_envs:
+        advice = "or change the number of members, or lower max_members to one that divides it"
+        share = waves.share_of_simulator(simulated, at_a_time, f"{at_a_time} members", advice)
     return agent.replace(num_envs=share or agent.default_num_envs)
 
 

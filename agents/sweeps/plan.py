@@ -36,7 +36,6 @@ class Plan(NamedTuple):
     run_of_point: list[int] = []
     wave_sizes: list[int] = []  # for each group of members. They hold even on a machine with another memory
     waves: list[list[int]] = []  # the members of each
-    confirms: bool = False  # whether it trains another sweep's winner again
     pbt_waits: bool = True  # for an episode in each env. Before format 3, selections did not
 
     @classmethod
@@ -56,8 +55,11 @@ class Plan(NamedTuple):
         plain = {"points": points, "runs": [run.config() for run in self.runs]}
         write_json(folder / "sweep.json", {"sweep_format_version": FORMAT_VERSION, **self._asdict(), **plain})
 
+    def run_number(self, member: int) -> int:
+        return self.run_of_point[member // len(self.seeds)]
+
     def base_of(self, member: int) -> RunConfig:
-        return self.runs[self.run_of_point[member // len(self.seeds)]]
+        return self.runs[self.run_number(member)]
 
     def run_of(self, member: int, evolved: Point | None = None) -> RunConfig:
         """The run that trains one member alone."""

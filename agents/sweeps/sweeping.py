@@ -16,18 +16,18 @@ import numpy as np
 import fenv
 
 from .. import registry
-from ..agent import Agent
-from ..checks import check_choice, check_count, suggest
+from ..agent import Agent, first_timestep
+from ..checks import check_choice, check_count, check_seconds, suggest
 from ..reports.statistics import METRICS
 from ..settings import settings_of
 from ..storage import folders
 from ..storage.config import as_json
 from ..storage.envs import importing
 from ..storage.resuming import refuse
-from ..training.arguments import announce, check_seconds
+from ..training.loop import announce
 from ..training.merging import check_settings, class_of
 from ..training.scoring import MAX_EPISODES, MAX_SEED
-from . import confirming, resuming, waves
+from . import confirming, stages, waves
 from .folders import write_best, write_results
 from .members import Request, members_of
 from .pbt import PopulationBasedTraining
@@ -114,11 +114,11 @@ def sweep(
         request, plan, points = _planned(given, folder, stored)
         members = members_of(stack, request, points, plan.seeds, max_members)
         is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
-        stage = Stage.of(plan, members, request.common, functools.partial(_wave_size, plan, max_members, is_confirmed))
+        stage = Stage.of(plan, members, functools.partial(_wave_size, plan, max_members, is_confirmed))
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
         stem = f"{title or 'envs'}-sweep"
         if out is True and resume:
-            folder = folders.latest_default(stem, functools.partial(resuming.is_same, stage))
+            folder = folders.latest_default(stem, functools.partial(stages.is_same, stage))
             stored = Plan.read(folder) if folder else None
             if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
@@ -126,7 +126,7 @@ def sweep(
                 return sweep(**vars(given))
         if folder and stored:
             stack.enter_context(folders.writing(folder, is_new=False))
-            stage = resuming.resumed(stage, stored, folder)
+            stage = stages.resumed(stage, stored, folder)
         if pbt_every:
             pbt = PopulationBasedTraining.of(space, plan, stage.waves, (stored or plan).pbt_waits)
             stage = dataclasses.replace(stage, pbt=pbt)
@@ -134,7 +134,7 @@ def sweep(
 
         # Whatever can be wrong with a new sweep has shown by now, before anything is written.
         if folder and stored:
-            resuming.check_scores(stage, stored, folder)
+            stages.check_scores(stage, stored, folder)
         elif out is not None:
             stack.enter_context(folders.writing(folder := folder or folders.claim_default(stem), is_new=True))
             stage.plan.write(folder)
@@ -176,11 +176,9 @@ def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Requ
     if folder and stored:
         refuse(folder, stored.search_differences(plan))
     common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
-    if given.out is None:  # so the env's options need not be JSON
-        common["env_options"] = {}
     first = agent if isinstance(agent, Agent) else points[0].get("agent")
     words = given.settings or {}, given.env_options or {}, given.preset
-    return Request(agent, given.env, *words, first, common, stored, folder), plan, points
+    return Request(agent, given.env, *words, first, common, stored, folder, given.out is not None), plan, points
 
 
 def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) -> list[Point]:
@@ -199,7 +197,9 @@ def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) 
 
 
 def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: list[Member]) -> int:
-    _check_metric(plan.metric, group[0].env)
+    env = group[0].env
+    if plan.metric.startswith("success") and "success" not in first_timestep(env).info:
+        raise ValueError(f"metric is {plan.metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
     may_pad = not plan.pbt_every  # the copies that pad a wave must not evolve
     return waves.wave_size(group, max_members, may_pad, is_confirmed)
 
@@ -209,6 +209,7 @@ def _confirmed(stage: Stage, folder: Path | None, title: str, given: Any) -> Swe
     if given.progress:
         print(f"Training the winner again on {len(stage.plan.seeds)} fresh seeds", file=sys.stderr)
     result = stage.train(folder, given.checkpoint_seconds, given.progress, None)
+    result.is_confirmation = True
     if folder:
         write_results(folder, result, given.metric, title)
     return result
@@ -221,8 +222,3 @@ def _seed_list(seeds: Any) -> list[int]:
     if not listed or len(set(listed)) < len(listed):
         raise ValueError(f"seeds is {seeds!r}, but must be a count or a list of different seeds.")
     return listed
-
-
-def _check_metric(metric: str, env: fenv.Env) -> None:
-    if metric.startswith("success") and "success" not in jax.eval_shape(lambda: env.reset(jax.random.key(0)))[1].info:
-        raise ValueError(f"metric is {metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")

@@ -14,7 +14,7 @@ import fenv
 from fenv_agents import fit, load_policy, load_sweep, setting, sweep
 from fenv_agents.cli import main
 from fenv_agents.reports.statistics import area_under_curve
-from fenv_agents.sweeps.ranking import rank, rank_across
+from fenv_agents.sweeps.results import rank, rank_across
 
 
 class PaysAction(Counter):
@@ -148,4 +148,6 @@ def test_a_stored_sweep_keeps_its_winners_figure():
         107.875,
         78,
     )
+    assert "too high" in repr(result)
+    assert "too high" not in repr(result.confirmation)
     assert np.isnan(load_sweep(TESTS / "stored_sweeps" / "format-2").best_score)
