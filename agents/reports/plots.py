@@ -11,7 +11,9 @@ from ..storage.files import replace_file
 from ..storage.metrics import Log
 from .statistics import SEEDS_FOR_INTERVAL, interquartile_mean, interval, resampled
 
-_MAX_DOTS, _MAX_PANELS = 2000, 12
+_MAX_DOTS = 2000
+_SMOOTH_POINTS = 25
+_MAX_PANELS = 12
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#B8A800")
 
@@ -67,7 +69,7 @@ def _draw_run(axes: Any, log: Log, label: str, names: list[str], evaluation: str
     dots = ended[:: 1 + len(ended) // _MAX_DOTS]
     for name, color in zip(names, COLORS, strict=False):
         axes.plot(steps[dots], log[name][dots], ".", color=color, alpha=0.3, markersize=4, clip_on=False)
-        axes.plot(*resampled(log, name, steps[-1]), color=color, label=name.replace("_", " "))
+        axes.plot(*resampled(log, name, steps[-1], _SMOOTH_POINTS), color=color, label=name.replace("_", " "))
     if evaluation in log:
         axes.plot(steps, log[evaluation], "o", color="black", markersize=4, label="evaluation", clip_on=False)
     axes.legend(frameon=False)

@@ -10,7 +10,7 @@ import numpy as np
 METRICS = ("eval_return_mean", "success_once", "success_at_end", "auc")
 # Where runs either learn or fail, fewer seeds too often show only one of the two, and no interval can tell.
 SEEDS_FOR_INTERVAL = 8
-_DRAWS, _CURVE_POINTS = 4000, 100
+_DRAWS = 4000
 
 
 def interquartile_mean(scores: np.ndarray) -> Any:
@@ -59,9 +59,9 @@ def estimate(scores: np.ndarray) -> dict[str, Any]:
     return cells | {"seeds": scores.shape[1], "diverged": scores.size - finite.size}
 
 
-def resampled(log: Mapping[str, Any], name: str, last: int) -> tuple[np.ndarray, np.ndarray]:
-    """An episode metric at 100 evenly spaced env steps up to `last`. Before the first episode's end it is NaN."""
-    grid, ended = np.linspace(0, last, _CURVE_POINTS + 1)[1:], np.asarray(log["episodes"]) > 0
+def resampled(log: Mapping[str, Any], name: str, last: int, points: int = 100) -> tuple[np.ndarray, np.ndarray]:
+    """An episode metric at evenly spaced env steps up to `last`. Before the first episode's end it is NaN."""
+    grid, ended = np.linspace(0, last, points + 1)[1:], np.asarray(log["episodes"]) > 0
     steps, values, weights = (np.asarray(log[key], float)[ended] for key in ("env_steps", name, "episodes"))
     bins = np.searchsorted(grid, steps)
     counts, x, y = (np.bincount(bins, weights * column) for column in (1, steps, values))
