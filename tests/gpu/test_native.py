@@ -59,7 +59,7 @@ def test_sac_learns_pendulum_across_a_resume(timed, tmp_path):
 
 
 def test_a_sweep_ranks_its_members_and_stores_the_best(timed, tmp_path):
-    env, seeds = fenv.make("CartPole-v1", max_episode_steps=100), 2 if QUICK else 64
+    env, seeds = fenv.make("CartPole-v1", max_episode_steps=100), 8 if QUICK else 64
     ppo = PPO(16 * 32 * 50, 16, 32, hidden_sizes=(16,) if QUICK else (64, 64))
     run = functools.partial(
         sweep, ppo, env, {"learning_rate": [1e-8, 3e-3]}, seeds, out=tmp_path, progress=False, confirm_seeds=0
