@@ -1,4 +1,4 @@
-"""Plain operations, written so that XLA runs or compiles them faster on a CPU. docs/performance.md has their gains."""
+"""Plain operations, written so that XLA runs or compiles them faster on a CPU."""
 
 import functools
 import math
