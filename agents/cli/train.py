@@ -45,7 +45,8 @@ class Training:
 
     def keywords(self, function: Callable) -> dict[str, Any]:
         """For `fit` or `sweep`. Each flag is the keyword of its name."""
-        given = {name: value for name, value in vars(self).items() if name in inspect.signature(function).parameters}
+        parameters = inspect.signature(function).parameters
+        given = {name: value for name, value in vars(self).items() if name in parameters}
         return given | {
             "imports": flags.imported(self.modules),
             "agent": self.agent and flags.agent_named(self.agent),

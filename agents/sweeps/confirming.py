@@ -13,8 +13,9 @@ from . import waves
 from .members import Request, agent_at
 from .plan import Plan
 from .results import SweepResult, stored_policy_scores
+from .resuming import differences
 from .space import Point, choice_key, choice_of, condition_key, condition_of, identity_of, key_of, named
-from .stages import Stage, differences
+from .stages import Stage
 from .waves import Member
 
 

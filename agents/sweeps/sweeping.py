@@ -27,7 +27,7 @@ from ..storage.resuming import refuse
 from ..training.loop import announce
 from ..training.merging import check_settings, class_of
 from ..training.scoring import MAX_EPISODES, MAX_SEED
-from . import confirming, stages, waves
+from . import confirming, resuming, waves
 from .folders import write_best, write_results
 from .members import Request, members_of
 from .pbt import PopulationBasedTraining
@@ -118,7 +118,7 @@ def sweep(
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
         stem = f"{title or 'envs'}-sweep"
         if out is True and resume:
-            folder = folders.latest_default(stem, functools.partial(stages.is_same, stage))
+            folder = folders.latest_default(stem, functools.partial(resuming.is_same, stage))
             stored = Plan.read(folder) if folder else None
             if stored and any(run.has_former_defaults for run in stored.runs):  # it may need other envs
                 stack.close()
@@ -126,7 +126,7 @@ def sweep(
                 return sweep(**vars(given))
         if folder and stored:
             stack.enter_context(folders.writing(folder, is_new=False))
-            stage = stages.resumed(stage, stored, folder)
+            stage = resuming.resumed(stage, stored, folder)
         if pbt_every:
             pbt = PopulationBasedTraining.of(space, plan, stage.waves, (stored or plan).pbt_waits)
             stage = dataclasses.replace(stage, pbt=pbt)
@@ -134,7 +134,7 @@ def sweep(
 
         # Whatever can be wrong with a new sweep has shown by now, before anything is written.
         if folder and stored:
-            stages.check_scores(stage, stored, folder)
+            resuming.check_scores(stage, stored, folder)
         elif out is not None:
             stack.enter_context(folders.writing(folder := folder or folders.claim_default(stem), is_new=True))
             stage.plan.write(folder)

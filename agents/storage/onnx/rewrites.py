@@ -180,7 +180,7 @@ def _triangular_solve(
 REWRITES: dict[str, Rule] = {
     "add_any": lax.add,
     "ne": lambda x, y: ~(x == y),
-    "le": lambda x, y: (x < y) | (x == y),  # an old onnx infers no type for LessOrEqual and GreaterOrEqual
+    "le": lambda x, y: (x < y) | (x == y),  # LessOrEqual and GreaterOrEqual fail with onnx 1.19
     "ge": lambda x, y: (x > y) | (x == y),
     "lt_to": lax.lt,  # the order of `searchsorted`, which differs only for NaN and -0
     "le_to": lax.le,
