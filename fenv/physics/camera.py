@@ -27,8 +27,11 @@ _MAX_FACES = 2000
 _GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
 
 
-def draw_model(model: Any, pose: dict[str, jax.Array]) -> jax.Array:
-    """`pose` holds fields of `mujoco.MjData`, such as qpos."""
+def draw_model(
+    model: Any, data: Any, params: Any = None, camera: str | None = None, size: tuple[int, int] | None = None
+) -> jax.Array:
+    """`data` has some of the fields in `POSE`."""
+    pose = {name: getattr(data, name) for name in POSE if hasattr(data, name)}
     require_opengl()  # here, since an error from a callback is hard to read
 
     def draw(pose: dict[str, jax.Array]) -> np.ndarray:

@@ -94,10 +94,9 @@ class MuJoCo(Engine):
         self._check_data(data)
         return self._advance(data, 0)
 
-    def render(self, data: Data) -> jax.Array:
-        """A picture from the camera named "track", or else the first camera, or else MuJoCo's free one."""
-        camera = _load("camera")
-        return camera.draw_model(self.model.mj, {name: getattr(data, name) for name in camera.POSE})
+    def render(self, data: Data, camera: str | None = None, size: tuple[int, int] | None = None) -> jax.Array:
+        """A picture of `size`, which is (height, width). The default `camera` is "track", or else the model's first."""
+        return _load("camera").draw_model(self.model.mj, data, self._by_path(), camera, size)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`.

@@ -14,14 +14,15 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
-from mujoco.batch import Batch, SimulationError
+from mujoco.batch import SimulationError
 
 from ..bridge.callback.transports import call_pure
 from .data import DERIVED, INPUTS, MAX_VALUE, Data
 from .model import Model
-from .parameters import UNSET_LENGTH, as_compiled, value_at, with_limits_on
+from .parameters import Parameters, as_compiled
+from .row_models import Arrays, RowModels
 
-Arrays = dict[str, np.ndarray]
+NOTHING, VELOCITIES, FORCES = (int(getattr(mujoco.mjtStage, f"mjSTAGE_{x}")) for x in ("NONE", "VEL", "ACC"))
 _LOCK = threading.Lock()
 _WHOLE_STATE = mujoco.mjtState.mjSTATE_INTEGRATION
 _INSTABILITIES = [int(getattr(mujoco.mjtWarning, f"mjWARN_BAD{x}")) for x in ("QPOS", "QVEL", "QACC")]
@@ -43,9 +44,8 @@ def initial_internal(mj: Any, start: mujoco.MjData, given: Collection[str]) -> j
 def advance(params: dict[str, jax.Array], data: Data, substeps: int) -> Data:
     fields = {name: value for name, value in vars(data).items() if name != "model" and value.size}
     inputs = {name: value for name, value in fields.items() if name not in DERIVED}
-    values = as_compiled(data.model.mj, params)
-    results = call_pure(functools.partial(_serve, data.model, substeps), (values, inputs), fields)
-    return Data(**vars(data) | results)
+    stage = FORCES if data.model.needs_forces else VELOCITIES
+    return Data(**vars(data) | simulate(data.model, params, inputs, fields, substeps, stage))
 
 
 @advance.defjvp
@@ -55,7 +55,15 @@ def _refuse_gradients(*_: Any) -> Any:
     )
 
 
-def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
+def simulate(model: Model, params: Parameters, inputs: Any, like: Any, substeps: int, stage: int) -> dict[str, Any]:
+    """The fields of `mujoco.MjData` that `like` has, after `substeps` and then the `stage` of `mj_forward`.
+
+    Both `inputs` and `like` have `internal`, `diverged` and `time`. Other inputs overwrite their part of `internal`.
+    """
+    return call_pure(functools.partial(_serve, model, substeps, stage), (as_compiled(model.mj, params), inputs), like)
+
+
+def _serve(model: Model, substeps: int, stage: int, arguments: tuple[Arrays, Arrays], outputs: Arrays) -> None:
     """Every array has an axis in front for each vmap. An input that a vmap does not map has length 1 there."""
     batch_shape = outputs["time"].shape
     size = math.prod(batch_shape)
@@ -72,37 +80,34 @@ def _serve(model: Model, substeps: int, arguments: tuple[Arrays, Arrays], output
         params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
     # Devices call at the same time, so there may be several workspaces. After an error, this one is dropped.
     with _LOCK:
-        idle = _idle_workspaces(model, size, *((name, values.dtype) for name, values in params.items()))
+        idle = _idle_workspaces(model, size, frozenset(outputs), *((name, values.dtype) for name, values in params.items()))
         if len(idle) > 1:
-            idle.sort(key=lambda workspace: -workspace.mismatches(params))
-        workspace = idle.pop() if idle else _Workspace(model, size, params)
+            idle.sort(key=lambda workspace: -workspace.models.mismatches(params))
+        workspace = idle.pop() if idle else _Workspace(model, size, params, outputs)
     with np.errstate(over="ignore", invalid="ignore"):
-        workspace.run(params, inputs, substeps, outputs)
+        workspace.run(params, inputs, substeps, stage, outputs)
     with _LOCK:
         idle.append(workspace)
 
 
 class _Workspace:
-    """A `mujoco.batch.Batch`. It remembers its rows' parameters, since deriving constants costs half a step."""
+    """A `mujoco.batch.Batch` that takes each row's state and gives these `fields`."""
 
-    def __init__(self, model: Model, size: int, paths: Collection[str]):
-        self._mj = model.mj
-        self._batch = Batch(with_limits_on(model.mj, paths), size, nthread=int(size == 1))
-        self._fields = {name: self._batch.bind(name) for name in (*INPUTS, *DERIVED)}
+    def __init__(self, model: Model, size: int, paths: Collection[str], fields: Collection[str]):
+        self.models = RowModels(model.mj, size, paths)
+        self._batch = self.models.batch
+        self._fields = {name: self._batch.bind(name) for name in {*INPUTS, *fields} - {"internal", "diverged"}}
         self._batch.state[0] = np.arange(self._batch.nstate)  # so that each field shows where it lies
         places = {name: self._fields[name][0].ravel().astype(int) for name in INPUTS}
         self._columns = {name: slice(place[0], place[-1] + 1) for name, place in places.items() if place.size}
-        self._stage = int(mujoco.mjtStage.mjSTAGE_ACC if model.needs_forces else mujoco.mjtStage.mjSTAGE_VEL)
-        self._params: Arrays = {}
-        self._written: set[str] = set()
-        self._last_seen: dict[str, bytes] = {}
 
-    def run(self, params: Arrays, inputs: Arrays, substeps: int, outputs: Arrays) -> None:
+    def run(self, params: Arrays, inputs: Arrays, substeps: int, stage: int, outputs: Arrays) -> None:
         batch = self._batch
-        valid = ~inputs["diverged"] & self._set_params(params)
+        valid = ~inputs["diverged"] & self.models.set(params)
         batch.state[...] = inputs["internal"].view(np.float64)
         rounded = batch.state.astype(inputs["time"].dtype)
-        for name, columns in self._columns.items():
+        for name in self._columns.keys() & inputs:
+            columns = self._columns[name]
             given = inputs[name].reshape(len(inputs[name]), -1)
             # An element that still has its rounded value was not changed, and keeps its float64 one.
             if (is_changed := rounded[:, columns] != given).any():
@@ -112,7 +117,7 @@ class _Workspace:
         # MuJoCo answers an instability by resetting the simulation, counters included, so only a change shows one.
         batch.warning[:, _INSTABILITIES, 1] = _STABLE
         try:
-            batch.step(valid, substeps, self._stage) if substeps else batch.forward(valid, self._stage)
+            batch.step(valid, substeps, stage) if substeps else batch.forward(valid, stage)
         except SimulationError as error:
             if len(error.ids) == batch.nsim:
                 raise
@@ -126,53 +131,6 @@ class _Workspace:
         if not valid.all():
             for name in outputs.keys() - {"diverged"}:
                 outputs[name][~valid] = 0 if name == "internal" else np.nan
-
-    def mismatches(self, params: Arrays) -> int:
-        """How many numbers differ from those that this workspace last ran with."""
-        return sum(int(np.sum(params[name] != known)) for name, known in self._params.items())
-
-    def _set_params(self, params: Arrays) -> np.ndarray:
-        """Give the rows their parameters. Returns which rows' parameters are finite."""
-        batch = self._batch
-        changed = np.zeros(batch.nsim, bool)
-        finite = ~changed
-        for path, values in params.items():
-            if self._last_seen.get(path) == (seen := values.tobytes()):
-                continue
-            if path not in self._params:
-                default = value_at(self._mj, path)
-                self._params[path] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
-            is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
-            differs = (values != self._params[path]).reshape(batch.nsim, -1).any(axis=1)
-            if (rows := differs & is_finite).any():
-                self._params[path][rows] = np.broadcast_to(values, self._params[path].shape)[rows]
-                self._written.add(path)
-            self._last_seen[path] = seen if is_finite.all() else b""
-            changed |= rows
-            finite &= is_finite
-        if changed.any():
-            for path in self._written:  # all of them, since `set_const` overwrites those that it derives
-                given, default = self._params[path][changed], value_at(self._mj, path)
-                batch.expand(path)[changed] = np.where(given == default.astype(given.dtype), default, given)
-            try:
-                batch.set_const(changed)
-            except RuntimeError as error:
-                raise ValueError(
-                    f"MuJoCo refuses these parameters: {error}. To move a simple body's centre of mass, give it "
-                    'simple="false" in the MJCF.'
-                ) from None
-            if "tendon_lengthspring" in self._written:
-                self._rest_unset_springs(changed)
-        return finite
-
-    def _rest_unset_springs(self, rows: np.ndarray) -> None:
-        """MuJoCo's compiler derives these lengths, and `set_const` does not."""
-        batch, lengths = self._batch, self._batch.bind("ten_length")
-        batch.reset(rows)
-        batch.bind("qpos")[rows] = batch.expand("qpos_spring")[rows]
-        batch.forward(rows, int(mujoco.mjtStage.mjSTAGE_POS))
-        springs = batch.expand("tendon_lengthspring")
-        np.copyto(springs, lengths[..., None], where=rows[:, None, None] & (springs == UNSET_LENGTH))
 
 
 def _is_bounded(rows: np.ndarray) -> Any:

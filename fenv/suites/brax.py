@@ -1,5 +1,6 @@
 """Brax's envs, without its wrappers, which replay one start for ever."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ class BraxEnv(BraxLike):
     def render(self, state: Any) -> jax.Array:
         if not hasattr(self.task, "sys"):
             raise NotImplementedError(f"{self.name} has no bodies, so it cannot be drawn.")
-        return draw_model(self.task.sys.mj_model, {"qpos": state.pipeline_state.q})
+        return draw_model(self.task.sys.mj_model, SimpleNamespace(qpos=state.pipeline_state.q))
 
     @property
     def render_fps(self) -> float:

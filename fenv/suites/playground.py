@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from mujoco_playground._src import registry
 
 from ..env import Env, TimeStep
-from ..physics.camera import POSE, draw_model
+from ..physics.camera import draw_model
 from ..physics.numerics import physics_numerics
 from ..struct import Struct, partition, static
 from ..wrappers import RandomizePhysics
@@ -54,7 +54,7 @@ class PlaygroundEnv(BraxLike):
         return state.replace(data=for_state(self.task, changed, state.data)), timestep_of(state)
 
     def render(self, state: Any) -> jax.Array:
-        return draw_model(self.task.mj_model, {name: getattr(state.data, name) for name in POSE})
+        return draw_model(self.task.mj_model, state.data, self.params)
 
     @property
     def render_fps(self) -> float:
