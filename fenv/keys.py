@@ -68,6 +68,43 @@ _FAST = define_prng_impl(
 )
 
 
+def _as_jax_does(key: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, jax.Array]:
+    return threefry(key, np.uint32(0), _counters(shape), rounds=20)
+
+
+def _jax_bits(key: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+    first, second = (word.astype(f"uint{width}") for word in _as_jax_does(key, shape))
+    return first << np.uint64(32) | second if width == 64 else first ^ second
+
+
+# JAX's own numbers from one kernel, for another library's code. It compiles in about half the time.
+_UNROLLED = define_prng_impl(
+    key_shape=(2,),
+    seed=_seed,
+    split=jax.jit(lambda key, shape: jnp.stack(_as_jax_does(key, shape), axis=-1), static_argnums=1),
+    random_bits=jax.jit(_jax_bits, static_argnums=(1, 2)),
+    fold_in=jax.jit(lambda key, data: jnp.stack(threefry(key, np.uint32(0), jnp.uint32(data), rounds=20), axis=-1)),
+    name="fenv_threefry2x32",
+    tag="unrolled",
+)
+
+
+def with_unrolled_keys(tree: Any) -> Any:
+    return _with_impl(tree, "threefry2x32", _UNROLLED)
+
+
+def with_ordinary_keys(tree: Any) -> Any:
+    return _with_impl(tree, _UNROLLED, "threefry2x32")
+
+
+def _with_impl(tree: Any, old: Any, new: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        is_old = isinstance(leaf, jax.Array) and is_typed(leaf) and jax.random.key_impl(leaf) == old
+        return jax.random.wrap_key_data(jax.random.key_data(leaf), impl=new) if is_old else leaf
+
+    return jax.tree.map(convert, tree)
+
+
 def fast_key(key: jax.Array) -> jax.Array:
     """A key for `jax.random` in place of the single `key`, whose draws are several times cheaper on a CPU.
 

@@ -194,7 +194,11 @@ def from_brax(env: Any, **options: Any) -> Env:
 
 
 def from_playground(env: Any, **options: Any) -> Env:
-    """Your own MuJoCo Playground env. Its training wrappers give way to fenv's, and any others stay."""
+    """Your own MuJoCo Playground env. Its training wrappers give way to fenv's, and any others stay.
+
+    `env` may also be a class or a function, which then finds the robots that come with the `playground` extra. `impl`
+    is "mujoco", the default on a CPU, or "mjx" for the env's own.
+    """
     return _adopt("playground", options, env)
 
 

@@ -80,7 +80,9 @@ def _serve(model: Model, substeps: int, stage: int, arguments: tuple[Arrays, Arr
         params, inputs, outputs = ({name: as_rows(x) for name, x in group.items()} for group in (*arguments, outputs))
     # Devices call at the same time, so there may be several workspaces. After an error, this one is dropped.
     with _LOCK:
-        idle = _idle_workspaces(model, size, frozenset(outputs), *((name, values.dtype) for name, values in params.items()))
+        idle = _idle_workspaces(
+            model, size, frozenset(outputs), *((name, values.dtype) for name, values in params.items())
+        )
         if len(idle) > 1:
             idle.sort(key=lambda workspace: -workspace.models.mismatches(params))
         workspace = idle.pop() if idle else _Workspace(model, size, params, outputs)

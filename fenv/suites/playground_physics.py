@@ -38,8 +38,8 @@ def is_on_warp(task: Any) -> bool:
     return task.mjx_model.impl.value == "warp"
 
 
-def refusal(task: Any, path: str, value: Any) -> str | None:
-    """Why the task would not follow this change, if it would not."""
+def refusal(task: Any, path: str) -> str | None:
+    """Why MJX would not follow this change, if it would not."""
     mj = task.mj_model
     scales_friction = path == "dof_frictionloss" and mj.dof_frictionloss.any()
     if not (follows(path) or _ALSO_FOLLOWED.fullmatch(path)):
@@ -54,6 +54,12 @@ def refusal(task: Any, path: str, value: Any) -> str | None:
         mj.nhfield or mujoco.mj_name2id(mj, mujoco.mjtObj.mjOBJ_NUMERIC, "max_geom_pairs") >= 0
     ):
         return "MJX looks for this model's contacts within bounds that it fixed as it loaded"
+    return None
+
+
+def misplacement(task: Any, path: str, value: Any) -> str | None:
+    """Why the task itself would undo this change, if it would."""
+    mj = task.mj_model
     if path in ("body_pos", "body_quat") and not is_traced(value):
         is_placed = (mj.body_mocapid >= 0) | (mj.body_dofnum == 6)
         if not np.allclose(np.asarray(value)[is_placed], getattr(mj, path)[is_placed]):
@@ -71,7 +77,10 @@ def changed_task(task: Any, params: Mapping[str, Any]) -> Any:
         mj, switched, _ = put_with_switches_on(mj, paths, jnp.result_type(float))
         model = switched.tree_replace(float_fields(model))
         values = without_idle_rows(mj, values)
-    model = with_parameters(model, task.mj_model, values)
+    return with_models(task, mj, with_parameters(model, task.mj_model, values))
+
+
+def with_models(task: Any, mj: Any, model: Any) -> Any:
     changed = rebuilt(task, lambda env: copy_of(env, _mj_model=mj, _mjx_model=model))
     if changed.mjx_model is not model or changed.mj_model is not mj:
         raise TypeError("A task's physics can change only if its models are its attributes _mj_model and _mjx_model.")

@@ -58,6 +58,8 @@ def _former_defaults(env_id: str, options: dict[str, Any], has_mask: bool) -> di
     prefix, former = env_id.partition("/")[0], dict[str, Any]()
     if prefix in _SIMULATORS:
         former["reset_nonfinite"] = False
+    if prefix == "playground":
+        former["impl"] = "mjx"
     if env_id == "mujoco/Go1Walk" and options.get("engine") != "mjx":  # whose line search had converged by then
         former["ls_iterations"] = 5
     if prefix in _PYTHON_ENVS and options.get("frame_skip", 1) != 1 and options.get("info_keys"):
