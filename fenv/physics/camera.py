@@ -9,35 +9,71 @@ import copy
 import functools
 import importlib
 import os
+import re
 import sys
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import mujoco
 import numpy as np
 
+from ..checks import check_count, suggest
+from .parameters import Parameters, as_compiled, value_at
 from .pictures import draw_on_host
+from .refusals import raise_if_refused
+from .views import View, default_view
 
 POSE = ("qpos", "mocap_pos", "mocap_quat")
-_HEIGHT, _WIDTH = 240, 320
+_SIZE = (240, 320)
+_MAX_SIDE = 4096
 _MAX_GEOMS = 10_000
 _MESH_CELLS = 48  # along a mesh's longest side
 _MAX_FACES = 2000
+# The parameters that can show. A camera may follow a centre of mass.
+_VISIBLE = re.compile(
+    r"(body|geom|site|jnt)_(pos|quat|size|axis|rgba)|(cam|light|mat|hfield)_\w+|tendon_(width|rgba)|body_(mass|ipos)|qpos0"
+)
 # An OpenGL context belongs to one thread, and JAX calls back from many.
 _GL_THREAD = concurrent.futures.ThreadPoolExecutor(1, "fenv-opengl")
 
 
 def draw_model(
-    model: Any, data: Any, params: Any = None, camera: str | None = None, size: tuple[int, int] | None = None
+    model: Any,
+    data: Any,
+    params: Parameters | None = None,
+    camera: str | None = None,
+    size: tuple[int, int] | None = None,
 ) -> jax.Array:
-    """`data` has some of the fields in `POSE`."""
+    """`data` has some of the fields in `POSE`, and `params` go by their paths in the `mujoco.MjModel`."""
+    height, width = _checked_size(_SIZE if size is None else size)
+    view = default_view(model) if camera is None else View(camera=_camera_id(model, camera))
     pose = {name: getattr(data, name) for name in POSE if hasattr(data, name)}
+    visible = {path: jnp.asarray(value) for path, value in (params or {}).items() if _VISIBLE.fullmatch(path)}
     require_opengl()  # here, since an error from a callback is hard to read
 
-    def draw(pose: dict[str, jax.Array]) -> np.ndarray:
-        return _GL_THREAD.submit(_draw, model, jax.device_get(pose)).result()
+    def draw(values: Any) -> np.ndarray:
+        values = jax.device_get(values)
+        return _GL_THREAD.submit(lambda: _studio(model).draw(*values, view, height, width)).result()
 
-    return draw_on_host(draw, pose, _HEIGHT, _WIDTH)
+    return draw_on_host(draw, (pose, as_compiled(model, visible)), height, width)
+
+
+def _checked_size(size: Any) -> tuple[int, int]:
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        raise ValueError(f"size is {size!r}, but must be (height, width) in pixels, such as (480, 640).")
+    return check_count("The height", size[0], most=_MAX_SIDE), check_count("The width", size[1], most=_MAX_SIDE)
+
+
+def _camera_id(model: Any, name: Any) -> int:
+    names = [model.camera(index).name for index in range(model.ncam)]
+    if not isinstance(name, str) or not name or name not in names:
+        known = [name for name in names if name]
+        raise ValueError(
+            f"The model has no camera {name!r}.{suggest(str(name), known)} It has {known}. Name one of those, leave "
+            "`camera` out, or add a <camera> to the MJCF."
+        )
+    return names.index(name)
 
 
 def require_opengl() -> None:
@@ -48,7 +84,7 @@ def require_opengl() -> None:
 def _open_context() -> Any:
     is_headless = sys.platform == "linux" and not (os.environ.get("MUJOCO_GL") or os.environ.get("DISPLAY"))
     try:
-        context = importlib.import_module("mujoco.egl" if is_headless else "mujoco").GLContext(_WIDTH, _HEIGHT)
+        context = importlib.import_module("mujoco.egl" if is_headless else "mujoco").GLContext(*_SIZE[::-1])
         context.make_current()
     except Exception as error:  # each back end fails in a way of its own
         raise RuntimeError(
@@ -59,16 +95,71 @@ def _open_context() -> Any:
     return context
 
 
-@functools.lru_cache(maxsize=1)
-def _studio(model: Any) -> tuple[Any, Any, Any]:
-    context = mujoco.MjrContext(_with_coarse_meshes(model), mujoco.mjtFontScale.mjFONTSCALE_100)
-    mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
-    camera = mujoco.MjvCamera()
-    mujoco.mjv_defaultFreeCamera(model, camera)
-    if model.ncam:  # the free camera would lose sight of a robot that walks
-        camera.type = mujoco.mjtCamera.mjCAMERA_FIXED
-        camera.fixedcamid = max(0, mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track"))
-    return context, camera, mujoco.MjvScene(model, _MAX_GEOMS)
+class _Studio:
+    """A copy of a model to draw, and what OpenGL holds of it. Only for `_GL_THREAD`."""
+
+    def __init__(self, original: Any):
+        self._original = original
+        self._model = model = _with_coarse_meshes(original)
+        model.vis.global_.offheight, model.vis.global_.offwidth = _SIZE  # the file's may be tiny, or huge
+        self._data = mujoco.MjData(model)
+        self._scene = mujoco.MjvScene(model, _MAX_GEOMS)
+        self._params: dict[str, np.ndarray] = {}
+        self._context = _context_for(model)
+
+    def draw(self, pose: dict[str, Any], params: dict[str, Any], view: View, height: int, width: int) -> np.ndarray:
+        model, data = self._model, self._data
+        if params.keys() != self._params.keys() or not all(
+            np.array_equal(x, self._params[n]) for n, x in params.items()
+        ):
+            self._change(params)
+        if (self._context.offHeight, self._context.offWidth) != (height, width):
+            mujoco.mjr_resizeOffscreen(width, height, self._context)
+        mujoco.mj_resetData(model, data)
+        for name, value in pose.items():
+            setattr(data, name, value)
+        mujoco.mj_forward(model, data)
+        model.vis.map.znear = view.near_plane(self._original)
+        camera, everything = view.as_camera(model, data), mujoco.mjtCatBit.mjCAT_ALL
+        mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, self._scene)
+        viewport, pixels = mujoco.MjrRect(0, 0, width, height), np.empty((height, width, 3), np.uint8)
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self._context)
+        mujoco.mjr_render(viewport, self._scene, self._context)
+        mujoco.mjr_readPixels(pixels, None, viewport, self._context)
+        return pixels[::-1].copy()
+
+    def _change(self, params: dict[str, np.ndarray]) -> None:
+        model, original = self._model, self._original
+        for path, value in params.items():
+            raise_if_refused(original, path, value)
+        before = [_planes(model), model.hfield_size.copy(), model.hfield_data.copy()]
+        for path in params.keys() | self._params.keys():
+            default = value_at(original, path)
+            value = params.get(path, default)
+            is_changed = np.isfinite(value) & (value != default.astype(value.dtype))
+            getattr(model, path)[:] = np.where(is_changed, value, default)
+        self._params = {path: np.array(value) for path, value in params.items()}
+        # Playground's tasks may move what MuJoCo cannot, and it hardly shows.
+        is_simple = original.body_simple > 0
+        model.body_ipos[is_simple] = original.body_ipos[is_simple]
+        mujoco.mj_setConst(model, self._data)
+        if not np.array_equal(before[0], _planes(model)):  # a context draws its planes once
+            self._context.free()
+            self._context = _context_for(model)
+        elif not (np.array_equal(before[1], model.hfield_size) and np.array_equal(before[2], model.hfield_data)):
+            for index in range(model.nhfield):
+                mujoco.mjr_uploadHField(model, self._context, index)
+
+
+_studio = functools.lru_cache(maxsize=1)(_Studio)
+
+
+def _context_for(model: Any) -> Any:
+    return mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_100)
+
+
+def _planes(model: Any) -> np.ndarray:
+    return model.geom_size[model.geom_type == int(mujoco.mjtGeom.mjGEOM_PLANE)]
 
 
 def _with_coarse_meshes(model: Any) -> Any:
@@ -89,16 +180,3 @@ def _with_coarse_meshes(model: Any) -> Any:
             faces[rows[: len(kept)]] = faces[kept]
         model.mesh_facenum[mesh] = len(kept)
     return model
-
-
-def _draw(model: Any, pose: dict[str, np.ndarray]) -> np.ndarray:
-    context, camera, scene = _studio(model)
-    data = mujoco.MjData(model)
-    for name, value in pose.items():
-        setattr(data, name, value)
-    mujoco.mj_forward(model, data)
-    mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, mujoco.mjtCatBit.mjCAT_ALL, scene)
-    viewport, pixels = mujoco.MjrRect(0, 0, _WIDTH, _HEIGHT), np.empty((_HEIGHT, _WIDTH, 3), np.uint8)
-    mujoco.mjr_render(viewport, scene, context)
-    mujoco.mjr_readPixels(pixels, None, viewport, context)
-    return pixels[::-1].copy()

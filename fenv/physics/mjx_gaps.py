@@ -12,14 +12,14 @@ from mujoco.mjx._src.collision_driver import geom_pairs
 
 from .mjx_model import FLUID, SWITCHED, has_constraints
 from .model import FIXED_FIELDS, Model, float_fields
-from .parameters import value_at
+from .parameters import changes_wrapped_geoms, value_at
 
 # Any other float field counts as left out, so that a newer MuJoCo's features do too.
 _FOLLOWED = re.compile(
     r"actuator_(actrange|biasprm|ctrlrange|dynprm|forcerange|gainprm|gear|lengthrange)"
     r"|body_(gravcomp|inertia|ipos|iquat|mass|pos|quat)|cam_(fovy|pos|quat)|site_(pos|quat)|qpos_spring"
     r"|dof_(armature|damping|frictionloss|solimp|solref)|eq_(data|solimp|solref)"
-    r"|(geom|pair)_(friction|margin|solimp|solmix|solref|solreffriction)"
+    r"|(geom|pair)_(friction|margin|solimp|solmix|solref|solreffriction)|geom_(pos|quat|size)"
     r"|jnt_(actfrcrange|axis|margin|pos|range|solimp|solref|stiffness)"
     r"|tendon_(actfrcrange|armature|damping|frictionloss|lengthspring|margin|range|sol(imp|ref)_(fri|lim)|stiffness)"
     r"|opt\.(density|gravity|impratio|ls_tolerance|magnetic|timestep|tolerance|viscosity|wind)"
@@ -53,6 +53,11 @@ def first_gap(model: Model, paths: frozenset[str]) -> str | None:
 
 def _gaps(mj: Any, paths: frozenset[str]) -> Iterator[str]:
     yield from (f"a change of {path}" for path in sorted(paths) if not follows(path))
+    if changes_wrapped_geoms(mj, paths):  # MJX decides as it loads on which side a tendon passes
+        yield "a change of geoms in a model whose tendons wrap around some"
+    is_simple_joint = mj.body_simple[mj.jnt_bodyid] * (mj.jnt_type != int(mujoco.mjtJoint.mjJNT_FREE)) > 0
+    if paths & {"jnt_pos", "jnt_axis"} and (mj.body_dofnum[mj.jnt_bodyid[is_simple_joint]] > 1).any():
+        yield "a change of joints in a model with a simple body"  # it would drop terms of the mass matrix
     yield from _left_out_fields(mj)
     yield from _contact_gaps(mj, paths)
     yield from _solver_gaps(mj, paths)

@@ -10,18 +10,26 @@ import mujoco
 import numpy as np
 
 from ..checks import suggest
-from .parameters import value_at
+from .parameters import TERRAIN, value_at
+from .source import read_source
 
-# Geoms' shapes, whose collision bounds are computed only once; starting poses; and constants that MuJoCo derives.
-FIXED_FIELDS = re.compile(r"geom_(size|pos|quat|rbound)|key_\w+|\w+(0|_aabb|_subtreemass)|dof_length|body_margin")
+# Starting poses, and constants that MuJoCo derives.
+FIXED_FIELDS = re.compile(r"key_\w+|\w+(0|_aabb|_rbound|_subtreemass)|dof_length|body_margin")
+GAINS = ("actuator_kp", "actuator_kv")  # these stand for parts of other fields
 
 
 class Model:
     """Equal models share their compiled programs."""
 
     def __init__(self, model: Any):
+        """From a `mujoco.MjModel`, or an `MjSpec`, which also tells how the masses follow from the geoms."""
+        spec = model.copy() if isinstance(model, mujoco.MjSpec) else None  # compiling may edit it
+        if spec:
+            model = spec.compile()
         if not isinstance(model, mujoco.MjModel):
-            raise TypeError(f"Expected a mujoco.MjModel, got {model!r}. For a file, use MuJoCo.from_xml_path.")
+            raise TypeError(
+                f"Expected a mujoco.MjModel or MjSpec, got {model!r}. For a file, use MuJoCo.from_xml_path."
+            )
         if model.opt.enableflags & mujoco.mjtEnableBit.mjENBL_SLEEP:
             raise ValueError("This model lets bodies sleep, which its state does not record. Turn the sleep flag off.")
         self.mj = copy.copy(model)  # the caller may go on editing theirs
@@ -32,11 +40,12 @@ class Model:
         saved = np.zeros(mujoco.mj_sizeModel(self.mj), np.uint8)
         mujoco.mj_saveModel(self.mj, None, saved)
         self._digest = hashlib.sha256(saved.data).hexdigest()
+        self.source = read_source(self.mj, spec)
         # Touch, force and acceleration sensors take a run of the solver, which other models are spared.
         self.needs_forces = bool((model.sensor_needstage == mujoco.mjtStage.mjSTAGE_ACC).any())
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Model) and self._digest == other._digest
+        return isinstance(other, Model) and (self._digest, self.source) == (other._digest, other.source)
 
     def __hash__(self) -> int:
         return hash(self._digest)
@@ -54,8 +63,13 @@ class Model:
     @functools.cached_property
     def parameters(self) -> dict[str, str]:
         """MuJoCo's path to each float field that may differ between envs. Options go without their `opt.`."""
-        paths = (path for path in float_fields(self.mj) if not FIXED_FIELDS.fullmatch(path))
-        return {path.removeprefix("opt."): path for path in paths}
+        paths = [path for path in float_fields(self.mj) if not FIXED_FIELDS.fullmatch(path)]
+        return {path.removeprefix("opt."): path for path in [*paths, *(TERRAIN if self.mj.nhfield else ())]}
+
+    @functools.cached_property
+    def parameter_names(self) -> list[str]:
+        """All that `check_parameter` may accept, and the options with their `opt.` too."""
+        return list(dict.fromkeys([*self.parameters, *self.parameters.values(), *(GAINS if self.mj.nu else ())]))
 
     def default(self, parameter: str) -> np.ndarray:
         return value_at(self.mj, self.parameters[parameter])
@@ -76,11 +90,21 @@ class Model:
             raise TypeError(f"{name} cannot change unless each has a history. Give them `nsample` in the MJCF.")
         if name.endswith("_springyield") and (getattr(self.mj, name.replace("springyield", "plasticadr")) < 0).any():
             raise TypeError(f"{name} cannot change unless each spring can yield. Give them `springyield` in the MJCF.")
-        if name not in self.parameters:
+        if name == "wrap_capstan":
+            raise TypeError("wrap_capstan cannot change, since MuJoCo lays out a tendon's bends by it. Edit the MJCF.")
+        if name in TERRAIN and not self.mj.nhfield:
+            raise TypeError(f"{name} cannot change, since the model has no height field. Add an <hfield> to the MJCF.")
+        if name == "hfield_size" and self._has_mass_from_terrain():
+            raise TypeError("hfield_size cannot change, since a moving body's mass may follow it. Add an <inertial>.")
+        if name not in self.parameter_names:
             raise TypeError(
-                f"The model has no parameter {name!r}.{suggest(name, self.parameters)} Parameters are the float "
+                f"The model has no parameter {name!r}.{suggest(name, self.parameter_names)} Parameters are the float "
                 "fields of mujoco.MjModel and of its options, such as body_mass and gravity."
             )
+
+    def _has_mass_from_terrain(self) -> bool:
+        bodies = self.mj.geom_bodyid[self.mj.geom_type == int(mujoco.mjtGeom.mjGEOM_HFIELD)]
+        return any(self.source.is_from_geoms[body] and self.mj.body_treeid[body] >= 0 for body in bodies)
 
     def _has_history(self, name: str) -> bool:
         return bool(getattr(self.mj, f"{name.partition('_')[0]}_history")[:, 0].all())

@@ -18,6 +18,7 @@ UNSET_LENGTH = -1.0  # of a tendon's spring, which then rests at its length in `
 _UNBOUNDED = 1e10
 _UNIT_VECTORS = ("body_quat", "body_iquat", "geom_quat", "site_quat", "cam_quat", "jnt_axis")
 GEOMETRY = {"body_pos", "body_quat", "jnt_pos", "jnt_axis", "site_pos", "qpos0", "qpos_spring", "wrap_prm"}
+TERRAIN = ("hfield_data", "hfield_size")
 LIMITS = {
     *("jnt_range", "jnt_actfrcrange", "tendon_range", "tendon_actfrcrange"),
     *("actuator_ctrlrange", "actuator_forcerange", "actuator_actrange"),
@@ -54,7 +55,17 @@ def as_compiled(model: Any, given: Parameters) -> Parameters:
     if given.keys() & {"body_pos", "body_quat"}:
         for path in sorted({"qpos0", "qpos_spring"} - given.keys()):
             values[path] = _moved_free_bodies(model, values, getattr(model, path))
-    return values | _unset_where_derived(model, values) if given.keys() & GEOMETRY else values
+    if "eq_data" in given:
+        values["eq_data"] = _keeping_given_welds(model, given["eq_data"])
+    if model.ntendon and (given.keys() & GEOMETRY or changes_wrapped_geoms(model, given)):
+        values |= _unset_springs(model, values)
+    return values
+
+
+def changes_wrapped_geoms(model: Any, paths: Collection[str]) -> bool:
+    """Whether these parameters may move or resize a geom that a tendon runs around."""
+    has_wraps = (model.wrap_type > int(mujoco.mjtWrap.mjWRAP_SITE)).any()
+    return bool(has_wraps) and any(path in paths for path in ("geom_size", "geom_pos", "geom_quat"))
 
 
 def start_of(model: Any, given: Parameters, start: mujoco.MjData) -> Parameters:
@@ -84,22 +95,19 @@ def _moved_free_bodies(model: Any, values: Parameters, qpos: np.ndarray) -> jax.
     return jnp.asarray(qpos).at[places].set(poses[model.jnt_bodyid[is_free]])
 
 
-def _unset_where_derived(model: Any, values: Parameters) -> Parameters:
-    """A weld's pose and a spring's length that the file leaves out follow the geometry, so they are unset again."""
-    blank = copy.copy(model)
-    is_weld = (model.eq_type == int(mujoco.mjtEq.mjEQ_WELD)) & (model.eq_objtype == int(mujoco.mjtObj.mjOBJ_BODY))
-    blank.eq_data[is_weld, 3:10], blank.tendon_lengthspring[:] = 0, UNSET_LENGTH
-    markers = {path: np.array(getattr(blank, path)) for path in ("eq_data", "tendon_lengthspring")}
-    mujoco.mj_setConst(blank, data := mujoco.MjData(blank))
+def _keeping_given_welds(model: Any, eq_data: jax.Array) -> jax.Array:
+    """`mj_setConst` overwrites the pose of a weld that has none in the file, which the last number marks."""
+    is_given = _differs(eq_data[:, 3:10], model.eq_data[:, 3:10])[:, 0] & eq_data[:, 6:10].any(axis=1)
+    return jnp.asarray(eq_data).at[:, 11].multiply(~is_given)
+
+
+def _unset_springs(model: Any, values: Parameters) -> Parameters:
+    """A spring's length that the file leaves out follows the geometry, so it is unset again."""
+    data, default = mujoco.MjData(model), model.tendon_lengthspring
     data.qpos = model.qpos_spring
     mujoco.mj_fwdPosition(model, data)
-    blank.tendon_lengthspring[:] = data.ten_length[:, None]
-    unset = {}
-    for path, marker in markers.items():
-        default = getattr(model, path)
-        was_derived = np.isclose(getattr(blank, path), default).all(axis=1, keepdims=True) & (marker != default)
-        if was_derived.any():
-            value = jnp.asarray(values.get(path, default))
-            is_given = _differs(jnp.where(was_derived, value, default), default)
-            unset[path] = jnp.where(was_derived & ~is_given, marker, value)
-    return unset
+    was_derived = np.isclose(data.ten_length[:, None], default).all(axis=1, keepdims=True)
+    if not was_derived.any():
+        return {}
+    value = jnp.asarray(values.get("tendon_lengthspring", default))
+    return {"tendon_lengthspring": jnp.where(was_derived & ~_differs(value, default), UNSET_LENGTH, value)}

@@ -7,9 +7,12 @@ import mujoco
 import numpy as np
 from mujoco.batch import Batch
 
-from .parameters import UNSET_LENGTH, value_at, with_limits_on
+from .parameters import TERRAIN, UNSET_LENGTH, value_at, with_limits_on
+from .refusals import SIMPLE_BODY_CURE, raise_if_refused
+from .terrain_batch import TerrainBatch
 
 Arrays = dict[str, np.ndarray]
+_SMALL = 4096  # numbers, up to which bytes compare faster than arrays
 
 
 class RowModels:
@@ -17,48 +20,66 @@ class RowModels:
 
     def __init__(self, mj: Any, size: int, paths: Collection[str]):
         self._mj = mj
-        self.batch = Batch(with_limits_on(mj, paths), size, nthread=int(size == 1))
-        self._params: Arrays = {}
+        mj = with_limits_on(mj, paths)
+        has_terrain = any(path in paths for path in TERRAIN)
+        self.batch = TerrainBatch(mj, size, paths) if has_terrain else Batch(mj, size, nthread=int(size == 1))
+        self._params: Arrays = {}  # as last given, so with one row where all rows share it
+        self._not_finite: Arrays = {}
         self._written: set[str] = set()
-        self._last_seen: dict[str, bytes] = {}
 
     def mismatches(self, params: Arrays) -> int:
         """How many numbers differ from those that this workspace last ran with."""
-        return sum(int(np.sum(params[name] != known)) for name, known in self._params.items())
+        return sum(int(np.count_nonzero(params[name] != known)) for name, known in self._params.items())
 
     def set(self, params: Arrays) -> np.ndarray:
         """Give the rows their parameters. Returns which rows' parameters are finite."""
-        batch = self.batch
-        changed = np.zeros(batch.nsim, bool)
-        finite = ~changed
-        for path, values in params.items():
-            if self._last_seen.get(path) == (seen := values.tobytes()):
-                continue
-            if path not in self._params:
-                default = value_at(self._mj, path)
-                self._params[path] = np.repeat(default[None], batch.nsim, axis=0).astype(values.dtype)
-            is_finite = np.isfinite(values).reshape(len(values), -1).all(axis=1)
-            differs = (values != self._params[path]).reshape(batch.nsim, -1).any(axis=1)
-            if (rows := differs & is_finite).any():
-                self._params[path][rows] = np.broadcast_to(values, self._params[path].shape)[rows]
-                self._written.add(path)
-            self._last_seen[path] = seen if is_finite.all() else b""
-            changed |= rows
-            finite &= is_finite
-        if changed.any():
-            for path in self._written:  # all of them, since `set_const` overwrites those that it derives
-                given, default = self._params[path][changed], value_at(self._mj, path)
-                batch.expand(path)[changed] = np.where(given == default.astype(given.dtype), default, given)
-            try:
-                batch.set_const(changed)
-            except RuntimeError as error:
-                raise ValueError(
-                    f"MuJoCo refuses these parameters: {error}. To move a simple body's centre of mass, give it "
-                    'simple="false" in the MJCF.'
-                ) from None
-            if "tendon_lengthspring" in self._written:
-                self._rest_unset_springs(changed)
+        changed = {path: rows for path, values in params.items() if (rows := self._update(path, values)) is not None}
+        finite = np.ones(self.batch.nsim, bool)
+        for rows in self._not_finite.values():
+            finite &= ~rows
+        self._written.update(changed)
+        if changed and (rows := np.any(list(changed.values()), axis=0) & finite).any():
+            self._write(rows)
         return finite
+
+    def _update(self, path: str, values: np.ndarray) -> np.ndarray | None:
+        """Remember `values`. Returns the rows that they change, if there are any."""
+        if path not in self._params:
+            self._params[path] = value_at(self._mj, path)[None].astype(values.dtype)
+        known = self._params[path]
+        if values.size <= _SMALL and values.tobytes() == known.tobytes():
+            return None
+        differs = values != known
+        rows = differs.reshape(len(differs), -1).any(axis=1)
+        if not rows.any():
+            return None
+        if len(known) == len(values):
+            known[rows] = fresh = values[rows]
+        else:
+            self._params[path] = fresh = values.copy()
+        if path in self._not_finite or not np.isfinite(fresh).all():
+            raise_if_refused(self._mj, path, values)
+            self._not_finite[path] = ~np.isfinite(values).reshape(len(values), -1).all(axis=1)
+        return np.broadcast_to(rows, self.batch.nsim)
+
+    def _write(self, rows: np.ndarray) -> None:
+        batch = self.batch
+        for path in self._written:  # all of them, since `set_const` overwrites those that it derives
+            known, default = self._params[path], value_at(self._mj, path)
+            given = known[rows] if len(known) > 1 else known
+            if given.dtype != default.dtype:  # a number that still has its rounded value keeps its float64 one
+                given = np.where(given == default.astype(given.dtype), default, given)
+            batch.expand(path)[rows] = given
+        if self._written == {"hfield_data"}:  # no constant follows from it
+            return
+        try:
+            batch.set_const(rows)
+        except (RuntimeError, mujoco.FatalError) as error:
+            raise ValueError(
+                f"MuJoCo refuses these parameters: {error}. A simple body's frames cannot move. {SIMPLE_BODY_CURE}"
+            ) from None
+        if "tendon_lengthspring" in self._written:
+            self._rest_unset_springs(rows)
 
     def _rest_unset_springs(self, rows: np.ndarray) -> None:
         """MuJoCo's compiler derives these lengths, and `set_const` does not."""

@@ -42,7 +42,8 @@ class RandomizePhysics(EpisodeWrapper):
         for name, bounds in self.physics.items():
             if not isinstance(bounds, tuple | list) or len(bounds) != 2:
                 raise ValueError(f"The range of {name} is {bounds!r}, but must be a pair (low, high).")
-        self.env.replace(**{name: _between(*bounds).low for name, bounds in self.physics.items()})  # fails early
+        for end in ("low", "high"):  # so that it fails early
+            self.env.replace(**{name: getattr(_between(*bounds), end) for name, bounds in self.physics.items()})
 
     def replace(self, **changes: Any) -> Self:
         if redrawn := sorted(set(changes) & set(jax.eval_shape(self._draw, jax.random.key(0)))):

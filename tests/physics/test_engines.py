@@ -13,6 +13,7 @@ from toys import keys
 
 import fenv
 from fenv.physics import MuJoCo
+from fenv.struct import partition
 from fenv.wrappers import RandomizePhysics
 
 pytestmark = pytest.mark.simulator("mujoco")
@@ -43,7 +44,7 @@ ROBOT = string.Template("""
         <site name="tip" pos="$site_pos" quat="$site_quat"/>
       </body>
     </body>
-    <geom name="wall" size="0.1" pos="0.851 0 1" conaffinity="2"/>
+    <geom name="wall" size="0.1" pos="$geom_pos" conaffinity="2"/>
     <body pos="1 0 1">
       <joint name="slide" type="slide" axis="1 0 0" damping="1"/>
       <geom size="0.05" contype="2" adhesion="$geom_adhesion"/>
@@ -52,9 +53,11 @@ ROBOT = string.Template("""
       <freejoint/><site name="skin" size="$site_size"/>
       <inertial pos="0 0 0" mass="$body_mass" diaginertia="0.004 0.004 0.004"/>
       <geom size="0.1" contype="1" friction="$geom_friction" solref="$geom_solref" solimp="$geom_solimp"
-            solmix="$geom_solmix" margin="$geom_margin" gap="$geom_gap" surfacevel="$geom_surfacevel"/>
+            margin="$geom_margin" gap="$geom_gap" surfacevel="$geom_surfacevel"/>
     </body>
-    <body pos="-1 0 0.08" euler="0.2 0.3 0"><freejoint/><geom name="tray" type="box" size="0.1 0.08 0.03"/></body>
+    <body pos="-1 0 0.08" euler="0.2 0.3 0" simple="false">
+      <freejoint/><geom name="tray" type="box" size="$geom_size" quat="$geom_quat"/>
+    </body>
   </worldbody>
   <contact>
     <pair geom1="floor" geom2="tray" friction="$pair_friction" solref="$pair_solref" solimp="$pair_solimp"
@@ -126,9 +129,11 @@ CHANGES = {
     "cam_pos": ("0 0 0", "0.1 0 0"),
     "site_pos": ("0.3 0 0", "0.1 0 0.1"),
     "site_size": ("0.11", "0.01"),
+    "geom_size": ("0.1 0.08 0.03", "0.15 0.06 0.02"),
+    "geom_pos": ("0.851 0 1", "0.87 0 1"),
+    "geom_quat": ("1 0 0 0", "0.96 0 0 0.28"),
     "geom_friction": ("1", "0.002"),
     "geom_solref": ("0.02 0.2", "0.08 0.6"),
-    "geom_solmix": ("1", "20"),
     "geom_fluid": ("none", "ellipsoid"),
     "geom_surfacevel": ("0 0 0 0 0 0", "1 0 0 0 0 0"),
     "pair_friction": ("1 1", "0.1 0.1"),
@@ -152,19 +157,23 @@ REFUSED = {
     "sensor_noise": "ObservationNoise",
     **dict.fromkeys(["actuator_delay", "sensor_delay", "sensor_interval"], "nsample"),
     **dict.fromkeys(["jnt_springyield", "tendon_springyield"], "springyield. in the MJCF"),
+    "wrap_capstan": "Edit the MJCF",
 }
 NOT_ON_MJX = {
     name
     for name in CHANGES
-    if re.search(r"poly|adhesion|gap|fluid|surfacevel|wrap|cutoff|size|^actuator_(arm|damp)", name)
+    if re.search(r"poly|adhesion|gap|fluid|surfacevel|wrap|cutoff|site_size|^actuator_(arm|damp)", name)
 }
 TOUCH = '<touch site="skin"/>'
 STEPS, SUBSTEPS = 10, 8
 
 
+def edited(*changed, sensor=TOUCH):
+    return ROBOT.substitute({name: pair[name in changed] for name, pair in CHANGES.items()}, sensor=sensor)
+
+
 def compiled(*changed, sensor=TOUCH):
-    texts = {name: pair[name in changed] for name, pair in CHANGES.items()}
-    return mujoco.MjModel.from_xml_string(ROBOT.substitute(texts, sensor=sensor))
+    return mujoco.MjModel.from_xml_string(edited(*changed, sensor=sensor))
 
 
 def value_in(model, name):
@@ -197,7 +206,7 @@ def by_fenv(physics):
 def mistaken(engine, names, sensor):
     """The names whose change is not that of the compiled model. All share one program, as in a sweep."""
     base = compiled(sensor=sensor)
-    physics = MuJoCo.from_model(base, engine)
+    physics = MuJoCo.from_xml_string(edited(sensor=sensor), engine)
     usual = by_mujoco(base)
     expected = {name: by_mujoco(compiled(name, sensor=sensor)) for name in names}
     effects = {name: np.abs(history - usual).max() for name, history in expected.items()}
@@ -205,7 +214,8 @@ def mistaken(engine, names, sensor):
     values = {
         path: np.stack([value_in(compiled(name) if name == path else base, path) for name in names]) for path in names
     }
-    got = jax.vmap(lambda changes: by_fenv(physics.replace(**changes)))(values)
+    geoms, others = partition(values, ("geom_size", "geom_pos", "geom_quat"))  # last, so that masses follow them
+    got = jax.vmap(lambda geoms, others: by_fenv(physics.replace(**others).replace(**geoms)))(geoms, others)
     errors = {
         name: np.abs(history - expected[name]).max() for name, history in zip(names, np.asarray(got), strict=True)
     }
@@ -271,6 +281,7 @@ GAPS = {
     "a servo's forcerange": {"option": 'integrator="implicitfast"', "actuator": 'kv="1" forcerange="-1 1"'},
     "ls_iterations below 10": {"option": 'iterations="1" ls_iterations="5"', "world": PLANE},
     "a margin between a sphere and a box": {"world": '<geom type="box" size="1 1 1" pos="0 0 -2" margin="0.01"/>'},
+    "mjENBL_PRIMALNOSLIP": {"more": '<option><flag primalnoslip="enable"/></option>'},
     "mjSOL_PGS": {"option": 'solver="PGS"'},
 }
 
