@@ -21,10 +21,10 @@ GAINS = ("actuator_kp", "actuator_kv")  # these stand for parts of other fields
 class Model:
     """Equal models share their compiled programs."""
 
-    def __init__(self, model: Any):
-        """From a `mujoco.MjModel`, or an `MjSpec`, which also tells how the masses follow from the geoms."""
-        spec = model.copy() if isinstance(model, mujoco.MjSpec) else None  # compiling may edit it
-        if spec:
+    def __init__(self, model: Any, spec: Any = None):
+        """From a `mujoco.MjModel`, or an `MjSpec`, which also tells how the masses follow from the geoms, or both."""
+        if isinstance(model, mujoco.MjSpec):
+            spec = model.copy()  # compiling may edit it
             model = spec.compile()
         if not isinstance(model, mujoco.MjModel):
             raise TypeError(
