@@ -30,6 +30,7 @@ _MAX_SIDE = 4096
 _MAX_GEOMS = 10_000
 _MESH_CELLS = 48  # along a mesh's longest side
 _MAX_FACES = 2000
+_MAX_SHADOW = 4096  # MuJoCo's default. Without a GPU, a larger shadow map takes most of a picture's time
 # The parameters that can show. A camera may follow a centre of mass.
 _VISIBLE = re.compile(
     r"(body|geom|site|jnt)_(pos|quat|size|axis|rgba)|(cam|light|mat|hfield)_\w+|tendon_(width|rgba)|body_(mass|ipos)|qpos0"
@@ -53,8 +54,8 @@ def draw_model(
     require_opengl()  # here, since an error from a callback is hard to read
 
     def draw(values: Any) -> np.ndarray:
-        values = jax.device_get(values)
-        return _GL_THREAD.submit(lambda: _studio(model).draw(*values, view, height, width)).result()
+        pose, params = jax.device_get(values)
+        return _GL_THREAD.submit(lambda: _studio(model).draw(pose, params, view, height, width)).result()
 
     return draw_on_host(draw, (pose, as_compiled(model, visible)), height, width)
 
@@ -102,6 +103,7 @@ class _Studio:
         self._original = original
         self._model = model = _with_coarse_meshes(original)
         model.vis.global_.offheight, model.vis.global_.offwidth = _SIZE  # the file's may be tiny, or huge
+        model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, _MAX_SHADOW)
         self._data = mujoco.MjData(model)
         self._scene = mujoco.MjvScene(model, _MAX_GEOMS)
         self._params: dict[str, np.ndarray] = {}

@@ -23,6 +23,7 @@ from .servos import SERVO_FIELDS, with_gains
 _SIZES = {"PLANE": 0, "SPHERE": 1, "CAPSULE": 2, "CYLINDER": 2, "ELLIPSOID": 3, "BOX": 3}
 _NUM_SIZES = {int(getattr(mujoco.mjtGeom, f"mjGEOM_{kind}")): count for kind, count in _SIZES.items()}
 _BODY_FIELDS = {*GEOM_FIELDS, *INERTIAL_FIELDS}
+_NOISE = {"body_ipos": 1e-6, "body_iquat": 1e-3}  # by which two programs may differ in computing these
 
 
 def changed(model: Model, params: Parameters, changes: Mapping[str, Any]) -> Parameters:
@@ -95,7 +96,7 @@ def _followed(model: Model, before: Parameters, given: Parameters) -> Parameters
     new = inertials(model, geoms | partition(given, GEOM_FIELDS)[0])
     values = _values(model, before, INERTIAL_FIELDS)
     for name, value in values.items():
-        was_set = _differs(value[bodies], old[name]).reshape(-1, *(1,) * (value.ndim - 1))
+        was_set = _differs(value[bodies], old[name], _NOISE.get(name, 0)).reshape(-1, *(1,) * (value.ndim - 1))
         values[name] = value.at[bodies].set(jnp.where(was_set, value[bodies], new[name]))
     return values
 
@@ -119,7 +120,7 @@ def _has_bad_size(mj: Any, size: jax.Array) -> jax.Array:
     return jnp.where(counts < 0, _differs(size, mj.geom_size), is_empty)
 
 
-def _differs(rows: jax.Array, others: Any) -> jax.Array:
+def _differs(rows: jax.Array, others: Any, noise: float = 0) -> jax.Array:
     """By more than float32's rounding."""
     rows, others = rows.reshape(len(rows), -1), others.reshape(len(rows), -1)
-    return jnp.abs(rows - others).max(axis=1) > 1e-5 * jnp.abs(others).max(axis=1) + 1e-12
+    return jnp.abs(rows - others).max(axis=1) > 1e-5 * jnp.abs(others).max(axis=1) + noise

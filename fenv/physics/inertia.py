@@ -99,7 +99,7 @@ def _principal_axes(tensor: jax.Array, start: jax.Array) -> tuple[jax.Array, jax
         half = jnp.where(is_off, jnp.arctan2(jnp.where(gap < 0, -2, 2) * local[i, j], jnp.abs(gap)) / 4, 0)
         return _product(quat, jnp.append(jnp.cos(half), jnp.sin(half) * (np.arange(3) == axis))), None
 
-    quat = jax.lax.scan(turn, start, np.tile(np.arange(3), _JACOBI_SWEEPS))[0]
+    quat = jax.lax.scan(turn, start, jnp.arange(3 * _JACOBI_SWEEPS) % 3)[0]
     quat = quat / jnp.linalg.norm(quat)
     return jnp.diagonal(seen_from(quat)), quat
 

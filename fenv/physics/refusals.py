@@ -15,7 +15,7 @@ SIMPLE_BODY_CURE = 'Give it simple="false" in the MJCF.'
 _UNKNOWN_INERTIA = (
     "The geoms of body {} cannot change alone, since how its mass follows from them is not known. Pass body_mass and "
     "body_inertia in the same call, or give it an <inertial>. The mass follows by itself where solid primitives make "
-    "it up, in a model from a file or an MjSpec that neither fuses bodies nor bounds or scales their masses."
+    "it up, in a model from a file or an MjSpec without fusestatic, discardvisual, settotalmass or bounds on masses."
 )
 _SIMPLE_BODY = f"The inertial frame of body {{}} cannot move, since MuJoCo compiled it as simple. {SIMPLE_BODY_CURE}"
 _REASONS = {

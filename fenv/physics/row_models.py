@@ -38,8 +38,8 @@ class RowModels:
         for rows in self._not_finite.values():
             finite &= ~rows
         self._written.update(changed)
-        if changed and (rows := np.any(list(changed.values()), axis=0) & finite).any():
-            self._write(rows)
+        if changed and (stale := np.any(list(changed.values()), axis=0) & finite).any():
+            self._write(stale)
         return finite
 
     def _update(self, path: str, values: np.ndarray) -> np.ndarray | None:

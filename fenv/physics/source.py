@@ -26,8 +26,8 @@ def read_source(mj: Any, spec: Any | None) -> Source:
     has_dampratio = np.zeros(len(mj.actuator_biasprm), bool)
     for actuator in spec.actuators if spec else ():
         has_dampratio[actuator.id] = actuator.biasprm[2] > 0 > mj.actuator_biasprm[actuator.id, 2]
-    # Fusing bodies and scaling the total mass both mix the masses of several bodies.
-    if spec and not spec.compiler.fusestatic and spec.compiler.settotalmass <= 0:
+    # With these, the compiler rewrites the bodies' inertials, and the spec no longer shows where they came from.
+    if spec and not (spec.compiler.fusestatic or spec.compiler.discardvisual or spec.compiler.settotalmass > 0):
         for body in spec.bodies[1:]:
             is_from_geoms[body.id] = _takes_inertia_from_geoms(body)
             for geom in body.geoms:

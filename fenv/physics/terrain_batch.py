@@ -74,4 +74,4 @@ def _first_pointer(mj: Any) -> int:
 
 
 def _words(mj: Any, count: int) -> np.ndarray:
-    return np.frombuffer((ctypes.c_uint64 * count).from_address(mj._address), np.uint64)
+    return np.asarray((ctypes.c_uint64 * count).from_address(mj._address))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mujoco
 import numpy as np
 
-_ROOM = 1.5  # the picture's height, in diameters of the robot
+_ROOM = 1.2  # the picture's height, in diameters of the robot
 
 
 class View(NamedTuple):

@@ -99,9 +99,12 @@ def test_a_mass_that_is_given_stays_whenever_it_was_given():
         lambda: mujoco.MjSpec.from_string(ball(geom='shellinertia="true"')),
         lambda: mujoco.MjSpec.from_string(ball(top='<compiler boundmass="50"/>')),
         lambda: mujoco.MjSpec.from_string(ball(top='<compiler boundinertia="1"/>')),
+        lambda: mujoco.MjSpec.from_string(
+            ball(top='<compiler discardvisual="true"/>', body='<geom size="0.1" contype="0" conaffinity="0"/>')
+        ),
         lambda: mujoco.MjSpec.from_string(ball(top=MESH, body='<geom type="mesh" mesh="tet"/>')),
     ],
-    ids=["compiled", "shell", "boundmass", "boundinertia", "mesh"],
+    ids=["compiled", "shell", "boundmass", "boundinertia", "discardvisual", "mesh"],
 )
 def test_a_mass_that_cannot_be_followed_must_be_given(load):
     physics = MuJoCo.from_model(load(), "mujoco")
