@@ -1,5 +1,6 @@
 """The model of each row of a `mujoco.batch.Batch`."""
 
+import os
 from collections.abc import Collection
 from typing import Any
 
@@ -21,8 +22,9 @@ class RowModels:
     def __init__(self, mj: Any, size: int, paths: Collection[str]):
         self._mj = mj
         mj = with_limits_on(mj, paths)
+        threads = min(size, _usable_cpus())
         has_terrain = any(path in paths for path in TERRAIN)
-        self.batch = TerrainBatch(mj, size, paths) if has_terrain else Batch(mj, size, nthread=int(size == 1))
+        self.batch = TerrainBatch(mj, size, threads, paths) if has_terrain else Batch(mj, size, threads)
         self._params: Arrays = {}  # as last given, so with one row where all rows share it
         self._not_finite: Arrays = {}
         self._written: set[str] = set()
@@ -89,3 +91,8 @@ class RowModels:
         batch.forward(rows, int(mujoco.mjtStage.mjSTAGE_POS))
         springs = batch.expand("tendon_lengthspring")
         np.copyto(springs, lengths[..., None], where=rows[:, None, None] & (springs == UNSET_LENGTH))
+
+
+def _usable_cpus() -> int:
+    """MuJoCo would count all of the host's, also under taskset or in a container."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

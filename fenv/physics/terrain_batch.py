@@ -25,11 +25,11 @@ _WORDS = _FIELDS[_FIELDS.index("buffer") :]  # the struct ends with these: its p
 class TerrainBatch(Batch):
     """`expand` takes the given `paths`, which may include `hfield_data` and `hfield_size`. It keeps and edits `mj`."""
 
-    def __init__(self, mj: Any, size: int, paths: Collection[str]):
+    def __init__(self, mj: Any, size: int, threads: int, paths: Collection[str]):
         # The bodies' bounding volumes share an array with the meshes', so no row can have its own. Without them,
         # MuJoCo tests the bounds of each geom, and finds the same contacts.
         mj.body_bvhadr[:], mj.body_bvhnum[:] = -1, 0
-        super().__init__(mj, size, nthread=int(size == 1))
+        super().__init__(mj, size, threads)
         derived = set(mujoco.MjModel._setconst_outputs) - {"bvh_aabb"}
         self._rows = {path: np.repeat(value_at(mj, path)[None], size, 0) for path in {*paths, *derived, "qpos_spring"}}
         self._options = [path for path in paths if path.startswith("opt.")]

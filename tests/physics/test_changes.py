@@ -180,6 +180,12 @@ def test_rays_meet_each_rows_terrain_and_the_meshes_that_rows_share():
         np.testing.assert_allclose(row, [mujoco.mj_ray(model, data, x, down, None, True, -1, None) for x in origins])
 
 
+@pytest.mark.parametrize("paths", [(), ("hfield_data",)])
+def test_a_batch_has_a_thread_for_each_usable_cpu_and_no_more_than_rows(paths, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 9}, raising=False)
+    assert [RowModels(compiled(terrain()), size, paths).batch.nthread for size in (1, 2, 8)] == [1, 2, 3]
+
+
 def servos(kp=10, kv=1):
     kinds = [
         f'position kp="{kp}" kv="{kv}"',
