@@ -99,9 +99,12 @@ def test_a_mass_that_is_given_stays_whenever_it_was_given():
         lambda: mujoco.MjSpec.from_string(ball(geom='shellinertia="true"')),
         lambda: mujoco.MjSpec.from_string(ball(top='<compiler boundmass="50"/>')),
         lambda: mujoco.MjSpec.from_string(ball(top='<compiler boundinertia="1"/>')),
+        lambda: mujoco.MjSpec.from_string(
+            ball(top='<compiler discardvisual="true"/>', body='<geom size="0.1" contype="0" conaffinity="0"/>')
+        ),
         lambda: mujoco.MjSpec.from_string(ball(top=MESH, body='<geom type="mesh" mesh="tet"/>')),
     ],
-    ids=["compiled", "shell", "boundmass", "boundinertia", "mesh"],
+    ids=["compiled", "shell", "boundmass", "boundinertia", "discardvisual", "mesh"],
 )
 def test_a_mass_that_cannot_be_followed_must_be_given(load):
     physics = MuJoCo.from_model(load(), "mujoco")
@@ -175,6 +178,12 @@ def test_rays_meet_each_rows_terrain_and_the_meshes_that_rows_share():
     for model, row in zip(models, distances, strict=True):
         mujoco.mj_forward(model, data := mujoco.MjData(model))
         np.testing.assert_allclose(row, [mujoco.mj_ray(model, data, x, down, None, True, -1, None) for x in origins])
+
+
+@pytest.mark.parametrize("paths", [(), ("hfield_data",)])
+def test_a_batch_has_a_thread_for_each_usable_cpu_and_no_more_than_rows(paths, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {4, 5, 9}, raising=False)
+    assert [RowModels(compiled(terrain()), size, paths).batch.nthread for size in (1, 2, 8)] == [1, 2, 3]
 
 
 def servos(kp=10, kv=1):
