@@ -1,13 +1,12 @@
 """Playground's tasks on real MuJoCo beside MJX: the time to a first step, the speed, and how well they agree.
 
-python benchmarks/playground.py [TASK ...] [--out FILE.json]
+python benchmarks/playground.py [TASK ...] [--randomize] [--out FILE.json]
 
-Each task has a process of its own, in which MuJoCo goes first. FILE keeps the results, and the same command goes on
-where it was stopped. Exits with 1 if a task is outside the tolerance.
+Each task has a process of its own, in which MuJoCo goes first. Pinned to one core, it counts CPU time. FILE keeps the
+results, and the same command goes on where it was stopped. Exits with 1 if a task is outside the tolerance.
 """
 
 import argparse
-import copy
 import json
 import statistics
 import subprocess
@@ -19,99 +18,132 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+import psutil
 from jax.flatten_util import ravel_pytree
+from mujoco import mjx
 from mujoco_playground import dm_control_suite, registry
 
 import fenv
-from fenv.suites.layers import copy_of
+from fenv.suites.playground_mujoco import TaskData
 
-NUM_ENVS = 32
-NUM_STEPS = 12  # of each env, that are compared
+NUM_ENVS = 64
+NUM_STEPS = 10  # of each env, that are compared
 SECONDS = 0.5
-TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # of the median step
+IS_PINNED = hasattr(psutil.Process, "cpu_affinity") and len(psutil.Process().cpu_affinity()) == 1
+clock = time.process_time if IS_PINNED else time.perf_counter
 
 
-def started(name, impl, actions_of):
-    """The env, its compiled step, its first states, and the seconds from `make` to the end of the first step."""
-    start = time.perf_counter()
-    env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1)
-    step = jax.jit(jax.vmap(env.step))
-    states = jax.jit(jax.vmap(env.reset))(jax.random.split(jax.random.key(0), NUM_ENVS))[0]
-    jax.block_until_ready(step(states, actions_of(env)[0]))
-    return env, step, states, time.perf_counter() - start
+class Timed:
+    """A batch of one task on one engine, with random actions. Its one program takes any number of steps."""
 
+    def __init__(self, name, impl, randomize):
+        keys = jax.block_until_ready(jax.random.split(jax.random.key(0), NUM_ENVS))
+        start = clock()
+        self.env = env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1, randomize=randomize)
+        actions = np.random.default_rng(0).uniform(-0.5, 0.5, (NUM_STEPS, NUM_ENVS, *env.action_space.shape))
 
-def played(step, states, actions, seconds):
-    """Each step's first states and its timesteps, for `actions` once, and the env steps a second over `seconds`."""
-    start, count, steps = time.perf_counter(), 0, []
-    while count < len(actions) or time.perf_counter() - start < seconds:
-        before = states
-        states, timestep = jax.block_until_ready(step(states, actions[count % len(actions)]))
-        steps += [(before, timestep)] * (count < len(actions))
-        count += 1
-    return steps, NUM_ENVS * count / (time.perf_counter() - start)
+        def step(index, carry):
+            return jax.vmap(env.step)(carry[0], jnp.float32(actions)[index % NUM_STEPS])
+
+        self._steps = jax.jit(lambda first, last, carry: jax.lax.fori_loop(first, last, step, carry))
+        self.first = jax.jit(jax.vmap(env.reset))(keys)
+        self.history = [self.first, self.steps(0, 1, self.first)]
+        self.seconds = clock() - start
+
+    def steps(self, first, last, carry):
+        return jax.block_until_ready(self._steps(first, last, carry))
+
+    def speed(self):
+        """Env steps a second, from the start of an episode. A slow engine's are the steps that it is compared on."""
+        start = clock()
+        for index in range(1, NUM_STEPS):
+            self.history.append(self.steps(index, index + 1, self.history[-1]))
+        count, seconds = NUM_STEPS - 1, clock() - start
+        if seconds < SECONDS:
+            count, start = round(count * SECONDS / seconds), clock()
+            self.steps(0, count, self.first)
+            seconds = clock() - start
+        return NUM_ENVS * count / seconds
 
 
 def on_mujoco(theirs, like, mj):
-    """A batch of Playground's states on MJX as states on MuJoCo, the solver's warm start included."""
-    data, rows = mujoco.MjData(mj), []
-    for warm_start in np.asarray(theirs.data.qacc_warmstart):
-        data.qacc_warmstart = warm_start
-        rows.append(np.zeros(mujoco.mj_stateSize(mj, mujoco.mjtState.mjSTATE_INTEGRATION)))
-        mujoco.mj_getState(mj, data, rows[-1], mujoco.mjtState.mjSTATE_INTEGRATION)
-    values = {name: getattr(theirs.data, name) for name in like.values}
-    return theirs.replace(data=type(like)(like.diverged, values, jnp.asarray(np.array(rows).view(np.uint32))))
+    """MJX's states in the form of `like`, the solver's warm start included."""
+    data, whole = mujoco.MjData(mj), mujoco.mjtState.mjSTATE_INTEGRATION
+
+    def convert(own, node):
+        if not isinstance(own, TaskData):
+            return node
+        rows = np.zeros((NUM_ENVS, mujoco.mj_stateSize(mj, whole)))
+        for row, warm_start in zip(rows, np.asarray(node.qacc_warmstart), strict=True):
+            data.qacc_warmstart = warm_start
+            mujoco.mj_getState(mj, data, row, whole)
+        values = {name: getattr(node, name) for name in own.values}
+        return TaskData(own.diverged, values, jnp.asarray(rows.view(np.uint32)))
+
+    return jax.tree.map(convert, like, theirs, is_leaf=lambda node: isinstance(node, TaskData | mjx.Data))
 
 
-def with_converged_solver(env):
-    """The same task, with enough iterations."""
-    mj = copy.copy(env.task.mj_model)
-    mj.opt.iterations, mj.opt.ls_iterations = 100, 50
-    model = env.task.mjx_model.tree_replace({"opt.iterations": 100, "opt.ls_iterations": 50})
-    return fenv.from_playground(copy_of(env.task, _mj_model=mj, _mjx_model=model)).unwrapped
-
-
-def errors(ours, theirs):
-    """For each step, the largest difference in the observation and the reward, relative to values above 1."""
-    flat = jax.vmap(lambda step: ravel_pytree((step.final_obs, step.reward))[0])
-    ours, theirs = (np.concatenate([flat(step) for step in steps]) for steps in (ours, theirs))
+def differences(ours, theirs):
+    """For each env, the largest difference in its observation and reward. Above 1, it is relative."""
+    ours, theirs = (jax.vmap(lambda x: ravel_pytree((x.final_obs, x.reward))[0])(step) for step in (ours, theirs))
     return np.nan_to_num(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1), nan=np.inf).max(axis=1)
 
 
-def measure(name):
-    def actions_of(env):
-        return np.random.default_rng(0).uniform(-0.5, 0.5, (NUM_STEPS, NUM_ENVS, *env.action_space.shape)).astype("f")
-
-    jax.block_until_ready(jax.random.split(jax.random.key(0), NUM_ENVS))
-    env, step, states, our_seconds = started(name, "mujoco", actions_of)
-    actions = actions_of(env)
-    _, our_speed = played(step, states, actions, SECONDS)
-    _, mjx_step, mjx_states, mjx_seconds = started(name, "jax", actions_of)
-    mjx_steps, mjx_speed = played(mjx_step, mjx_states, actions, SECONDS)
-
-    task = env.unwrapped
-    starts = [on_mujoco(before.inner.inner, states.inner.inner.data, task.task.mj_model) for before, _ in mjx_steps]
-    ours, converged = (
-        [stepped(*pair)[1] for pair in zip(starts, actions, strict=True)]
-        for stepped in (jax.jit(jax.vmap(one.step)) for one in (task, with_converged_solver(task)))
-    )
-    quartiles = [0.25, 0.5, 0.9]
+def measure(name, randomize):
+    ours = Timed(name, "mujoco", randomize)
+    our_speed = ours.speed()
+    theirs = Timed(name, "jax", randomize)
+    speeds = [our_speed, theirs.speed()]
+    apart = []
+    for index, before in enumerate(theirs.history[:-1]):
+        stepped = ours.steps(index, index + 1, on_mujoco(before, ours.first, ours.env.unwrapped.task.mj_model))
+        apart.append(differences(stepped[1], theirs.history[index + 1][1]))
     return {
-        "seconds": [our_seconds, mjx_seconds],
-        "speed": [our_speed, mjx_speed],
-        "difference": np.quantile(errors(ours, [step for _, step in mjx_steps]), quartiles, method="lower").tolist(),
-        "solver_error": np.quantile(errors(ours, converged), quartiles, method="lower").tolist(),
+        "seconds": [ours.seconds, theirs.seconds],
+        "speed": speeds,
+        "reset": float(np.median(differences(ours.first[1], theirs.first[1]))),
+        "median": float(np.median(apart)),
+        "within": float(np.mean(np.less(apart, TOLERANCE))),
     }
+
+
+def report(results):
+    print("| Task | Seconds to the first step | MJX's | Steps/s | MJX's | Median difference | Steps within 0.001 |")
+    print("|---" * 7 + "|")
+    for name, one in results.items():
+        cells = [*(f"{x:.1f}" for x in one["seconds"]), *(f"{x:,.0f}" for x in one["speed"])]
+        print(f"| {name} | {' | '.join(cells)} | {one['median']:.1e} | {one['within']:.0%} |")
+    robots = {name: one for name, one in results.items() if name not in dm_control_suite.ALL_ENVS}
+    for label, key, group in (("Time to the first step, robots", "seconds", robots), ("Speed", "speed", results)):
+        if ratios := [one[key][0] / one[key][1] for one in group.values()]:
+            print(
+                f"{label}, over MJX's: median {statistics.median(ratios):.3g}, {min(ratios):.3g} to {max(ratios):.3g}"
+            )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=registry.ALL_ENVS, metavar="TASK")
+    parser.add_argument("--randomize", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/playground.json"))
-    parser.add_argument("--here", action="store_true", help="Measure one task in this process, and print JSON.")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.here:
-        return print(json.dumps(measure(*arguments.tasks)))
+        print(json.dumps(measure(*arguments.tasks, arguments.randomize)))
+        return
+
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    kept = json.loads(arguments.out.read_text()) if arguments.out.exists() else {}
+    keys = {name: name + " randomised" * arguments.randomize for name in arguments.tasks}
+    for name in (name for name in keys if keys[name] not in kept):
+        command = [sys.executable, __file__, name, "--here", *["--randomize"] * arguments.randomize]
+        kept[keys[name]] = json.loads(subprocess.check_output(command).splitlines()[-1])
+        arguments.out.write_text(json.dumps(kept, indent=1))
+    results = {name: kept[key] for name, key in keys.items()}
+    report(results)
+    outside = [name for name, one in results.items() if not one["median"] < TOLERANCE]
+    sys.exit(f"Outside the tolerance: {outside}" if outside else 0)
 
 
 if __name__ == "__main__":
