@@ -1,7 +1,7 @@
 """What `Env` and `AutoReset` know of a physics engine inside a native env. `fenv.physics` has the engines."""
 
 import abc
-from typing import Any
+from typing import Any, Self
 
 import jax
 
@@ -25,7 +25,25 @@ class EngineState(Struct):
 
     diverged: jax.Array
 
+    def shaped_like(self, other: Self) -> Self:
+        """This state in the structure of `other`, whose engine may have had other parameters set."""
+        return self
+
 
 def engine_states(state: Any) -> list[EngineState]:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, EngineState))
-    return [node for node in nodes if isinstance(node, EngineState)]
+    return [*filter(_is_engine_state, jax.tree.leaves(state, _is_engine_state))]
+
+
+def shaped_like(state: Any, other: Any) -> Any:
+    """`state`, such that it can take the place of `other`, from before `env.replace` set one more parameter."""
+    if not engine_states(state):
+        return state
+
+    def shaped(node: Any, like: Any) -> Any:
+        return node.shaped_like(like) if _is_engine_state(node) else node
+
+    return jax.tree.map(shaped, state, other, is_leaf=_is_engine_state)
+
+
+def _is_engine_state(node: Any) -> bool:
+    return isinstance(node, EngineState)

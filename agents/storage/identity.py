@@ -220,7 +220,7 @@ def _model_digest(robot: Any) -> str:
     names = [name for name in dir(model) if name.startswith(_MODEL_PARTS) and not name.endswith(("rgba", "matid"))]
     values = [getattr(model, name) for name in names] + [getattr(model.opt, name) for name in dir(model.opt)]
     numbers = [np.asarray(value, float) for value in values if isinstance(value, np.ndarray | int | float)]
-    return dataflow.digest(*(f"{checksum(array)['sum']:.6g}" for array in numbers))
+    return dataflow.digest(*(f"{checksum(array)['sum']:.6g}" for array in numbers), *robot.contacts.rows)
 
 
 class _Random(fenv.Policy):

@@ -105,7 +105,8 @@ def restored(checkpoint: Checkpoint, name: str, fresh: Any, env_is_pure: bool) -
     envs = {"rollout": None, "episodes": None}
     if env_is_pure:
         with contextlib.suppress(ValueError):  # it holds none, or new options have changed their state's layout
-            envs = checkpoint.read(name, {key: getattr(fresh, key) for key in envs})
+            template = {key: getattr(fresh, key) for key in envs}
+            envs = migrations.with_current_robots(checkpoint, name, template).read(name, template)
     state = checkpoint.read(name, fresh.replace(**dict.fromkeys((*envs, *missing))))
     if envs["rollout"] is None:
         reason = "A simulator cannot be stored, so the simulator"

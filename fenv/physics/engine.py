@@ -2,21 +2,21 @@
 
 import dataclasses
 import functools
-import importlib
 import logging
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..checks import check_count, is_traced, require_extra, suggest
+from ..checks import check_count, is_traced, suggest
 from ..engines import Engine
 from ..struct import set_fields, static
-from .data import DERIVED, INPUTS, Data, as_field
+from .contacts import WIDTH, Contact, Contacts, colliding_geoms, rows_of, with_sensors
+from .data import DERIVED, INPUTS, Data, as_field, field_of, layout_of, load, remembering
 
 _MAX_SUBSTEPS = 100_000
 _FRICTION = "dof_frictionloss"
@@ -27,60 +27,89 @@ _USUAL_PARAMETERS = (
 )
 
 
+class Keyframe(NamedTuple):
+    time: jax.Array
+    qpos: jax.Array
+    qvel: jax.Array
+    act: jax.Array
+    ctrl: jax.Array
+    mpos: jax.Array
+    mquat: jax.Array
+
+
 class MuJoCo(Engine):
     """A MuJoCo model for one simulation. Batches come from `jax.vmap`.
 
     Build one with `from_xml_path`, `from_xml_string` or `from_model`. `engine` is "mujoco", which runs on the CPU's
     threads, or "mjx". On an accelerator the default is "mjx", wherever that simulates the model as MuJoCo does. The
-    fields of `mujoco.MjModel` and of its options can be read as attributes, such as `physics.nu`.
+    fields of `mujoco.MjModel` and of its options can be read as attributes, such as `physics.nu`. `contacts` names
+    what `data.contact` reports.
     """
 
     params: dict[str, jax.Array]
     model: Any = static()
     engine: str = static()
     may_leave_mjx: bool = static(default=False)  # MJX is only the default here, and was not asked for
+    contacts: Contacts = static(default=Contacts())
 
     def __post_init__(self) -> None:
         if self.engine not in ("mujoco", "mjx"):
             raise ValueError(f"engine is {self.engine!r}, but must be 'mujoco' or 'mjx'.")
-        if self.engine == "mjx" and (gap := _load("mjx_gaps").first_gap(self.model, frozenset(self._by_path()))):
+        if self.engine == "mjx" and (gap := load("mjx_gaps").first_gap(self.model, frozenset(self._by_path()))):
             if not self.may_leave_mjx:
                 raise ValueError(f"MJX does not simulate {gap} as MuJoCo does. Use engine='mujoco'.")
             _say_once(f"This model runs on MuJoCo, on the CPU, since MJX does not simulate {gap} as MuJoCo does.")
             set_fields(self, engine="mujoco", may_leave_mjx=False)
 
     @classmethod
-    def from_xml_path(cls, path: str | os.PathLike, engine: str | None = None) -> Self:
+    def from_xml_path(
+        cls, path: str | os.PathLike, engine: str | None = None, *, contacts: Mapping[str, Contact] | None = None
+    ) -> Self:
         """Load an MJCF or URDF file."""
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path.absolute()}. Give the path of an MJCF or URDF file.")
-        return cls.from_model(_compile("from_xml_path", str(path), str(path)), engine)
+        return cls.from_model(_parse("path", str(path), bool(contacts)), engine, contacts=contacts)
 
     @classmethod
-    def from_xml_string(cls, xml: str, engine: str | None = None) -> Self:
+    def from_xml_string(
+        cls, xml: str, engine: str | None = None, *, contacts: Mapping[str, Contact] | None = None
+    ) -> Self:
         """Load the text of an MJCF or URDF file."""
-        return cls.from_model(_compile("from_xml_string", xml, "this XML"), engine)
+        return cls.from_model(_parse("string", xml, bool(contacts)), engine, contacts=contacts)
 
     @classmethod
-    def from_model(cls, model: Any, engine: str | None = None) -> Self:
-        """Take a copy of a `mujoco.MjModel`, and derive its constants again in case it was edited."""
-        model = _load("model").Model(model)
+    def from_model(
+        cls, model: Any, engine: str | None = None, *, contacts: Mapping[str, Contact] | None = None
+    ) -> Self:
+        """Take a copy of a `mujoco.MjSpec` or `MjModel`, and derive its constants again. `contacts` need a spec."""
+        spec = model if isinstance(model, load("model").mujoco.MjSpec) else None
+        model = load("model").Model(model if spec is None else spec.copy().compile())
+        named = _named_contacts(model, spec, contacts) if contacts else Contacts()
         with jax.ensure_compile_time_eval():
             params = {
                 name: jnp.array(model.default(name), float) for name in _USUAL_PARAMETERS if name in model.parameters
             }
         prefers_mjx = engine is None and jax.default_backend() != "cpu"
-        return cls(params, model, "mjx" if prefers_mjx else engine or "mujoco", prefers_mjx)._without_idle_friction()
+        engine = "mjx" if prefers_mjx else engine or "mujoco"
+        return cls(params, model, engine, prefers_mjx, named)._without_idle_friction()
 
     def make_data(self, qpos: Any = None, qvel: Any = None, *, keyframe: str | None = None, **fields: Any) -> Data:
         """A simulation at the model's reference pose or at a keyframe, with any fields that `Data.replace` takes."""
         given = {name: value for name, value in {"qpos": qpos, "qvel": qvel, **fields}.items() if value is not None}
         start = self.model.data_at(keyframe)
-        given = _load("parameters").start_of(self.model.mj, self._by_path(), start) | given
-        internal = _load(f"on_{self.engine}").initial_internal(self.model.mj, start, given)
-        defaults = {name: _field_of(start, name) for name in (*INPUTS, *DERIVED)}
-        data = Data(diverged=jnp.array(False), internal=internal, model=self.model, **defaults)
+        given = load("parameters").start_of(self.model.mj, self._by_path(), start) | given
+        internal = load(f"on_{self.engine}").initial_internal(self.model.mj, start, given)
+        data = Data(
+            diverged=jnp.array(False),
+            internal=internal,
+            contact_rows=jnp.zeros((len(self.contacts.rows), WIDTH)),
+            packed_params=jnp.zeros(sum(value.size for value in self.params.values())),
+            layout=layout_of(self._by_path()),
+            model=self.model,
+            contacts=self.contacts,
+            **{name: field_of(start, name) for name in (*INPUTS, *DERIVED)},
+        )
         return self.forward(data.replace(**given))
 
     def step(self, data: Data, ctrl: Any = None, substeps: int = 1) -> Data:
@@ -94,9 +123,29 @@ class MuJoCo(Engine):
         self._check_data(data)
         return self._advance(data, 0)
 
+    def ray(
+        self, data: Data, origins: Any, directions: Any, *, exclude: str | Sequence[str] = (), visual: bool = False
+    ) -> jax.Array:
+        """The distance along each ray to the nearest geom that collides, or infinity if it hits none.
+
+        `origins` and `directions` are in the world's frame, end in an axis of 3, and are broadcast together. Rays pass
+        through each body in `exclude` and all that hang from it. With `visual`, they also hit what does not collide.
+        """
+        self._check_data(data)
+        origins, directions = _as_rays(origins, directions)
+        geoms = tuple(np.flatnonzero((colliding_geoms(self.model.mj) | visual) & ~self._geoms_under(exclude)).tolist())
+        rays = origins.reshape(-1, 3), directions.reshape(-1, 3)
+        return load(f"on_{self.engine}").ray(self._by_path(), data, *rays, geoms).reshape(origins.shape[:-1])
+
+    def keyframe(self, name: str) -> Keyframe:
+        """The `time`, `qpos`, `qvel`, `act`, `ctrl`, `mpos` and `mquat` that the file gives it."""
+        index = self.model.find("keyframe", name)
+        with jax.ensure_compile_time_eval():
+            return Keyframe(*(getattr(self, f"key_{field}")[index] for field in Keyframe._fields))
+
     def render(self, data: Data, camera: str | None = None, size: tuple[int, int] | None = None) -> jax.Array:
         """A picture of `size`, which is (height, width). The default `camera` is "track", or else the model's first."""
-        return _load("camera").draw_model(self.model.mj, data, self._by_path(), camera, size)
+        return load("camera").draw_model(self.model.mj, data, self._by_path(), camera, size)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`.
@@ -131,25 +180,38 @@ class MuJoCo(Engine):
     def actuator_id(self, name: str) -> int:
         return self.model.find("actuator", name)
 
+    def equality_id(self, name: str) -> int:
+        return self.model.find("eq", name)
+
     def parameter_names(self) -> list[str]:
         return ["engine", *dict.fromkeys([*self.model.parameters, *self.model.parameters.values()])]
 
     def describe(self) -> dict[str, Any]:
-        return _load("model").describe_model(self.model.mj) | {"timestep": float(self.timestep)}
+        return load("model").describe_model(self.model.mj) | {"timestep": float(self.timestep)}
 
     def _check_data(self, data: Data) -> None:
         if not isinstance(data, Data):
             raise TypeError(f"Expected the Data that make_data or step returned, got a {type(data).__name__}.")
         if jnp.ndim(data.time) != 0 or any(x.shape != self.model.default(n).shape for n, x in self.params.items()):
             raise ValueError("This is a batch, but MuJoCo takes one simulation. Map over it with jax.vmap.")
-        if data.model != self.model or (data.internal.dtype == np.uint32) != (self.engine == "mujoco"):
+        if (data.model, data.contacts, data.engine) != (self.model, self.contacts, self.engine):
             raise ValueError(
                 "This Data belongs to another model or engine. Use make_data(data.qpos, data.qvel). If a changed "
                 "parameter has moved the model off MJX, load it with engine='mujoco'."
             )
 
     def _advance(self, data: Data, substeps: int) -> Data:
-        return _load(f"on_{self.engine}").advance(self._by_path(), data, substeps)
+        params = self._by_path()
+        return remembering(params, load(f"on_{self.engine}").advance(params, data, substeps))
+
+    def _geoms_under(self, bodies: str | Sequence[str]) -> np.ndarray:
+        """A mask of the geoms of these bodies, and of all that hang from them."""
+        mj = self.model.mj
+        ids = [self.body_id(name) for name in ([bodies] if isinstance(bodies, str) else bodies)]
+        is_under = np.isin(np.arange(mj.nbody), ids)
+        for body in range(1, mj.nbody):  # parents come first
+            is_under[body] |= is_under[mj.body_parentid[body]]
+        return is_under[mj.geom_bodyid]
 
     def _by_path(self) -> dict[str, jax.Array]:
         return {self.model.parameters[name]: value for name, value in self.params.items()}
@@ -162,12 +224,12 @@ class MuJoCo(Engine):
         friction = self.params.get(_FRICTION)
         if self.engine != "mjx" or self.may_leave_mjx or friction is None or is_traced(friction):
             return self
-        if np.any(np.asarray(friction)) or _load("mjx_model").has_constraints(self.model.mj):
+        if np.any(np.asarray(friction)) or load("mjx_model").has_constraints(self.model.mj):
             return self
         return dataclasses.replace(self, params={name: x for name, x in self.params.items() if name != _FRICTION})
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("params", "model", "engine", "may_leave_mjx"):
+        if name.startswith("_") or name in ("params", "model", "engine", "may_leave_mjx", "contacts"):
             raise AttributeError(name)
         if name == "opt":  # so that physics.opt.timestep reads as it does in MuJoCo
             return self
@@ -176,21 +238,31 @@ class MuJoCo(Engine):
         mj = self.model.mj
         value = getattr(mj, name, getattr(mj.opt, name, None))
         if not isinstance(value, int | float | np.ndarray):
-            raise AttributeError(f"The model has no field {name!r}.{suggest(name, [*dir(mj), *dir(mj.opt)])}")
+            others = {*dir(mj), *dir(mj.opt), *dir(type(self))} - {name}
+            raise AttributeError(f"The model has no field {name!r}.{suggest(name, sorted(others))}")
         with jax.ensure_compile_time_eval():  # a constant, which can set the bounds of a space
             return jnp.array(value.copy()) if isinstance(value, np.ndarray) else value
 
 
-@functools.cache
-def _load(module: str) -> ModuleType:
-    """MuJoCo is optional, and MJX takes a second to import, so each waits for its first use."""
-    require_extra("mujoco", "mujoco")
-    return importlib.import_module(f".{module}", __package__)
+def _named_contacts(model: Any, spec: Any, contacts: Mapping[str, Contact]) -> Contacts:
+    rows = rows_of(model.mj, contacts)
+    if spec is None:
+        raise TypeError(
+            "contacts add sensors, which a compiled MjModel cannot take. Give its mujoco.MjSpec, or its file."
+        )
+    return Contacts(tuple(contacts.items()), rows, load("model").Model(with_sensors(spec, rows)))
 
 
-def _field_of(data: Any, name: str) -> jax.Array:
-    value = jnp.array(getattr(data, name), jnp.result_type(float))
-    return value.reshape(-1, 3, 3) if name.endswith("xmat") else value
+def _as_rays(origins: Any, directions: Any) -> Sequence[jax.Array]:
+    """Both in one shape, with directions of length 1."""
+    origins, directions = jnp.asarray(origins, float), jnp.asarray(directions, float)
+    sizes = zip(origins.shape[::-1], directions.shape[::-1], strict=False)
+    if {origins.shape[-1:], directions.shape[-1:]} != {(3,)} or any(a != b and 1 not in (a, b) for a, b in sizes):
+        raise ValueError(
+            f"origins have shape {origins.shape} and directions {directions.shape}, but each must end in 3, "
+            "and they must broadcast together."
+        )
+    return jnp.broadcast_arrays(origins, directions / jnp.linalg.norm(directions, axis=-1, keepdims=True))
 
 
 @functools.cache
@@ -198,10 +270,17 @@ def _say_once(line: str) -> None:
     logging.getLogger("fenv").warning(line)
 
 
-def _compile(method: str, source: str, name: str) -> Any:
+def _parse(kind: str, source: str, as_spec: bool) -> Any:
+    """The `mujoco.MjModel` or `MjSpec` of a "path" or a "string"."""
     if not isinstance(source, str):
         raise TypeError(f"Expected the text of an MJCF file, got {source!r:.100}.")
+    mujoco = load("model").mujoco
     try:
-        return getattr(_load("model").mujoco.MjModel, method)(source)
+        if not as_spec:
+            return getattr(mujoco.MjModel, f"from_xml_{kind}")(source)
+        spec = (mujoco.MjSpec.from_file if kind == "path" else mujoco.MjSpec.from_string)(source)
+        spec.compile()  # so that its errors name the file
+        return spec
     except ValueError as error:
+        name = source if kind == "path" else "this XML"
         raise ValueError(f"MuJoCo cannot load {name}: {' '.join(str(error).split())}") from None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from ..checks import MAX_ENVS, check_count
-from ..engines import engine_states
+from ..engines import engine_states, shaped_like
 from ..env import Env, StatefulWrapper, TimeStep, Wrapper, layers, read_through
 from ..keys import split
 from ..struct import Struct, cast_like, select, set_fields, static
@@ -72,7 +72,7 @@ class AutoReset(StatefulWrapper):
         else:
             start = _next_start(self.env, state.key, state.next_start, timestep.done)
             next_key, first, first_obs = split(state.key)[0], start.inner, start.obs
-        first = _with_kept(self.env.unwrapped._kept_across_episodes, first, inner)
+        first = _with_kept(self.env.unwrapped._kept_across_episodes, shaped_like(first, inner), inner)
         # The key moves on only at an episode's end, so the n-th start does not depend on the actions.
         inner, key, obs = select(timestep.done, (first, next_key, first_obs), (inner, state.key, timestep.obs))
         timestep = timestep.replace(obs=obs, truncated=timestep.truncated & ~timestep.terminated)
@@ -97,7 +97,7 @@ def _next_start(env: Env, key: jax.Array, cached: Start, is_needed: jax.Array) -
 
     def compute() -> Start:
         _, inner, timestep = _start(env, key)
-        return cast_like(Start(inner, timestep.obs, source), cached)
+        return cast_like(Start(shaped_like(inner, cached.inner), timestep.obs, source), cached)
 
     return refreshed(compute, cached, jnp.any(cached.source != source), is_needed)
 

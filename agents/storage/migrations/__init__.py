@@ -1,6 +1,6 @@
 """Reading the folders that earlier releases wrote."""
 
-from .checkpoints import current_checkpoint
+from .checkpoints import current_checkpoint, with_current_robots
 from .configs import current_config, is_automatic_buffer
 from .envs import former_env
 from .plans import comparable, current_plan, inheritable
@@ -13,4 +13,5 @@ __all__ = [
     "former_env",
     "inheritable",
     "is_automatic_buffer",
+    "with_current_robots",
 ]

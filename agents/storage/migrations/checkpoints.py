@@ -1,13 +1,15 @@
 """The arrays that earlier formats of runs and sweeps stored."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
+from fenv.physics import Data
 from fenv.spaces import Space
 
 from ...networks.observations import parts_of
-from ..checkpoints import Arrays, Checkpoint, under
+from ..checkpoints import Arrays, Checkpoint, by_name, under
 
 _NORMALIZER_FIELDS = ("mean", "variance", "count", "enabled", "min_std", "assumed_unit")
 _RENAMED = {"episodes.spoilt": "episodes.diverged", "carry.0": "carry.actor", "carry.1": "carry.critic"}
@@ -19,6 +21,16 @@ def current_checkpoint(checkpoint: Checkpoint, observation_space: Space) -> Chec
     added = _added_in_format_4(checkpoint.arrays)
     if updates := len(checkpoint.arrays.get("log.seconds", ())):  # a wave's log had no steps in sweep format 1
         added["log.env_steps"] = np.arange(1, updates + 1, dtype=np.int64) * (checkpoint.env_steps // updates)
+    return checkpoint._replace(arrays=added | checkpoint.arrays)
+
+
+def with_current_robots(checkpoint: Checkpoint, name: str, template: Any) -> Checkpoint:
+    """`Data` used to hold neither its parameters, which the next step writes, nor its equalities' switches."""
+    added = {}
+    for path, data in by_name({name: template}, lambda node: isinstance(node, Data)).items():
+        if isinstance(data, Data) and f"{path}.packed_params" not in checkpoint.arrays:
+            added[f"{path}.packed_params"] = np.full(data.packed_params.shape, np.nan)
+            added[f"{path}.eq_active"] = np.broadcast_to(data.model.mj.eq_active0, data.eq_active.shape)
     return checkpoint._replace(arrays=added | checkpoint.arrays)
 
 
