@@ -24,6 +24,7 @@ from .numerics import physics_numerics
 from .parameters import Parameters, as_compiled
 
 _CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
+_UNFILLED = {"qfrc_fluid"}  # MJX has the field, and leaves it at zero
 _RAY_SHAPES = ("plane", "sphere", "capsule", "ellipsoid", "box")
 
 
@@ -109,7 +110,7 @@ def read(params: Parameters, data: Data, names: tuple[str, ...]) -> dict[str, ja
             current = mjx.subtree_vel(model, mjx.rne_postconstraint(model, current))
     fields = vars(current._impl) | vars(current)
     is_valid = ~data.diverged & jnp.isfinite(params["opt.gravity"]).all()  # lost parameters are NaN
-    return {name: jnp.where(is_valid, fields[name], jnp.nan) for name in names if name in fields}
+    return {name: jnp.where(is_valid, fields[name], jnp.nan) for name in names if name in fields.keys() - _UNFILLED}
 
 
 @functools.partial(jax.jit, static_argnums=4)

@@ -229,11 +229,11 @@ class _Workspace:
 
     def _for_sensors(self, valid: np.ndarray, names: Collection[str]) -> Arrays:
         """Unless a sensor needs these, a batch leaves another row's values in them. So each row is run again."""
-        batch = self._batch
+        batch, models = self._batch, self._batch.models
         model, data = self._scratch
         fields = {name: np.zeros((batch.nsim, *getattr(data, name).shape)) for name in names}
         for row in np.flatnonzero(valid):
-            own = batch.models[row] if batch.models else batch.get_model(row, model)
+            own = models[row] if models else batch.get_model(row, model)
             mujoco.mj_setState(own, data, batch.state[row], _WHOLE_STATE)
             for compute in (mujoco.mj_forward, mujoco.mj_rnePostConstraint, mujoco.mj_subtreeVel):
                 compute(own, data)

@@ -46,7 +46,7 @@ CONTACTS = {
 }
 NOT_ON_MJX = {
     *("xiquat", "geom_xquat", "site_xquat", "light_xpos", "light_xdir", "qfrc_spring", "qfrc_damper"),
-    *("qfrc_adhesion", "flexvert_xpos", "flexedge_length", "flexedge_velocity"),
+    *("qfrc_fluid", "qfrc_adhesion", "flexvert_xpos", "flexedge_length", "flexedge_velocity"),
 }
 LAZY = (*KINEMATICS, *DYNAMICS, *FOR_SENSORS)
 MASSES = np.array([[0, 2, 0.5], [0, 6, 1.5]], np.float32)
@@ -104,16 +104,16 @@ def calls(monkeypatch):
 
 def test_each_field_is_mujocos_or_is_refused_by_name(stepped):
     refused = NOT_ON_MJX if stepped.engine == "mjx" else set()
-    fields = jax.jit(lambda data: {name: getattr(data, name) for name in LAZY if name not in refused})(stepped)
+    fields = {name: getattr(stepped, name) for name in LAZY if name not in refused}
     for row, masses in enumerate(MASSES):
         expected, _ = by_mujoco(masses)
-        assert np.abs(expected.cfrc_ext).max() > 5
         for name, values in fields.items():
             assert_close(values[row], getattr(expected, name), name)
+            assert np.abs(values).max(initial=0) > 5e-3 or name.startswith(("flex", "qfrc_adhesion")), name
     assert fields["geom_xmat"].shape == (2, 4, 3, 3) and fields["ximat"].shape == (2, 3, 3, 3)
     for name in refused:
         with pytest.raises(AttributeError, match=f"{name}. Use engine='mujoco'"):
-            jax.eval_shape(lambda data: getattr(data, name), stepped)  # noqa: B023
+            getattr(stepped, name)
 
 
 def test_a_contacts_force_is_its_mean_on_the_part_in_the_worlds_frame(stepped):
