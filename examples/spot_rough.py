@@ -28,8 +28,9 @@ CONTACTS = {
 }
 FOOT_RADIUS, STANDING_HEIGHT, STEP_HEIGHT = 0.036, 0.44, 0.1
 TROT, GAIT_HZ = np.array([0, np.pi, np.pi, 0]), 2.0  # diagonal feet swing together
-GRID, HALF_WIDTH, BUMP_HEIGHT = (41, 41), 6.0, 0.15  # a random height every 0.3 m
+GRID, HALF_WIDTH, BUMP_HEIGHT = (41, 41), 6.0, 0.12  # a random height every 0.3 m
 SCAN = np.array([(x, y) for x in np.linspace(-0.6, 0.6, 7) for y in (-0.2, 0, 0.2)])  # ahead and to the left
+ACTION_SCALE = np.tile([0.25, 0.5, 0.5], 4)  # radians from the standing pose: sideways, hip and knee
 SUBSTEPS, DT = 2, 0.02
 
 
@@ -52,7 +53,7 @@ def load_spot() -> MuJoCo:
     spec.add_hfield(name="ground", nrow=GRID[0], ncol=GRID[1], size=size, userdata=np.zeros(GRID).ravel())
     floor = spec.geom("floor")
     floor.type, floor.hfieldname, floor.contype = mujoco.mjtGeom.mjGEOM_HFIELD, "ground", 1
-    return MuJoCo.from_model(spec, contacts=CONTACTS).replace(actuator_kp=300, actuator_kv=8)
+    return MuJoCo.from_model(spec, contacts=CONTACTS).replace(actuator_kp=300, actuator_kv=15)
 
 
 class State(fenv.Struct):
@@ -75,7 +76,7 @@ class SpotRough(fenv.Env):
         return state, fenv.TimeStep.of(self.sense(state)[0])
 
     def step(self, state: State, action: jax.Array) -> tuple[State, fenv.TimeStep]:
-        ctrl = self.physics.keyframe("home").ctrl + 0.5 * jnp.clip(action, -1, 1)
+        ctrl = self.physics.keyframe("home").ctrl + ACTION_SCALE * jnp.clip(action, -1, 1)
         data = self.physics.step(state.data, ctrl, SUBSTEPS)
         is_down = data.contact("feet").found
         next_state = State(data, state.command, jnp.where(is_down, 0, state.air_time + DT))
@@ -92,13 +93,13 @@ class SpotRough(fenv.Env):
             "gait": jnp.exp(-jnp.sum(((foot_heights - wanted_heights) / 0.09) ** 2)),
             "air_time": 3 * jnp.sum(jnp.where(has_landed, jnp.minimum(state.air_time, 0.25) - 0.1, 0)),
             "slip": -0.05 * jnp.sum(jnp.where(is_down[:, None], foot_velocities[:, :2] ** 2, 0)),
-            "torque": -1e-5 * jnp.sum(data.actuator_force**2),
-            "tilt": -5 * jnp.sum(gravity[:2] ** 2),
+            "torque": -5e-6 * jnp.sum(data.actuator_force**2),
+            "tilt": -4 * jnp.sum(gravity[:2] ** 2),
             "wobble": -0.5 * velocity[2] ** 2 - 0.03 * jnp.sum(spin[:2] ** 2),
             "crouch": -20 * (height - STANDING_HEIGHT) ** 2,
             "splay": -0.5 * jnp.sum(data.qpos[7::3] ** 2),
         }
-        reward = 0.5 + jnp.maximum(sum(terms.values()), 0)  # above 0, so that falling never pays
+        reward = jnp.maximum(1 + sum(terms.values()), 0.3)  # above 0, so that falling never pays
         has_fallen = data.contact("illegal").found.any()
         is_at_edge = jnp.abs(data.qpos[:2]).max() > HALF_WIDTH - 1
         log = terms | {"speed_error": speed_error, "turn_error": turn_error}

@@ -102,7 +102,7 @@ def _side(mj: Any, text: str | None) -> Side:
     if text is None:
         return Side(None, "", tuple(range(mj.ngeom)))
     prefix, _, rest = text.partition(":")
-    kinds, name = ((prefix,), rest) if prefix in _KINDS else (_KINDS, text)
+    kinds, name = ((prefix,), rest) if rest and prefix in _KINDS else (_KINDS, text)
     names = {kind: [getattr(mj, kind)(index).name for index in range(getattr(mj, f"n{kind}"))] for kind in kinds}
     owners = {"geom": np.arange(mj.ngeom), "body": mj.geom_bodyid}
     sides = [

@@ -16,7 +16,7 @@ from ..checks import check_count, is_traced, suggest
 from ..engines import Engine
 from ..struct import set_fields, static
 from .contacts import WIDTH, Contact, Contacts, colliding_geoms, rows_of, with_sensors
-from .data import DERIVED, INPUTS, Data, as_field, field_of, layout_of, load, remembering
+from .data import DERIVED, INPUTS, Data, field_of, layout_of, load, remembering
 
 _MAX_SUBSTEPS = 100_000
 _FRICTION = "dof_frictionloss"
@@ -69,23 +69,25 @@ class MuJoCo(Engine):
         path = Path(path).expanduser()
         if not path.is_file():
             raise FileNotFoundError(f"There is no file {path.absolute()}. Give the path of an MJCF or URDF file.")
-        return cls.from_model(_parse("path", str(path), bool(contacts)), engine, contacts=contacts)
+        return cls._of(*_compile("from_file", str(path), str(path)), engine, contacts)
 
     @classmethod
     def from_xml_string(
         cls, xml: str, engine: str | None = None, *, contacts: Mapping[str, Contact] | None = None
     ) -> Self:
         """Load the text of an MJCF or URDF file."""
-        return cls.from_model(_parse("string", xml, bool(contacts)), engine, contacts=contacts)
+        return cls._of(*_compile("from_string", xml, "this XML"), engine, contacts)
 
     @classmethod
     def from_model(
         cls, model: Any, engine: str | None = None, *, contacts: Mapping[str, Contact] | None = None
     ) -> Self:
-        """Take a copy of a `mujoco.MjSpec` or `MjModel`, and derive its constants again. `contacts` need a spec."""
-        spec = model if isinstance(model, load("model").mujoco.MjSpec) else None
-        model = load("model").Model(model if spec is None else spec.copy().compile())
-        named = _named_contacts(model, spec, contacts) if contacts else Contacts()
+        """Take a copy of a `mujoco.MjSpec` or `MjModel`. Only a spec takes `contacts`, or lets masses follow geoms."""
+        return cls._of(model, load("model").Model(model), engine, contacts)
+
+    @classmethod
+    def _of(cls, source: Any, model: Any, engine: str | None, contacts: Mapping[str, Contact] | None) -> Self:
+        named = _named_contacts(model, source, contacts) if contacts else Contacts()
         with jax.ensure_compile_time_eval():
             params = {
                 name: jnp.array(model.default(name), float) for name in _USUAL_PARAMETERS if name in model.parameters
@@ -144,7 +146,7 @@ class MuJoCo(Engine):
             return Keyframe(*(getattr(self, f"key_{field}")[index] for field in Keyframe._fields))
 
     def render(self, data: Data, camera: str | None = None, size: tuple[int, int] | None = None) -> jax.Array:
-        """A picture of `size`, which is (height, width). The default `camera` is "track", or else the model's first."""
+        """A picture of `size`, which is (height, width). The default `camera` follows a robot that can travel."""
         return load("camera").draw_model(self.model.mj, data, self._by_path(), camera, size)
 
     def replace(self, **changes: Any) -> Self:
@@ -155,14 +157,7 @@ class MuJoCo(Engine):
         physics = self
         if "engine" in changes:
             physics = super().replace(engine=changes.pop("engine"), may_leave_mjx=False)._without_idle_friction()
-        params = dict(physics.params)
-        for path, value in changes.items():
-            name = path.removeprefix("opt.")
-            self.model.check_parameter(name)
-            shape = self.model.default(name).shape
-            is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
-            params[name] = as_field(name, jnp.full(shape, value) if is_number and name != "gravity" else value, shape)
-        return dataclasses.replace(physics, params=params)
+        return dataclasses.replace(physics, params=load("changes").changed(self.model, physics.params, changes))
 
     def body_id(self, name: str) -> int:
         """The row of `body_mass`, `data.xpos` and the like. The other `_id` methods do the same for their kind."""
@@ -184,7 +179,7 @@ class MuJoCo(Engine):
         return self.model.find("eq", name)
 
     def parameter_names(self) -> list[str]:
-        return ["engine", *dict.fromkeys([*self.model.parameters, *self.model.parameters.values()])]
+        return ["engine", *self.model.parameter_names]
 
     def describe(self) -> dict[str, Any]:
         return load("model").describe_model(self.model.mj) | {"timestep": float(self.timestep)}
@@ -235,6 +230,8 @@ class MuJoCo(Engine):
             return self
         if (name := name.removeprefix("opt.")) in self.params:
             return self.params[name]
+        if name in load("model").GAINS and self.nu:
+            return load("servos").gain(self.model, name, self.actuator_biasprm)
         mj = self.model.mj
         value = getattr(mj, name, getattr(mj.opt, name, None))
         if not isinstance(value, int | float | np.ndarray):
@@ -246,7 +243,7 @@ class MuJoCo(Engine):
 
 def _named_contacts(model: Any, spec: Any, contacts: Mapping[str, Contact]) -> Contacts:
     rows = rows_of(model.mj, contacts)
-    if spec is None:
+    if not isinstance(spec, load("model").mujoco.MjSpec):
         raise TypeError(
             "contacts add sensors, which a compiled MjModel cannot take. Give its mujoco.MjSpec, or its file."
         )
@@ -270,17 +267,12 @@ def _say_once(line: str) -> None:
     logging.getLogger("fenv").warning(line)
 
 
-def _parse(kind: str, source: str, as_spec: bool) -> Any:
-    """The `mujoco.MjModel` or `MjSpec` of a "path" or a "string"."""
+def _compile(method: str, source: str, name: str) -> tuple[Any, Any]:
+    """A file's `mujoco.MjSpec`, and its `Model`."""
     if not isinstance(source, str):
         raise TypeError(f"Expected the text of an MJCF file, got {source!r:.100}.")
-    mujoco = load("model").mujoco
     try:
-        if not as_spec:
-            return getattr(mujoco.MjModel, f"from_xml_{kind}")(source)
-        spec = (mujoco.MjSpec.from_file if kind == "path" else mujoco.MjSpec.from_string)(source)
-        spec.compile()  # so that its errors name the file
-        return spec
+        spec = getattr(load("model").mujoco.MjSpec, method)(source)
+        return spec, load("model").Model(spec)
     except ValueError as error:
-        name = source if kind == "path" else "this XML"
         raise ValueError(f"MuJoCo cannot load {name}: {' '.join(str(error).split())}") from None

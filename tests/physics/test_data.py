@@ -248,7 +248,9 @@ def test_rays_hit_what_collides_and_is_not_left_out(engine, monkeypatch):
 
 def test_mjx_refuses_a_ray_that_it_would_pass_through_a_geom(monkeypatch):
     monkeypatch.setattr(MuJoCo, "forward", lambda self, data: data)
-    physics = MuJoCo.from_xml_string(YARD.format('<geom type="cylinder" size="1 1" contype="0" conaffinity="0"/>'), "mjx")
+    physics = MuJoCo.from_xml_string(
+        YARD.format('<geom type="cylinder" size="1 1" contype="0" conaffinity="0"/>'), "mjx"
+    )
     with pytest.raises(ValueError, match="no ray at a cylinder"):
         physics.ray(physics.make_data(), [0, 0, 2], [0, 0, -1], visual=True)
 

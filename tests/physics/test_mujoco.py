@@ -188,7 +188,6 @@ def test_a_reloaded_model_or_new_parameters_compile_nothing(physics):
         (lambda p: p.replace(body_mas=1), "Did you mean 'body_mass'"),
         (lambda p: p.replace(body_mass=[1]), r"this model's is \(3,\)"),
         (lambda p: p.replace(qpos0=p.qpos0), "fixes or derives"),
-        (lambda p: p.replace(geom_size=p.geom_size), "Edit the MJCF"),
         (lambda p: jax.grad(lambda u: p.step(p.make_data(), u).qpos[7])(jnp.ones(1)), "engine='mjx'"),
     ],
 )
