@@ -1,6 +1,7 @@
-"""The arm and Go1. benchmarks/robots.py trains both in full, and checks and trains the arm on MJX too."""
+"""The arm, Go1 and Spot. benchmarks/robots.py trains the first two in full, and checks and trains the arm on MJX too."""
 
 import json
+import runpy
 import subprocess
 import sys
 
@@ -48,6 +49,28 @@ def test_go1_stands_when_idle_and_is_pushed_and_randomised():
     assert speeds[0] < 0.1 < 0.2 < speeds[1]
     drawn = jax.tree.map(lambda x: x[0], still.info["physics"])
     assert len(np.unique(drawn["body_mass"][:, 1])) == len(np.unique(drawn["geom_friction"][:, 0, 0])) == 4
+
+
+@needs_go1
+@pytest.mark.slow
+def test_spot_scans_its_own_terrain_stands_on_its_feet_and_ends_on_its_back():
+    spot = runpy.run_path(str(ROOT / "examples" / "spot_rough.py"))
+    task = spot["SpotRough"]()
+    slope = np.broadcast_to(np.linspace(0, 1, 41), spot["GRID"])  # it rises by 1 cm for each metre along x
+
+    def drop(terrain, quat):
+        env = task.replace(hfield_data=terrain)
+        state = env.reset(KEY)[0]
+        state = state.replace(data=state.data.replace(qpos=state.data.qpos.at[3:7].set(quat)))
+        return jax.lax.scan(env.step, state, jnp.zeros((100, 12)))
+
+    upright, upside_down = np.eye(4)[:2]
+    state, steps = jax.jit(jax.vmap(drop))(np.stack([slope, slope.T, slope]), np.stack([upright, upright, upside_down]))
+    assert steps.terminated.any(axis=1).tolist() == [False, False, True]
+    weight = state.data.contact("feet").force[:2, :, 2].sum(axis=1)
+    np.testing.assert_allclose(weight, 9.81 * task.body_mass.sum(), rtol=0.02)
+    scans = steps.obs[:2, -1, -21:].reshape(2, 7, 3)
+    np.testing.assert_allclose(scans[:, 0, 0] - scans[:, -1, -1], [0.012, 0.004], atol=3e-4)
 
 
 @needs_go1
