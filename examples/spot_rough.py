@@ -141,7 +141,7 @@ def make() -> fenv.Env:
 fenv.register("SpotRough-v0", make, max_episode_steps=300)
 
 AGENT = PPO(
-    total_steps=3_000_000,
+    total_steps=2_000_000,
     num_envs=256,
     num_steps=24,
     num_epochs=5,

@@ -244,9 +244,7 @@ class MuJoCo(Engine):
 def _named_contacts(model: Any, spec: Any, contacts: Mapping[str, Contact]) -> Contacts:
     rows = rows_of(model.mj, contacts)
     if not isinstance(spec, load("model").mujoco.MjSpec):
-        raise TypeError(
-            "contacts add sensors, which a compiled MjModel cannot take. Give its mujoco.MjSpec, or its file."
-        )
+        raise TypeError("contacts add sensors, which an MjModel cannot take. Give its mujoco.MjSpec, or an .xml file.")
     return Contacts(tuple(contacts.items()), rows, load("model").Model(with_sensors(spec, rows)))
 
 
@@ -271,8 +269,11 @@ def _compile(method: str, source: str, name: str) -> tuple[Any, Any]:
     """A file's `mujoco.MjSpec`, and its `Model`."""
     if not isinstance(source, str):
         raise TypeError(f"Expected the text of an MJCF file, got {source!r:.100}.")
+    mujoco = load("model").mujoco
     try:
-        spec = getattr(load("model").mujoco.MjSpec, method)(source)
+        if method == "from_file" and Path(source).suffix not in (".xml", ".urdf"):  # a spec goes by the suffix
+            return None, load("model").Model(mujoco.MjModel.from_xml_path(source))
+        spec = getattr(mujoco.MjSpec, method)(source)
         return spec, load("model").Model(spec)
     except ValueError as error:
         raise ValueError(f"MuJoCo cannot load {name}: {' '.join(str(error).split())}") from None

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -13,17 +12,17 @@ import jax.numpy as jnp
 import mujoco
 import numpy as np
 from mujoco import mjx
-from mujoco.mjx._src import collision_driver, collision_primitive, math, support
+from mujoco.mjx._src import collision_driver, support
 from mujoco.mjx._src.ray import ray_geom
 
 from .contacts import WIDTH, Contacts
 from .data import DERIVED, FOR_SENSORS, INPUTS, MAX_VALUE, Data, packed
+from .mjx_colliders import COLLIDERS
 from .mjx_gaps import NO_EFFECT
 from .mjx_model import put_with_switches_on, with_parameters, without_idle_rows
 from .numerics import physics_numerics
 from .parameters import Parameters, as_compiled
 
-_CORNERS = np.array(list(itertools.product((-1, 1), repeat=3)))
 _UNFILLED = {"qfrc_fluid"}  # MJX has the field, and leaves it at zero
 _RAY_SHAPES = ("plane", "sphere", "capsule", "ellipsoid", "box")
 
@@ -32,21 +31,11 @@ def initial_internal(mj: Any, *_: Any) -> jax.Array:
     return jnp.zeros(mj.nv)
 
 
-@collision_primitive.collider(ncon=4)
-def _plane_box(plane: Any, box: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The four lowest corners, as in MuJoCo. MJX's own leaves out those that are a millimetre above the lowest."""
-    normal, corners = plane.mat[:, 2], box.pos + (_CORNERS * box.size) @ box.mat.T
-    depths, lowest = jax.lax.top_k((plane.pos - corners) @ normal, 4)
-    frames = jnp.tile(math.make_frame(normal), (4, 1, 1))
-    return -depths, corners[lowest] + depths[:, None] * normal / 2, frames
-
-
 @contextlib.contextmanager
 def _loaded(params: Parameters, data: Data) -> Iterator[tuple[Any, Any]]:
     """MJX's model and data, and the numerics to trace them with."""
     mj = data.model.mj
-    colliders = {(mjx.GeomType.PLANE, mjx.GeomType.BOX): _plane_box}
-    with physics_numerics(), mock.patch.dict(collision_driver._COLLISION_FUNC, colliders):
+    with physics_numerics(), mock.patch.dict(collision_driver._COLLISION_FUNC, COLLIDERS):
         values = as_compiled(mj, {path: value for path, value in params.items() if not NO_EFFECT.fullmatch(path)})
         _, model, blank = put_with_switches_on(mj, frozenset(values), jnp.result_type(float))
         state = {name: getattr(data, name) for name in INPUTS} | {"qacc_warmstart": data.internal}

@@ -23,7 +23,7 @@ HOPPER = """
 <mujoco>
   <option timestep="0.004" viscosity="0.1"/>
   <worldbody>
-    <light/><camera pos="1 0 0"/>
+    <light pos="0 0 3"/><camera pos="1 0 0"/>
     <geom name="floor" type="plane" size="1 1 1"/>
     <body name="trunk" pos="0 0 0.345" gravcomp="0.2">
       <joint name="rise" type="slide"/><geom name="trunk" size="0.05" mass="2"/><site name="top" pos="0 0 0.1"/>
@@ -108,8 +108,9 @@ def test_each_field_is_mujocos_or_is_refused_by_name(stepped):
     for row, masses in enumerate(MASSES):
         expected, _ = by_mujoco(masses)
         for name, values in fields.items():
-            assert_close(values[row], getattr(expected, name), name)
-            assert np.abs(values).max(initial=0) > 5e-3 or name.startswith(("flex", "qfrc_adhesion")), name
+            scale = np.abs(getattr(expected, name)).max(initial=0)
+            assert scale or name.startswith(("flex", "qfrc_adhesion")), name  # or a field of zeros would pass
+            assert_close(values[row] / (scale or 1), getattr(expected, name) / (scale or 1), name)
     assert fields["geom_xmat"].shape == (2, 4, 3, 3) and fields["ximat"].shape == (2, 3, 3, 3)
     for name in refused:
         with pytest.raises(AttributeError, match=f"{name}. Use engine='mujoco'"):
@@ -244,6 +245,27 @@ def test_rays_hit_what_collides_and_is_not_left_out(engine, monkeypatch):
         return physics.replace(body_pos=physics.body_pos.at[1, 2].set(height)).ray(data, origins, down, exclude="robot")
 
     assert_close(jax.vmap(scan)(jnp.array([0, 0.5])), [[2, 2, 1.75, 2], [2, 2, 1.25, 2]])
+
+
+def test_rays_see_changed_sizes_and_a_plane_has_no_end():
+    physics = MuJoCo.from_xml_string(YARD.format(""), "mujoco")
+    taller = physics.replace(geom_size=physics.geom_size.at[2, 2].set(0.75))
+    assert_close(taller.ray(physics.make_data(), [[2, 0, 2], [9, 0, 2]], [0, 0, -1]), [1.25, 2])
+
+
+def test_forces_are_those_on_each_rows_own_terrain():
+    xml = """<mujoco><asset><hfield name="h" nrow="2" ncol="2" size="1 1 0.1 1" elevation="{}"/></asset><worldbody>
+    <geom type="hfield" hfield="h"/><body pos="0.1 0.3 0.14"><freejoint/><geom size="0.1"/></body>
+    </worldbody></mujoco>"""
+    physics = MuJoCo.from_xml_string(xml.format("0 0 0 0"), "mujoco")
+    models = [mujoco.MjModel.from_xml_string(xml.format(text)) for text in ("0 1 0 1", "1 1 0 0")]
+    data = jax.vmap(lambda x: physics.replace(hfield_data=x).make_data())(np.stack([x.hfield_data for x in models]))
+    for row, model in enumerate(models):
+        mujoco.mj_forward(model, expected := mujoco.MjData(model))
+        mujoco.mj_rnePostConstraint(model, expected)
+        assert expected.ncon
+        assert_close(data.qacc[row], expected.qacc)
+        assert_close(data.cfrc_ext[row], expected.cfrc_ext)
 
 
 def test_mjx_refuses_a_ray_that_it_would_pass_through_a_geom(monkeypatch):

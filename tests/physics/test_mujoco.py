@@ -155,6 +155,11 @@ def test_an_edited_model_steps_alike_before_and_after_other_parameters():
     np.testing.assert_array_equal(first.internal, again.internal)
 
 
+def test_a_file_may_have_any_suffix(tmp_path):
+    (tmp_path / "cart.mjcf").write_text(SLIDER)
+    assert MuJoCo.from_xml_path(tmp_path / "cart.mjcf").nu == 1
+
+
 def test_an_actuator_may_have_several_inputs():
     physics = MuJoCo.from_xml_string(SLIDER.replace("<motor ", '<pid name="pid" joint="x" kp="1" kv="1"/><motor '))
     assert (physics.describe()["actuators"], physics.actuator_id("push")) == (["pid", "pid", "push"], 1)

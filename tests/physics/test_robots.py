@@ -1,4 +1,4 @@
-"""The arm, Go1 and Spot. benchmarks/robots.py trains the first two in full, and checks and trains the arm on MJX too."""
+"""The arm, Go1 and Spot. benchmarks/robots.py trains the first two in full, and the arm on MJX too."""
 
 import json
 import runpy
@@ -68,7 +68,7 @@ def test_spot_scans_its_own_terrain_stands_on_its_feet_and_ends_on_its_back():
     state, steps = jax.jit(jax.vmap(drop))(np.stack([slope, slope.T, slope]), np.stack([upright, upright, upside_down]))
     assert steps.terminated.any(axis=1).tolist() == [False, False, True]
     weight = state.data.contact("feet").force[:2, :, 2].sum(axis=1)
-    np.testing.assert_allclose(weight, 9.81 * task.body_mass.sum(), rtol=0.02)
+    np.testing.assert_allclose(weight, 9.81 * task.physics.body_mass.sum(), rtol=0.02)
     scans = steps.obs[:2, -1, -21:].reshape(2, 7, 3)
     np.testing.assert_allclose(scans[:, 0, 0] - scans[:, -1, -1], [0.012, 0.004], atol=3e-4)
 
