@@ -59,7 +59,7 @@ def advance(params: Parameters, data: Data, substeps: int) -> Data:
     return dataclasses.replace(data, packed_params=packed(params, data), **fields)
 
 
-def _with_contacts(params: Parameters, data: Data, like: Any, substeps: int, stage: int) -> dict[str, jax.Array]:
+def _with_contacts(params: Parameters, data: Data, like: Any, substeps: int, stage: int) -> dict[str, Any]:
     """Simulate the model that has the contacts' sensors, and take their part out of `sensordata`."""
     sensed, own = data.contacts.sensed, len(data.sensordata)
     for path in [path for path in params if path.startswith("sensor_")]:
