@@ -140,7 +140,8 @@ def _call(job: Callable[..., None], model: Model, params: Parameters, inputs: An
 
 def _refuse_gradients(*_: Any) -> Any:
     raise TypeError(
-        "MuJoCo's C engine has no gradients. Use engine='mjx', or put jax.lax.stop_gradient around what goes in."
+        "MuJoCo's C engine has no gradients. Use engine='mjx', or impl='jax' for a Playground task, or put "
+        "jax.lax.stop_gradient around what goes in."
     )
 
 

@@ -9,7 +9,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import mujoco
 import numpy as np
 from mujoco import mjx
 from mujoco_playground._src import mjx_env
@@ -18,7 +17,7 @@ from ..engines import EngineState
 from ..keys import with_ordinary_keys, with_unrolled_keys
 from ..physics import on_mujoco
 from ..physics.changes import changed
-from ..physics.data import INPUTS
+from ..physics.data import INPUTS, field_of
 from ..physics.inertia import GEOM_FIELDS
 from ..physics.model import Model
 from ..physics.numerics import physics_numerics
@@ -27,9 +26,9 @@ from .playground_physics import with_models
 
 # Pictures need the pose, and every step writes `ctrl`. Other fields travel only with a task that uses them.
 _ALWAYS = frozenset({"time", "qpos", "qvel", "ctrl", "mocap_pos", "mocap_quat"})
-_HIDDEN_STATE = {"history", "qacc_warmstart", "plugin_state", "plastic", "userdata"}
-_FIELDS = frozenset(field.name for field in dataclasses.fields(mjx.Data)) - _HIDDEN_STATE - {"_impl"}
-_ONLY_ON_MJX = {"_impl", "impl", *_HIDDEN_STATE, *(field.name for field in dataclasses.fields(mjx._src.types.DataJAX))}
+_LEFT_OUT = {"history", "qacc_warmstart", "plugin_state", "plastic", "userdata", "qfrc_inverse"}
+_FIELDS = frozenset(field.name for field in dataclasses.fields(mjx.Data)) - _LEFT_OUT - {"_impl"}
+_ONLY_ON_MJX = {"_impl", "impl", *_LEFT_OUT, *(field.name for field in dataclasses.fields(mjx._src.types.DataJAX))}
 _TRACED = contextvars.ContextVar["TaskPhysics | None"]("fenv_playground", default=None)
 
 
@@ -90,7 +89,8 @@ class TaskPhysics:
     def make_data(self) -> TaskData:
         """As in MJX, the derived fields are zero until the first `forward`."""
         start = self.model.data_at(None)
-        values = {name: _field_of(start, name) for name in self.fields}
+        values = {name: field_of(start, name) for name in self.fields}
+        values |= {name: jnp.zeros_like(value) for name, value in values.items() if name not in INPUTS}
         return TaskData(jnp.array(False), values, on_mujoco.initial_internal(self.model.mj, start, ()))
 
     def advance(self, mjx_model: Any, data: TaskData, substeps: int) -> TaskData:
@@ -130,7 +130,6 @@ def physics_of(task: Any, _has_float64: bool) -> TaskPhysics:
     return physics
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def _advance(model: Model, params: dict[str, jax.Array], data: TaskData, substeps: int) -> TaskData:
     own = {"internal": data.internal, "diverged": data.diverged}
@@ -140,11 +139,6 @@ def _advance(model: Model, params: dict[str, jax.Array], data: TaskData, substep
     results = on_mujoco.simulate(model, params, inputs | own, values | own, substeps, stage)
     diverged, internal = results.pop("diverged"), results.pop("internal")
     return TaskData(diverged, data.values | results, internal)
-
-
-@_advance.defjvp
-def _refuse_gradients(*_: Any) -> Any:
-    raise TypeError("MuJoCo's C engine has no gradients. Make the env with impl='jax'.")
 
 
 def _make_data(model: Any, *arguments: Any, _library: Callable = mjx.make_data, **options: Any) -> Any:
@@ -175,12 +169,6 @@ def _poisson(key: jax.Array, *arguments: Any, _library: Callable = jax.random.po
 
 def _physics_for(data: Any) -> TaskPhysics | None:
     return _TRACED.get() if isinstance(data, TaskData) else None
-
-
-def _field_of(data: mujoco.MjData, name: str) -> jax.Array:
-    value = np.asarray(getattr(data, name))
-    value = value if name in INPUTS else np.zeros_like(value)
-    return jnp.array(value.reshape(-1, 3, 3) if name.endswith("mat") else value, bool if name == "eq_active" else float)
 
 
 def _is_same(value: Any, loaded: Any) -> bool:
