@@ -60,8 +60,8 @@ class Timed:
         for index in range(1, NUM_STEPS):
             self.history.append(self.steps(index, index + 1, self.history[-1]))
         count, seconds = NUM_STEPS - 1, clock() - start
-        if seconds < SECONDS:
-            count, start = round(count * SECONDS / seconds), clock()
+        for _ in range(2 * (seconds < 2 * SECONDS)):  # the first of them may still set up what a reset needs
+            count, start = max(count, round(count * SECONDS / seconds)), clock()
             self.steps(0, count, self.first)
             seconds = clock() - start
         return NUM_ENVS * count / seconds

@@ -12,6 +12,7 @@ from mujoco.batch import MODEL_FIELDS
 from ..physics.model import Model
 from ..physics.parameters import value_at
 
+_NOT_EDITED = re.compile(r"(opt\.)?_|(mesh|tex|bvh)_")  # private, or far too large to compare
 _MASS_MATRIX_LAYOUT = re.compile(r"M_\w+|map\w2\w|body_simple|dof_simplenum")
 
 
@@ -19,18 +20,17 @@ def fields_of(model: Any) -> dict[str, Any]:
     """The arrays and numbers of an MJX model and of its options, by path."""
     values = vars(model) | {f"opt.{name}": value for name, value in vars(model.opt).items()}
     kinds = jax.Array | np.ndarray | int | float
-    return {
-        path: x for path, x in values.items() if isinstance(x, kinds) and not path.rpartition(".")[2].startswith("_")
-    }
+    return {path: x for path, x in values.items() if isinstance(x, kinds) and not _NOT_EDITED.match(path)}
 
 
 def as_mjx_has_it(task: Any) -> Any:
     """A task may edit either of its models after it has made the one from the other. MJX's is the one that moves."""
-    mj = copy.copy(task.mj_model)
+    mj = task.mj_model
     for path, value in fields_of(task.mjx_model).items():
         given = np.asarray(value)
         own = np.asarray(getattr(*_place(mj, path), given))
         if given.size == own.size and not np.array_equal(given.ravel(), own.ravel().astype(given.dtype)):
+            mj = copy.copy(mj) if mj is task.mj_model else mj
             _write(mj, path, given.reshape(own.shape))
     return mj
 
