@@ -1,9 +1,12 @@
 """Playground's tasks on real MuJoCo beside MJX: the time to a first step, the speed, and how well they agree.
 
-python benchmarks/playground.py [TASK ...] [--randomize] [--out FILE.json]
+python benchmarks/playground.py [TASK ...] [--randomize] [--policies DIR] [--out FILE.json]
 
 Each task has a process of its own, in which MuJoCo goes first. Pinned to one core, it counts CPU time. FILE keeps the
 results, and the same command goes on where it was stopped. Exits with 1 if a task is outside the tolerance.
+
+DIR holds go1_policy.onnx and g1_policy.onnx, from experimental/sim2sim/onnx in Playground's repository. Each is then
+played on its task, on both engines.
 """
 
 import argparse
@@ -18,6 +21,7 @@ import jax
 import jax.numpy as jnp
 import mujoco
 import numpy as np
+import onnxruntime
 import psutil
 from jax.flatten_util import ravel_pytree
 from mujoco import mjx
@@ -30,6 +34,8 @@ NUM_ENVS = 64
 NUM_STEPS = 10  # of each env, that are compared
 SECONDS = 0.5
 TOLERANCE = 1e-3  # of the median step
+POLICIES = {"Go1JoystickFlatTerrain": "go1_policy.onnx", "G1JoystickFlatTerrain": "g1_policy.onnx"}
+POLICY_STEPS = 500
 IS_PINNED = hasattr(psutil.Process, "cpu_affinity") and len(psutil.Process().cpu_affinity()) == 1
 clock = time.process_time if IS_PINNED else time.perf_counter
 
@@ -41,18 +47,21 @@ class Timed:
         keys = jax.block_until_ready(jax.random.split(jax.random.key(0), NUM_ENVS))
         start = clock()
         self.env = env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1, randomize=randomize)
-        actions = np.random.default_rng(0).uniform(-0.5, 0.5, (NUM_STEPS, NUM_ENVS, *env.action_space.shape))
+        shape = NUM_STEPS, NUM_ENVS, *env.action_space.shape
+        self._actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
 
-        def step(index, carry):
-            return jax.vmap(env.step)(carry[0], jnp.float32(actions)[index % NUM_STEPS])
+        def steps(first, last, carry, actions):
+            return jax.lax.fori_loop(
+                first, last, lambda index, carry: jax.vmap(env.step)(carry[0], actions[index % NUM_STEPS]), carry
+            )
 
-        self._steps = jax.jit(lambda first, last, carry: jax.lax.fori_loop(first, last, step, carry))
+        self._steps = jax.jit(steps)
         self.first = jax.jit(jax.vmap(env.reset))(keys)
         self.history = [self.first, self.steps(0, 1, self.first)]
         self.seconds = clock() - start
 
     def steps(self, first, last, carry):
-        return jax.block_until_ready(self._steps(first, last, carry))
+        return jax.block_until_ready(self._steps(first, last, carry, self._actions))
 
     def speed(self):
         """Env steps a second, from the start of an episode. A slow engine's are the steps that it is compared on."""
@@ -65,6 +74,19 @@ class Timed:
             self.steps(0, count, self.first)
             seconds = clock() - start
         return NUM_ENVS * count / seconds
+
+    def score(self, path):
+        """The policy's mean return and reward for speed in each env's first episode, and how many envs fall."""
+        policy = onnxruntime.InferenceSession(path)
+        carry, is_up, totals = self.first, np.ones(NUM_ENVS, bool), np.zeros(2)
+        for _ in range(POLICY_STEPS):
+            actions = np.concatenate(
+                [policy.run(None, {"obs": obs[None]})[0] for obs in np.array(carry[1].obs["state"])]
+            )
+            carry = self._steps(0, 1, carry, np.broadcast_to(actions, self._actions.shape))
+            totals += np.array([carry[1].reward, carry[1].info["log"]["reward/tracking_lin_vel"]])[:, is_up].sum(axis=1)
+            is_up &= ~np.array(carry[1].done)
+        return {"return": totals[0] / NUM_ENVS, "speed": totals[1] / NUM_ENVS / POLICY_STEPS, "falls": int(sum(~is_up))}
 
 
 def on_mujoco(theirs, like, mj):
@@ -90,7 +112,7 @@ def differences(ours, theirs):
     return np.nan_to_num(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1), nan=np.inf).max(axis=1)
 
 
-def measure(name, randomize):
+def measure(name, randomize, policies):
     ours = Timed(name, "mujoco", randomize)
     our_speed = ours.speed()
     theirs = Timed(name, "jax", randomize)
@@ -104,6 +126,7 @@ def measure(name, randomize):
         "speed": speeds,
         "reset": float(np.median(differences(ours.first[1], theirs.first[1]))),
         "median": float(np.median(apart)),
+        "policy": [one.score(policies / POLICIES[name]) for one in (ours, theirs) if policies and name in POLICIES],
         "within": float(np.mean(np.less(apart, TOLERANCE))),
     }
 
@@ -114,6 +137,9 @@ def report(results):
     for name, one in results.items():
         cells = [*(f"{x:.1f}" for x in one["seconds"]), *(f"{x:,.0f}" for x in one["speed"])]
         print(f"| {name} | {' | '.join(cells)} | {one['median']:.1e} | {one['within']:.0%} |")
+    for name, one in results.items():
+        for engine, score in zip(("MuJoCo", "MJX"), one.get("policy", ()), strict=False):
+            print(f"{POLICIES[name]} on {engine}:", ", ".join(f"{key} {x:.3g}" for key, x in score.items()))
     robots = {name: one for name, one in results.items() if name not in dm_control_suite.ALL_ENVS}
     for label, key, group in (("Time to the first step, robots", "seconds", robots), ("Speed", "speed", results)):
         if ratios := [one[key][0] / one[key][1] for one in group.values()]:
@@ -126,11 +152,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=registry.ALL_ENVS, metavar="TASK")
     parser.add_argument("--randomize", action="store_true")
+    parser.add_argument("--policies", type=Path, metavar="DIR")
     parser.add_argument("--out", type=Path, default=Path("build/playground.json"))
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.here:
-        print(json.dumps(measure(*arguments.tasks, arguments.randomize)))
+        print(json.dumps(measure(*arguments.tasks, arguments.randomize, arguments.policies)))
         return
 
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
@@ -138,6 +165,7 @@ def main():
     keys = {name: name + " randomised" * arguments.randomize for name in arguments.tasks}
     for name in (name for name in keys if keys[name] not in kept):
         command = [sys.executable, __file__, name, "--here", *["--randomize"] * arguments.randomize]
+        command += ["--policies", arguments.policies] if arguments.policies else []
         kept[keys[name]] = json.loads(subprocess.check_output(command).splitlines()[-1])
         arguments.out.write_text(json.dumps(kept, indent=1))
     results = {name: kept[key] for name, key in keys.items()}

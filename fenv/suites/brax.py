@@ -2,8 +2,10 @@
 
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import jax
+import mujoco
 import numpy as np
 from brax import envs
 
@@ -16,11 +18,14 @@ from .options import build_once, check_options, keywords_of
 
 _EPISODE_STEPS = 1000  # as brax.envs.create sets it
 _BACKENDS = ("generalized", "mjx", "positional", "spring")
+_SOLMIX = getattr(mujoco.MjModel, "geom_solmix", np.ones(1))
 
 
 class BraxEnv(BraxLike):
     def start(self, key: jax.Array) -> tuple[Any, Any]:
-        state = self.task.reset(key)
+        # Brax checks this field of every model, and MuJoCo 4.1 dropped it.
+        with mock.patch.object(mujoco.MjModel, "geom_solmix", _SOLMIX, create=True):
+            state = self.task.reset(key)
         return state, state.obs
 
     def advance(self, state: Any, action: Any) -> tuple[Any, TimeStep]:

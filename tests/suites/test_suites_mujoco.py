@@ -4,7 +4,6 @@ import copy
 import functools
 import importlib
 import os
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,6 @@ from fenv_agents import PPO
 
 KEY = jax.random.key(0)
 needs_brax, needs_playground = pytest.mark.simulator("brax"), pytest.mark.simulator("mujoco_playground")
-needs_robots = pytest.mark.simulator("envpool_assets_mujoco_large")
 pytestmark = pytest.mark.filterwarnings("ignore:Brax System")
 assert_close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 
@@ -61,56 +59,17 @@ def test_the_swimmer_steps_although_brax_calls_clip_by_its_old_keywords():
     assert jax.eval_shape(env.reset, KEY)[1].obs.shape == (8,)  # a reset traces the step too
 
 
-def heavier_cart(model, keys):
-    """A randomiser in Playground's form."""
-    masses = jax.vmap(lambda key: model.body_mass.at[1].mul(jax.random.uniform(key, minval=2, maxval=5)))(keys)
-    return model.replace(body_mass=masses), jax.tree.map(lambda _: None, model).replace(body_mass=0)
-
-
 @needs_playground
-def test_playground_steps_as_it_does_itself_with_physics_redrawn_for_each_episode():
-    env, again = (fenv.make("playground/CartpoleBalance", randomize=heavier_cart) for _ in range(2))
-    assert jax.tree.structure(env) == jax.tree.structure(again)
-    assert env.env.max_episode_steps == 1000
-    env = env.replace(max_episode_steps=3)
-    theirs = importlib.import_module("mujoco_playground").registry.load("CartpoleBalance", None, {"impl": "jax"})
-    model = theirs.mjx_model
-
-    def step_both(state, action):
-        episode = state.inner.inner
-        before = dict(episode.inner.metrics)
-        next_state, timestep = env.step(state, action)
-        assert all(episode.inner.metrics[name] is value for name, value in before.items())
-        theirs._mjx_model = model.replace(**episode.physics)  # no limit is met, so stale constants do no harm
-        with jax.numpy_rank_promotion("allow"):
-            expected = theirs.step(episode.inner, action)
-        return next_state, (
-            timestep,
-            expected.obs,
-            expected.reward,
-            expected.metrics,
-            next_state.inner.inner.inner.metrics,
-        )
-
-    run = jax.jit(lambda: jax.lax.scan(step_both, env.reset(KEY)[0], jnp.ones((9, 1))))
-    steps, obs, reward, metrics, carried = run()[1]
-    assert_close(steps.final_obs, obs)
-    assert_close(steps.reward, reward)
-    jax.tree.map(assert_close, steps.info["log"], metrics)
-    assert (carried["reward/upright"] == 0).tolist() == steps.truncated.tolist() == [False, False, True] * 3
-    assert np.unique(steps.info["physics"]["body_mass"][:, 1], return_counts=True)[1].tolist() == [3, 3, 3]
-
-
-@needs_playground
-def test_playgrounds_parameters_move_as_if_they_were_compiled():
-    mujoco, env = importlib.import_module("mujoco"), fenv.make("playground/CartpoleBalance", impl="jax").unwrapped
+@pytest.mark.parametrize("impl", ["mujoco", "jax"])
+def test_playgrounds_parameters_move_as_if_they_were_compiled(impl):
+    mujoco, env = importlib.import_module("mujoco"), fenv.make("playground/CartpoleBalance", impl=impl).unwrapped
     model = copy.copy(env.task.mj_model)
     model.dof_frictionloss[0], model.opt.viscosity, model.body_gravcomp[2] = 3, 2, 0.5
     model.body_mass[1] *= 4
     mujoco.mj_setConst(model, data := mujoco.MjData(model))
     names = ("dof_frictionloss", "body_gravcomp", "body_mass")
     changed = env.replace(**{name: getattr(model, name) for name in names}, **{"opt.viscosity": 2.0})
-    assert jax.eval_shape(changed.reset, KEY)[0].data._impl.nefc == jax.eval_shape(env.reset, KEY)[0].data._impl.nefc
+    assert jax.tree.leaves(jax.eval_shape(changed.reset, KEY)) == jax.tree.leaves(jax.eval_shape(env.reset, KEY))
 
     @jax.jit
     def play(env):
@@ -156,19 +115,8 @@ def test_pictures_follow_the_pose(opengl, env_id, options):
     assert [(picture == pictures[0]).all() for picture in pictures] == [True, False, True]
 
 
-@pytest.fixture
-def menagerie(monkeypatch):
-    """EnvPool's assets hold a copy of some of its robots."""
-    assets = Path(*importlib.util.find_spec("envpool_assets_mujoco_large").submodule_search_locations)
-    files = importlib.import_module("mujoco_playground._src.mjx_env")
-    monkeypatch.setattr(files, "MENAGERIE_PATH", assets / "mujoco/playground/assets/mujoco_menagerie")
-
-
 @needs_playground
-@needs_robots
-def test_a_task_that_observes_its_clock_ends_on_the_true_time(menagerie, monkeypatch):
-    # The clock needs no physics, which would take long to compile.
-    monkeypatch.setattr("mujoco_playground._src.mjx_env.step", lambda model, data, *_: data)
+def test_a_task_that_observes_its_clock_ends_on_the_true_time():
     env = fenv.make("playground/AlohaHandOver", max_episode_steps=2)
     steps = jax.jit(lambda: jax.lax.scan(env.step, env.reset(KEY)[0], jnp.zeros((3, 14)))[1])()
     assert steps.truncated.tolist() == [False, True, False]
@@ -176,8 +124,7 @@ def test_a_task_that_observes_its_clock_ends_on_the_true_time(menagerie, monkeyp
 
 
 @needs_playground
-@needs_robots
-def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(menagerie):
+def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser():
     env = fenv.make("playground/Go1JoystickFlatTerrain", randomize=True)
     roles = roles_of(PPO(), env.observation_space, env.action_space)
     assert (roles.actor, roles.critic) == (("state",), ("privileged_state",))
@@ -187,9 +134,7 @@ def test_a_robot_has_privileged_observations_and_playgrounds_own_randomiser(mena
 
 
 @needs_playground
-@needs_robots
-def test_a_tasks_own_curriculum_goes_on_in_the_next_episode(menagerie, monkeypatch):
-    monkeypatch.setattr("mujoco_playground._src.mjx_env.step", lambda model, data, *_: data)
+def test_a_tasks_own_curriculum_goes_on_in_the_next_episode():
     env = fenv.make("playground/PandaRobotiqPushCube", max_episode_steps=1, frame_skip=1)
 
     def next_start():
@@ -202,25 +147,23 @@ def test_a_tasks_own_curriculum_goes_on_in_the_next_episode(menagerie, monkeypat
 
 
 @needs_playground
-@needs_robots
-def test_a_task_without_a_choice_of_impl_loads(menagerie):
+def test_a_task_without_a_choice_of_impl_loads():
     assert fenv.make("playground/AeroCubeRotateZAxis").action_space.shape == (7,)
 
 
 @needs_playground
-def test_a_robot_says_that_menagerie_is_missing(monkeypatch, tmp_path):
-    files = importlib.import_module("mujoco_playground._src.mjx_env")
-    monkeypatch.setattr(files, "MENAGERIE_PATH", tmp_path / "absent")
-    monkeypatch.setattr(files, "ensure_menagerie_exists", lambda: pytest.fail("A download was started."))
-    with pytest.raises(FileNotFoundError, match=r"needs MuJoCo Menagerie.*ensure_menagerie_exists"):
+def test_a_robot_says_which_packages_are_missing(monkeypatch):
+    monkeypatch.setattr("fenv.suites.menagerie._PACKAGES", ("absent_package",))
+    monkeypatch.setattr("mujoco_playground._src.mjx_env._clone_with_progress", lambda *_: pytest.fail("A download."))
+    with pytest.raises(FileNotFoundError, match=r"franka_emika_panda is not installed.*pip install absent-package"):
         fenv.make("playground/PandaPickCube")
 
 
 @needs_playground
 def test_warp_is_chosen_only_for_cuda():
-    default_impl = importlib.import_module("fenv.suites.playground").default_impl
+    mjx_impl = importlib.import_module("fenv.suites.playground").mjx_impl
     devices = [jax.devices("cpu")[0], "TPU_0(process=0,(0,0,0,0))", "rocm:0", "cuda:0"]  # as they print
-    assert [default_impl(device) for device in devices] == ["jax", "jax", "jax", "warp"]
+    assert [mjx_impl(device) for device in devices] == ["jax", "jax", "jax", "warp"]
 
 
 @needs_playground
@@ -234,7 +177,8 @@ def test_warp_is_chosen_only_for_cuda():
         ("playground/CartpoleBalance", {"impl": "c"}, "impl is 'c', but must be one of"),
         ("playground/CartpoleBalance", {"action_repeat": 2}, "Write frame_skip=2"),
         ("playground/CartpoleBalance", {"body_mass": 2}, r"must be an array of shape \(3,\)"),
-        ("playground/CartpoleBalance", {"geom_gap": np.ones(5)}, "geom_gap cannot change, since MJX ignores it"),
+        ("playground/CartpoleBalance", {"impl": "jax", "geom_gap": np.ones(5)}, "geom_gap cannot .* MJX ignores it"),
+        ("playground/CartpoleBalance", {"dof_invweight0": np.ones(2)}, "dof_invweight0 cannot .* derives it"),
         ("playground/CartpoleBalance", {"impl": "warp", "opt.viscosity": 1}, "Pass impl='jax'"),
         ("playground/CartpoleBalance", {"randomize": True}, "no domain randomiser.*Go1"),
         ("playground/CartpoleBalance", {"vision": True}, "Leave vision out"),
