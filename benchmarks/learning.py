@@ -44,6 +44,10 @@ TASKS = {
     "envpool/Hopper-v4": Task(2200, 3, clean_rl=2383, zoo=2410),
     "maniskill/PushCube-v1": Task(0.9, 3, key="success_once"),
     "playground/CartpoleBalance": Task(900, 3),
+    # 90% of SAC's return after 1M steps, in SimbaV2's results.
+    "playground/CartpoleSwingup": Task(780, 3),
+    "playground/WalkerWalk": Task(860, 3),
+    "playground/CheetahRun": Task(720, 3),
     "brax/inverted_pendulum": Task(900, 3),
     "gymnax/Breakout-MinAtar": Task(25, 3),
 }

@@ -64,7 +64,7 @@ def test_a_step_gives_what_playground_gives_on_mjx(name):
             theirs = step(state.replace(data=blank.replace(**state.data.values, qacc_warmstart=warm_start)), action)
         pairs = zip(*map(jax.tree.leaves, [(timestep.obs, timestep.reward), (theirs.obs, theirs.reward)]), strict=True)
         differences.append(max(np.max(np.abs(one - other) / np.maximum(np.abs(other), 1)) for one, other in pairs))
-    assert np.median(differences) < 1e-4  # fields that are a substep too new give over 1e-3
+    assert np.median(differences) < 1e-4
 
 
 def heavier_cart(model, keys):

@@ -182,7 +182,7 @@ def test_playgrounds_configs_take_braxs_defaults():
 def test_on_a_cpu_playground_gets_fenvs_own_settings_or_a_smaller_batch():
     assert_has(preset_for("playground/CartpoleBalance", "cpu"), total_steps=400_000, num_envs=32)
     assert_has(preset_for("playground/CartpoleBalance", "cuda"), total_steps=60_000_000, num_envs=2048)
-    assert_has(preset_for("playground/CheetahRun", "cpu"), total_steps=7_500_000, num_envs=256)
+    assert_has(preset_for("playground/HopperHop", "cpu"), total_steps=7_500_000, num_envs=256)
 
 
 @playground
