@@ -17,7 +17,7 @@ from .inertia import GEOM_FIELDS, INERTIAL_FIELDS, inertials, known_bodies
 from .model import GAINS, Model
 from .parameters import Parameters
 from .refusals import refuse
-from .servos import SERVO_FIELDS, with_gains
+from .servos import SERVO_FIELDS, with_gains, with_inherited_ranges
 
 # How many of a primitive's sizes count. A plane may have zeros, and other shapes take their size from an asset.
 _SIZES = {"PLANE": 0, "SPHERE": 1, "CAPSULE": 2, "CYLINDER": 2, "ELLIPSOID": 3, "BOX": 3}
@@ -35,6 +35,8 @@ def changed(model: Model, params: Parameters, changes: Mapping[str, Any]) -> Par
         raise ValueError(f"{min(gains)} sets a part of {both[0]}, so they cannot be given together. Leave one out.")
     if gains:
         given |= with_gains(model, _values(model, params, SERVO_FIELDS), gains)
+    if given.keys() & {"jnt_range", "tendon_range"} and any(model.source.inheritrange):
+        given = with_inherited_ranges(model, params, given) | given
     if "hfield_data" in given:
         given["hfield_data"] = _normalised(model, given["hfield_data"])
     if "hfield_size" in given:
@@ -53,7 +55,13 @@ def _as_parameter(model: Model, name: str, value: Any) -> jax.Array:
     model.check_parameter(name)
     mj = model.mj
     shape = mj.actuator_biasprm.shape[:1] if name in GAINS else model.default(name).shape
-    if (isinstance(value, int | float) or getattr(value, "shape", None) == ()) and name != "gravity":
+    is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+    if is_number and name == "hfield_data":
+        raise ValueError(
+            "hfield_data is one number, which would give flat ground. Give each point a height: for RandomizePhysics, "
+            "the range (np.zeros((nrow, ncol)), np.ones((nrow, ncol)))."
+        )
+    if is_number and name != "gravity":
         value = jnp.full(shape, value)
     elif name == "hfield_data" and mj.nhfield == 1 and np.ndim(value) == 2:
         value = as_field(name, value, (int(mj.hfield_nrow[0]), int(mj.hfield_ncol[0]))).ravel()

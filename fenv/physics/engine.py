@@ -143,7 +143,9 @@ class MuJoCo(Engine):
         """The `time`, `qpos`, `qvel`, `act`, `ctrl`, `mpos` and `mquat` that the file gives it."""
         index = self.model.find("keyframe", name)
         with jax.ensure_compile_time_eval():
-            return Keyframe(*(getattr(self, f"key_{field}")[index] for field in Keyframe._fields))
+            own = {field: getattr(self, f"key_{field}")[index] for field in Keyframe._fields}
+            moved = load("parameters").start_of(self.model.mj, self._by_path(), self.model.data_at(name))
+            return Keyframe(**own | {field.replace("mocap_", "m"): x.ravel() for field, x in moved.items()})
 
     def render(self, data: Data, camera: str | None = None, size: tuple[int, int] | None = None) -> jax.Array:
         """A picture of `size`, which is (height, width). The default `camera` follows a robot that can travel."""
@@ -201,12 +203,16 @@ class MuJoCo(Engine):
 
     def _geoms_under(self, bodies: str | Sequence[str]) -> np.ndarray:
         """A mask of the geoms of these bodies, and of all that hang from them."""
-        mj = self.model.mj
         ids = [self.body_id(name) for name in ([bodies] if isinstance(bodies, str) else bodies)]
-        is_under = np.isin(np.arange(mj.nbody), ids)
+        return self._is_under()[ids].any(axis=0)[self.model.mj.geom_bodyid]
+
+    def _is_under(self) -> np.ndarray:
+        """For each body, a mask of itself and of all that hang from it."""
+        mj = self.model.mj
+        is_under = np.eye(mj.nbody, dtype=bool)
         for body in range(1, mj.nbody):  # parents come first
-            is_under[body] |= is_under[mj.body_parentid[body]]
-        return is_under[mj.geom_bodyid]
+            is_under[:, body] |= is_under[:, mj.body_parentid[body]]
+        return is_under
 
     def _by_path(self) -> dict[str, jax.Array]:
         return {self.model.parameters[name]: value for name, value in self.params.items()}
@@ -233,6 +239,10 @@ class MuJoCo(Engine):
         if name in load("model").GAINS and self.nu:
             return load("servos").gain(self.model, name, self.actuator_biasprm)
         mj = self.model.mj
+        if name == "qpos0" and self.params.keys() & {"body_pos", "body_quat"}:
+            return load("parameters").as_compiled(mj, self._by_path())[name]
+        if name == "body_subtreemass":
+            return jnp.where(self._is_under(), self.body_mass[..., None, :], 0).sum(axis=-1)
         value = getattr(mj, name, getattr(mj.opt, name, None))
         if not isinstance(value, int | float | np.ndarray):
             others = {*dir(mj), *dir(mj.opt), *dir(type(self))} - {name}
@@ -245,6 +255,8 @@ def _named_contacts(model: Any, spec: Any, contacts: Mapping[str, Contact]) -> C
     rows = rows_of(model.mj, contacts)
     if not isinstance(spec, load("model").mujoco.MjSpec):
         raise TypeError("contacts add sensors, which an MjModel cannot take. Give its mujoco.MjSpec, or an .xml file.")
+    if model.mj.opt.disableflags & int(load("model").mujoco.mjtDisableBit.mjDSBL_SENSOR):
+        raise ValueError('contacts are measured by sensors, but the model has sensor="disable". Remove that flag.')
     return Contacts(tuple(contacts.items()), rows, load("model").Model(with_sensors(spec, rows)))
 
 

@@ -67,6 +67,8 @@ def _with_contacts(params: Parameters, data: Data, like: Any, substeps: int, sta
     like = like | dict.fromkeys(("sensordata", _MEAN), jnp.zeros(sensed.mj.nsensordata, data.time.dtype))
     fields = simulate(sensed, params, _inputs_of(data), like, substeps, stage)
     rows = fields.pop(_MEAN)[own:].reshape(-1, WIDTH)
+    if sensed.mj.geom_gap.any() or sensed.mj.pair_gap.any() or params.keys() & {"geom_gap", "pair_gap"}:
+        rows = rows.at[:, 0].multiply(rows[:, 1:].any(axis=1))  # the sensor also counts what is only within the gap
     return fields | {"sensordata": fields["sensordata"][:own], "contact_rows": rows.at[:, 1:].multiply(-1)}
 
 

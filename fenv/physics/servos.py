@@ -1,4 +1,4 @@
-"""A servo's `kp` and `kv`, which MuJoCo spreads over `actuator_gainprm` and `actuator_biasprm`."""
+"""A servo's `kp` and `kv`, which MuJoCo spreads over `actuator_gainprm` and `actuator_biasprm`, and its range."""
 
 import functools
 from typing import Any
@@ -49,6 +49,25 @@ def with_gains(model: Model, fields: Parameters, gains: Parameters) -> Parameter
     gainprm = gainprm.at[:, 0].set(jnp.where(is_coupled, ratio * jnp.where(has_kp, kp, kv), gainprm[:, 0]))
     biasprm = biasprm.at[:, 1].set(-jnp.where(has_kp, kp, old_kp)).at[:, 2].set(-jnp.where(has_kv, kv, old_kv))
     return {"actuator_gainprm": gainprm, "actuator_biasprm": refuse(is_refused, biasprm)}
+
+
+def with_inherited_ranges(model: Model, before: Parameters, given: Parameters) -> Parameters:
+    """The ranges that servos take from their joints or tendons. One that the user has set before stays."""
+    mj, result = model.mj, dict[str, jax.Array]()
+    for actuator in np.flatnonzero(model.source.inheritrange):
+        source = "tendon_range" if mj.actuator_trntype[actuator] == int(mujoco.mjtTrn.mjTRN_TENDON) else "jnt_range"
+        is_integrated = mj.actuator_dyntype[actuator] == int(mujoco.mjtDyn.mjDYN_INTEGRATOR)
+        name = "actuator_actrange" if is_integrated else "actuator_ctrlrange"
+        row = actuator if is_integrated else mj.actuator_ctrladr[actuator]
+        target, share = mj.actuator_trnid[actuator, 0], model.source.inheritrange[actuator]
+        old, new = (_share(x.get(source, model.default(source))[target], share) for x in (before, before | given))
+        ranges = jnp.asarray((before | result).get(name, model.default(name)), float)
+        result[name] = ranges.at[row].set(jnp.where(jnp.allclose(ranges[row], old, atol=1e-6), new, ranges[row]))
+    return result
+
+
+def _share(bounds: Any, share: float) -> jax.Array:
+    return jnp.mean(bounds) + share * (bounds - jnp.mean(bounds))
 
 
 def _servos(mj: Any) -> tuple[np.ndarray, np.ndarray]:

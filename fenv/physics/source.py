@@ -1,4 +1,4 @@
-"""What a model's file says of how its masses and gains came about. A compiled model keeps only the results."""
+"""What a model's file says of how its masses, gains and ranges came about. A compiled model keeps only the results."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ class Source(NamedTuple):
     mass: tuple[float, ...]
     density: tuple[float, ...]  # or UNKNOWN
     has_dampratio: tuple[bool, ...]  # for each actuator
+    inheritrange: tuple[float, ...]  # for each actuator, the share of its joint's or tendon's range that it takes
 
 
 UNKNOWN = -1.0
@@ -24,7 +25,9 @@ def read_source(mj: Any, spec: Any | None) -> Source:
     is_from_geoms = mj.body_mass > 0
     mass, density = np.zeros(mj.ngeom), np.full(mj.ngeom, UNKNOWN)
     has_dampratio = np.zeros(len(mj.actuator_biasprm), bool)
+    inheritrange = np.zeros(len(mj.actuator_biasprm))
     for actuator in spec.actuators if spec else ():
+        inheritrange[actuator.id] = actuator.inheritrange
         has_dampratio[actuator.id] = actuator.biasprm[2] > 0 > mj.actuator_biasprm[actuator.id, 2]
     # With these, the compiler rewrites the bodies' inertials, and the spec no longer shows where they came from.
     if spec and not (spec.compiler.fusestatic or spec.compiler.discardvisual or spec.compiler.settotalmass > 0):
@@ -32,7 +35,7 @@ def read_source(mj: Any, spec: Any | None) -> Source:
             is_from_geoms[body.id] = _takes_inertia_from_geoms(body)
             for geom in body.geoms:
                 mass[geom.id], density[geom.id] = _mass_and_density(geom, body.compiler)
-    return Source(*(tuple(x.tolist()) for x in (is_from_geoms, mass, density, has_dampratio)))
+    return Source(*(tuple(x.tolist()) for x in (is_from_geoms, mass, density, has_dampratio, inheritrange)))
 
 
 def _takes_inertia_from_geoms(body: Any) -> bool:

@@ -164,7 +164,7 @@ def test_elevations_are_normalised_as_in_the_file():
     elevation = np.random.default_rng(0).uniform(-3, 5, 16)
     changed = MuJoCo.from_xml_string(terrain(), "mujoco").replace(hfield_data=[2, 0, 0, 2, *elevation])
     np.testing.assert_allclose(changed.hfield_data, compiled(terrain(elevation)).hfield_data, atol=1e-6)
-    assert not changed.replace(hfield_data=0.5).hfield_data.any()
+    assert not changed.replace(hfield_data=np.full(20, 0.5)).hfield_data.any()
 
 
 def test_rays_meet_each_rows_terrain_and_the_meshes_that_rows_share():
@@ -276,6 +276,7 @@ def test_gains_sizes_and_terrain_are_drawn_for_each_episode():
         (terrain(), lambda p: {"hfield_size": p.hfield_size.at[1, 2].set(0)}, "'hills' must be above 0"),
         (terrain(), lambda p: {"hfield_data": np.zeros(16)}, r"this model's is \(20,\)"),
         (REST, lambda p: {"hfield_data": np.zeros((2, 3))}, r"this model's is \(3, 2\)"),
+        (terrain(), lambda p: {"hfield_data": 0.5}, "flat ground"),
         (ball(), lambda p: {"hfield_data": 0}, "no height field"),
         (ball(), lambda p: {"body_ipos": 0.1}, "body 'ball' cannot move"),
         (servos(), lambda p: {"actuator_kp": p.actuator_kp.at[6].set(1)}, "actuator 'motor' .* position servo"),
@@ -316,6 +317,44 @@ def test_a_tendon_that_wraps_a_changed_geom_rests_at_its_new_length():
     np.testing.assert_allclose(by_fenv(changed), by_mujoco(model), atol=1e-5)
     with pytest.raises(ValueError, match="tendons wrap"):
         changed.replace(engine="mjx")
+
+
+def test_a_servo_that_inherits_its_range_follows_it_unless_it_was_given_one():
+    xml = """
+    <mujoco>
+      <worldbody><body><joint name="j" range="-20 {0}" damping="1"/><geom size="0.1"/></body></worldbody>
+      <tendon><fixed name="t" range="-{0} 2"><joint joint="j" coef="1"/></fixed></tendon>
+      <actuator>
+        <position joint="j" inheritrange="0.5" kp="9"/><intvelocity joint="j" inheritrange="1" ctrlrange="-1 1"/>
+        <position tendon="t" inheritrange="1"/><motor joint="j" ctrlrange="0 0.1"/>
+      </actuator>
+    </mujoco>"""
+    model, physics = compiled(xml.format(90)), MuJoCo.from_xml_string(xml.format(10), "mujoco")
+    changed = physics.replace(jnt_range=3 * model.jnt_range)
+    changed = changed.replace(jnt_range=model.jnt_range, tendon_range=model.tendon_range)
+    np.testing.assert_allclose(changed.actuator_ctrlrange, model.actuator_ctrlrange, atol=1e-5)
+    np.testing.assert_allclose(changed.actuator_actrange, model.actuator_actrange, atol=1e-5)
+    np.testing.assert_allclose(by_fenv(changed), by_mujoco(model), atol=1e-5)
+    own = np.tile([-0.5, 0.5], (4, 1))
+    assert (physics.replace(actuator_ctrlrange=own).replace(jnt_range=model.jnt_range).actuator_ctrlrange == own).all()
+
+
+def test_starting_poses_and_total_masses_are_read_as_the_edited_file_has_them():
+    xml = """
+    <mujoco>
+      <worldbody>
+        <body pos="{0} 0 1" mocap="true"/>
+        <body pos="0 {0} 1"><freejoint/><geom size="{0}"/><body><joint/><geom size="{0}"/></body></body>
+      </worldbody>
+      <keyframe><key name="start"/></keyframe>
+    </mujoco>"""
+    model = compiled(xml.format(0.2))
+    changed = MuJoCo.from_xml_string(xml.format(0.1), "mujoco").replace(
+        body_pos=model.body_pos, geom_size=model.geom_size
+    )
+    ours = changed.qpos0, changed.keyframe("start").qpos, changed.keyframe("start").mpos, changed.body_subtreemass
+    theirs = model.qpos0, model.key_qpos[0], model.key_mpos[0], model.body_subtreemass
+    np.testing.assert_allclose(np.concatenate(ours), np.concatenate(theirs), rtol=1e-5)
 
 
 def test_a_welds_pose_can_be_given_where_the_file_has_none():

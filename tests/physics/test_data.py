@@ -325,6 +325,17 @@ def test_a_full_arena_counts_as_diverged_and_the_cure_is_said_once(memory, conta
     assert ['<size memory="1M"/>' in line for line in caplog.messages] == [True]
 
 
+def test_a_geom_that_is_only_within_its_gap_does_not_touch():
+    xml = """<mujoco><option><flag sensor="{}"/></option><worldbody><geom type="plane" size="1 1 1"/>
+    <body pos="0 0 0.15"><freejoint/><geom name="ball" size="0.1" gap="0.1"/></body></worldbody></mujoco>"""
+    physics = MuJoCo.from_xml_string(xml.format("enable"), "mujoco", contacts={"ball": Contact("ball")})
+    floating = physics.make_data()
+    assert not floating.contact("ball").found
+    assert physics.step(floating, substeps=200).contact("ball").found
+    with pytest.raises(ValueError, match='sensor="disable"'):
+        MuJoCo.from_xml_string(xml.format("disable"), contacts={"ball": Contact("ball")})
+
+
 def test_a_keyframe_is_a_constant():
     physics = hopper()
     home = jax.jit(lambda: np.concatenate([physics.keyframe("home").qpos, physics.keyframe("home").ctrl]))()
