@@ -37,6 +37,19 @@ def test_twenty_rounds_are_jaxs_own_generator(counter, key):
     np.testing.assert_array_equal(keys.threefry(key, *counter, rounds=20), threefry_2x32(key, counter))
 
 
+@pytest.mark.parametrize("seed", [0, 2**31 - 1])
+def test_unrolled_keys_give_jaxs_own_numbers(seed):
+    def draws(key):
+        folded, parts = jax.random.fold_in(key, 7), jax.random.split(key, (2, 3))
+        narrow = jax.random.bits(folded, (5,), jnp.uint8)
+        return jax.random.key_data(parts), jax.random.normal(parts[1, 2], (3, 2)), narrow
+
+    key = jax.random.key(seed)
+    unrolled = keys.with_unrolled_keys(key)
+    assert unrolled.dtype != key.dtype == keys.with_ordinary_keys(unrolled).dtype
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(draws)(unrolled), jax.jit(draws)(key))
+
+
 def chained(count):
     def step(key, _):
         key, start = keys.split(key)

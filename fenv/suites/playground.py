@@ -32,10 +32,14 @@ _IMPLS = ("mujoco", "mjx", "jax", "warp")
 class PlaygroundEnv(BraxLike):
     """`params` holds only the fields of the MJX model that were changed. The rest compile as constants."""
 
-    on_mujoco: bool = static()
+    impl: str = static()  # "mujoco" or "mjx". It has the option's name, so that the option overrides a stored run's.
 
     # Playground's own wrappers carry these from one episode to the next, and its curricula rely on that.
     _kept_across_episodes = ("curriculum_id", "AutoResetWrapper_preserve_info")
+
+    @property
+    def on_mujoco(self) -> bool:
+        return self.impl == "mujoco"
 
     def default_params(self) -> Mapping[str, Any]:
         return float_fields(self.task.mjx_model)
@@ -72,7 +76,8 @@ class PlaygroundEnv(BraxLike):
         return state.replace(data=for_state(self.task, changed, state.data))
 
     def render(self, state: Any) -> jax.Array:
-        return draw_model(self.task.mj_model, state.data, self.params)
+        simulated = _physics_of(self.task).changed(self.params)[1] if self.on_mujoco else {}
+        return draw_model(self.task.mj_model, state.data, self.params | simulated)
 
     @property
     def render_fps(self) -> float:
@@ -122,18 +127,18 @@ def _check_impl(impl: Any, allowed: tuple[str, ...]) -> None:
         raise ValueError(f"impl is {impl!r}, but must be one of {list(allowed)}.")
 
 
-def _runs_on_mujoco(name: str, task: Any, impl: str | None) -> bool:
-    """It is the default on a CPU, for every task that can."""
+def _engine(name: str, task: Any, impl: str | None) -> str:
+    """MuJoCo is the default on a CPU, for every task that can run on it."""
     if impl != "mujoco" and (impl or jax.default_backend() != "cpu"):
-        return False
+        return "mjx"
     try:
         _physics_of(task)
     except NeedsMjx as reason:
         if impl:
             raise ValueError(f"{name} cannot run on MuJoCo, since it {reason}. Use impl='mjx'.") from None
         logging.getLogger("fenv").warning(f"{name} runs on MJX, which is slow on a CPU, since it {reason}.")
-        return False
-    return True
+        return "mjx"
+    return "mujoco"
 
 
 def _built(build: Callable, /, *arguments: Any, **options: Any) -> Any:
@@ -178,7 +183,7 @@ def load(name: str, max_episode_steps: int | None, /, **options: Any) -> Loaded:
     # Some tasks show the agent how much of the episode is left.
     limit = max_episode_steps or config["episode_length"]
     task = build_once(_built, registry.load, name, config_overrides=settings | {"episode_length": limit})
-    bare = PlaygroundEnv(env_id, task, {}, _runs_on_mujoco(env_id, task, impl))
+    bare = PlaygroundEnv(env_id, task, {}, _engine(env_id, task, impl))
     check_options(env_id, params, [*config, "randomize", *bare.default_params()])
     env: Env = bare.replace(**params)
     if randomizer:
@@ -196,5 +201,5 @@ def adopt(env: Any, max_episode_steps: int | None, impl: str | None = None) -> L
     config = getattr(bare, "_config", {})
     repeat = repeat if repeat > 1 else config.get("action_repeat", 1)
     name = type(bare).__name__
-    adopted = PlaygroundEnv(name, task, {}, _runs_on_mujoco(name, task, impl))
+    adopted = PlaygroundEnv(name, task, {}, _engine(name, task, impl))
     return Loaded(adopted, limit or config.get("episode_length"), repeat)

@@ -1,6 +1,5 @@
 """Playground's task code on real MuJoCo. While fenv traces a task, its calls of MJX come here instead."""
 
-import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -28,8 +27,9 @@ from .playground_physics import with_models
 _ALWAYS = frozenset({"time", "qpos", "qvel", "ctrl", "mocap_pos", "mocap_quat"})
 _LEFT_OUT = {"history", "qacc_warmstart", "plugin_state", "plastic", "userdata", "qfrc_inverse"}
 _FIELDS = frozenset(field.name for field in dataclasses.fields(mjx.Data)) - _LEFT_OUT - {"_impl"}
-_ONLY_ON_MJX = {"_impl", "impl", *_LEFT_OUT, *(field.name for field in dataclasses.fields(mjx._src.types.DataJAX))}
-_TRACED = contextvars.ContextVar["TaskPhysics | None"]("fenv_playground", default=None)
+_ONLY_ON_MJX = {"_impl", "impl", "bind", "where", *_LEFT_OUT, *mjx._src.types.DataJAX.__dataclass_fields__}
+# This thread's `TaskPhysics`. It is in the key of jit's cache, or a task's own jit would reuse another engine's trace.
+_TRACED = jax.make_user_context(None)
 
 
 class NeedsMjx(NotImplementedError):
@@ -47,7 +47,7 @@ class TaskData(EngineState):
             raise NeedsMjx(f"uses data.{name}, itself or through a function of MJX")
         if name not in _FIELDS or name not in self.values:
             raise AttributeError(f"The data has no field {name!r}. On MuJoCo, it has only those that the task uses.")
-        if physics := _TRACED.get():
+        if physics := _TRACED.value:
             physics.used.add(name)
         return self.values[name]
 
@@ -66,6 +66,7 @@ class TaskPhysics:
 
     task: Any
     model: Model
+    loaded: dict[str, Any]  # the fields of the MJX model that `model` stands for. A task may swap its own later.
     fields: frozenset[str] = _FIELDS
     used: set[str] = dataclasses.field(default_factory=set)
 
@@ -79,12 +80,9 @@ class TaskPhysics:
             mock.patch.multiple(mjx, make_data=_make_data, forward=_forward, step=_step),
             mock.patch.object(mjx_env, "step", _steps),
             mock.patch.object(jax.random, "poisson", _poisson),
+            _TRACED(self),
         ):
-            token = _TRACED.set(self)
-            try:
-                return with_ordinary_keys(call(task, with_unrolled_keys(argument)))
-            finally:
-                _TRACED.reset(token)
+            return with_ordinary_keys(call(task, with_unrolled_keys(argument)))
 
     def make_data(self) -> TaskData:
         """As in MJX, the derived fields are zero until the first `forward`."""
@@ -95,8 +93,7 @@ class TaskPhysics:
 
     def advance(self, mjx_model: Any, data: TaskData, substeps: int) -> TaskData:
         """A randomiser, or the task itself, may hand over a model in which some arrays were replaced."""
-        loaded = fields_of(self.task.mjx_model)
-        changes = {path: x for path, x in fields_of(mjx_model).items() if not _is_same(x, loaded[path])}
+        changes = {path: x for path, x in fields_of(mjx_model).items() if not _is_same(x, self.loaded[path])}
         if refused := sorted(path for path in changes if not _may_change(self.model, path)):
             raise NeedsMjx(f"changes its model's {refused[0]} as it runs")
         return data if self.fields is _FIELDS else _advance(*self.changed(changes), data, substeps)
@@ -118,7 +115,7 @@ class TaskPhysics:
 @functools.lru_cache(maxsize=64)
 def physics_of(task: Any, _has_float64: bool) -> TaskPhysics:
     """One trace of the task shows which fields it uses, and whether it can run here."""
-    physics = TaskPhysics(task, Model(as_mjx_has_it(task)))
+    physics = TaskPhysics(task, Model(as_mjx_has_it(task)), fields_of(task.mjx_model))
 
     def first_step(task: Any, key: jax.Array) -> Any:
         return task.step(task.reset(key), jnp.zeros(task.action_size))
@@ -126,8 +123,7 @@ def physics_of(task: Any, _has_float64: bool) -> TaskPhysics:
     state = jax.eval_shape(lambda key: physics.run(first_step, {}, key), jax.random.key(0))
     if not isinstance(state.data, TaskData):
         raise NeedsMjx("does not make its data from its own model, with mjx.make_data or mjx_env.make_data")
-    physics.fields = _ALWAYS | physics.used
-    return physics
+    return dataclasses.replace(physics, fields=_ALWAYS | physics.used)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 3))
@@ -142,7 +138,7 @@ def _advance(model: Model, params: dict[str, jax.Array], data: TaskData, substep
 
 
 def _make_data(model: Any, *arguments: Any, _library: Callable = mjx.make_data, **options: Any) -> Any:
-    physics = _TRACED.get()
+    physics = _TRACED.value
     if physics and model.names == physics.model.mj.names:
         return physics.make_data()
     return _library(model, *arguments, **options)
@@ -168,7 +164,7 @@ def _poisson(key: jax.Array, *arguments: Any, _library: Callable = jax.random.po
 
 
 def _physics_for(data: Any) -> TaskPhysics | None:
-    return _TRACED.get() if isinstance(data, TaskData) else None
+    return _TRACED.value if isinstance(data, TaskData) else None
 
 
 def _is_same(value: Any, loaded: Any) -> bool:

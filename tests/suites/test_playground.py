@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import pytest
 from paths import TESTS
 
 import fenv
+from fenv.keys import with_unrolled_keys
 from fenv.physics.numerics import physics_numerics
 from fenv_agents import PPO, fit, load_env
 
@@ -127,6 +129,28 @@ def test_a_subclass_reads_other_fields_and_changes_its_own_model():
     assert steps.reward[-1] == pytest.approx(data.cvel[2, 1], rel=1e-5)
 
 
+def test_a_task_may_jit_its_own_methods_and_still_be_called_directly():
+    task = cartpole(Cartpole)
+    task.reset = jax.jit(task.reset)
+    jitted, plain = (jax.jit(fenv.from_playground(one).reset)(KEY)[1].obs for one in (task, cartpole(Cartpole)))
+    np.testing.assert_allclose(jitted, plain, rtol=1e-6)
+    with physics_numerics():
+        assert isinstance(jax.eval_shape(task.reset, with_unrolled_keys(KEY)).data, mjx.Data)
+
+
+def test_a_task_may_swap_its_model_while_it_steps():
+    class Swapping(Cartpole):
+        def step(self, state, action):
+            with mock.patch.object(self, "_mjx_model", self.mjx_model.tree_replace({"opt.gravity": jnp.ones(3)})):
+                return super().step(state, action)
+
+    envs = fenv.from_playground(cartpole(Swapping)), fenv.from_playground(cartpole(Cartpole))
+    swapped, replaced = (
+        played(x, jnp.ones((9, 1)))[1] for x in (envs[0], envs[1].replace(**{"opt.gravity": jnp.ones(3)}))
+    )
+    np.testing.assert_allclose(swapped.obs, replaced.obs, rtol=1e-6)
+
+
 def test_a_subclass_of_a_robot_finds_its_meshes():
     from mujoco_playground._src.manipulation.franka_emika_panda.pick import PandaPickCube
 
@@ -169,8 +193,9 @@ def test_playground_itself_stays_on_mjx_even_while_fenv_traces_in_another_thread
 def test_a_run_keeps_the_engine_that_it_was_trained_on(monkeypatch, tmp_path):
     agent = PPO(total_steps=8, num_envs=2, num_steps=4, num_minibatches=1, hidden_sizes=(4,))
     fit(agent, "playground/CartpoleBalance", tmp_path, env_options={"max_episode_steps": 4})
-    monkeypatch.setattr("fenv.suites.playground._runs_on_mujoco", lambda *_: False)  # as on a GPU
-    assert load_env(tmp_path).unwrapped.on_mujoco
+    monkeypatch.setattr("fenv.suites.playground._engine", lambda name, task, impl: impl or "mjx")  # as on a GPU
+    assert load_env(tmp_path).unwrapped.impl == "mujoco"
+    assert load_env(tmp_path, impl="mjx").unwrapped.impl == "mjx"
 
 
 def test_a_run_of_an_earlier_format_stays_on_mjx(tmp_path):
