@@ -32,7 +32,7 @@ from fenv.suites.playground_mujoco import TaskData
 
 NUM_ENVS = 64
 NUM_STEPS = 10  # of each env, that are compared
-SECONDS = 0.5
+SECONDS, MOST_SECONDS = 0.5, 10
 TOLERANCE = 1e-3  # of the median step
 POLICIES = {"Go1JoystickFlatTerrain": "go1_policy.onnx", "G1JoystickFlatTerrain": "g1_policy.onnx"}
 POLICY_STEPS = 500
@@ -66,9 +66,9 @@ class Timed:
     def speed(self):
         """Env steps a second, from the start of an episode. A slow engine's are the steps that it is compared on."""
         start = clock()
-        for index in range(1, NUM_STEPS):
+        while (index := len(self.history) - 1) < NUM_STEPS and clock() - start < MOST_SECONDS:
             self.history.append(self.steps(index, index + 1, self.history[-1]))
-        count, seconds = NUM_STEPS - 1, clock() - start
+        count, seconds = index - 1, clock() - start
         for _ in range(2 * (seconds < 2 * SECONDS)):  # the first of them may still set up what a reset needs
             count, start = max(count, round(count * SECONDS / seconds)), clock()
             self.steps(0, count, self.first)
