@@ -11,6 +11,7 @@ played on its task, on both engines.
 
 import argparse
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -31,9 +32,13 @@ import fenv
 from fenv.suites.playground_mujoco import TaskData
 
 NUM_ENVS = 64
+ARMS, NUM_ARMS = ("Panda", "Aloha"), 4  # MJX takes seconds for one step of one arm
 NUM_STEPS = 10  # of each env, that are compared
 SECONDS, MOST_SECONDS = 0.5, 10
-TOLERANCE = 1e-3  # of the median step
+TOLERANCE = 1e-3  # of the median step's largest difference
+# The engines find other contacts on terrain, between two boxes, and under a box that is slightly tilted.
+OTHER_CONTACTS = re.compile(r"\w+RoughTerrain|\w+Cube(Reorient|RotateZAxis)|G1\w+")
+LOOSE_TOLERANCE = 0.25  # for those: of each value's median difference, over its deviation. A wrong value gives about 1.
 POLICIES = {"Go1JoystickFlatTerrain": "go1_policy.onnx", "G1JoystickFlatTerrain": "g1_policy.onnx"}
 POLICY_STEPS = 500
 IS_PINNED = hasattr(psutil.Process, "cpu_affinity") and len(psutil.Process().cpu_affinity()) == 1
@@ -44,10 +49,11 @@ class Timed:
     """A batch of one task on one engine, with random actions. Its one program takes any number of steps."""
 
     def __init__(self, name, impl, randomize):
-        keys = jax.block_until_ready(jax.random.split(jax.random.key(0), NUM_ENVS))
+        self.num_envs = NUM_ARMS if name.startswith(ARMS) else NUM_ENVS
+        keys = jax.block_until_ready(jax.random.split(jax.random.key(0), self.num_envs))
         start = clock()
         self.env = env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1, randomize=randomize)
-        shape = NUM_STEPS, NUM_ENVS, *env.action_space.shape
+        shape = NUM_STEPS, self.num_envs, *env.action_space.shape
         self._actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
 
         def steps(first, last, carry, actions):
@@ -73,7 +79,7 @@ class Timed:
             count, start = max(count, round(count * SECONDS / seconds)), clock()
             self.steps(0, count, self.first)
             seconds = clock() - start
-        return NUM_ENVS * count / seconds
+        return self.num_envs * count / seconds
 
     def score(self, path):
         """The policy's mean return and reward for speed in each env's first episode, and how many envs fall."""
@@ -96,20 +102,34 @@ def on_mujoco(theirs, like, mj):
     def convert(own, node):
         if not isinstance(own, TaskData):
             return node
-        rows = np.zeros((NUM_ENVS, mujoco.mj_stateSize(mj, whole)))
+        rows = np.zeros((len(node.qpos), mujoco.mj_stateSize(mj, whole)))
         for row, warm_start in zip(rows, np.asarray(node.qacc_warmstart), strict=True):
             data.qacc_warmstart = warm_start
             mujoco.mj_getState(mj, data, row, whole)
-        values = {name: getattr(node, name) for name in own.values}
+        values = {name: getattr(node, name).astype(x.dtype) for name, x in own.values.items()}
         return TaskData(own.diverged, values, jnp.asarray(rows.view(np.uint32)))
 
     return jax.tree.map(convert, like, theirs, is_leaf=lambda node: isinstance(node, TaskData | mjx.Data))
 
 
-def differences(ours, theirs):
-    """For each env, the largest difference in its observation and reward. Above 1, it is relative."""
-    ours, theirs = (jax.vmap(lambda x: ravel_pytree((x.final_obs, x.reward))[0])(step) for step in (ours, theirs))
-    return np.nan_to_num(np.abs(ours - theirs) / np.maximum(np.abs(theirs), 1), nan=np.inf).max(axis=1)
+def values_of(timestep):
+    """A row for each env, with its observation and reward."""
+    return np.asarray(jax.vmap(lambda x: ravel_pytree((x.final_obs, x.reward))[0])(timestep))
+
+
+def agreement(ours, theirs):
+    """Of two tables, with a row for each step of an env. A step's largest difference is relative above 1."""
+    apart = np.nan_to_num(np.abs(ours - theirs), nan=np.inf)
+    largest = (apart / np.maximum(np.abs(theirs), 1)).max(axis=1)
+    return {
+        "median": float(np.median(largest)),
+        "within": float(np.mean(largest < TOLERANCE)),
+        "loose": float(np.max(np.median(apart, axis=0) / (theirs.std(axis=0) + TOLERANCE))),
+    }
+
+
+def agrees(name, result):
+    return result["loose"] < LOOSE_TOLERANCE if OTHER_CONTACTS.fullmatch(name) else result["median"] < TOLERANCE
 
 
 def measure(name, randomize, policies):
@@ -117,26 +137,24 @@ def measure(name, randomize, policies):
     our_speed = ours.speed()
     theirs = Timed(name, "jax", randomize)
     speeds = [our_speed, theirs.speed()]
-    apart = []
+    stepped = []
     for index, before in enumerate(theirs.history[:-1]):
-        stepped = ours.steps(index, index + 1, on_mujoco(before, ours.first, ours.env.unwrapped.task.mj_model))
-        apart.append(differences(stepped[1], theirs.history[index + 1][1]))
+        stepped.append(ours.steps(index, index + 1, on_mujoco(before, ours.first, ours.env.unwrapped.task.mj_model)))
+    tables = (np.concatenate([values_of(timestep) for _, timestep in steps]) for steps in (stepped, theirs.history[1:]))
     return {
         "seconds": [ours.seconds, theirs.seconds],
         "speed": speeds,
-        "reset": float(np.median(differences(ours.first[1], theirs.first[1]))),
-        "median": float(np.median(apart)),
         "policy": [one.score(policies / POLICIES[name]) for one in (ours, theirs) if policies and name in POLICIES],
-        "within": float(np.mean(np.less(apart, TOLERANCE))),
+        **agreement(*tables),
     }
 
 
 def report(results):
-    print("| Task | Seconds to the first step | MJX's | Steps/s | MJX's | Median difference | Steps within 0.001 |")
-    print("|---" * 7 + "|")
+    print("| Task | Seconds to the first step | MJX's | Steps/s | MJX's | Median step | Within 0.001 | Worst value |")
+    print("|---" * 8 + "|")
     for name, one in results.items():
         cells = [*(f"{x:.1f}" for x in one["seconds"]), *(f"{x:,.0f}" for x in one["speed"])]
-        print(f"| {name} | {' | '.join(cells)} | {one['median']:.1e} | {one['within']:.0%} |")
+        print(f"| {name} | {' | '.join(cells)} | {one['median']:.1e} | {one['within']:.0%} | {one['loose']:.1e} |")
     for name, one in results.items():
         for engine, score in zip(("MuJoCo", "MJX"), one.get("policy", ()), strict=False):
             print(f"{POLICIES[name]} on {engine}:", ", ".join(f"{key} {x:.3g}" for key, x in score.items()))
@@ -170,7 +188,7 @@ def main():
         arguments.out.write_text(json.dumps(kept, indent=1))
     results = {name: kept[key] for name, key in keys.items()}
     report(results)
-    outside = [name for name, one in results.items() if not one["median"] < TOLERANCE]
+    outside = [name for name, one in results.items() if not agrees(name, one)]
     sys.exit(f"Outside the tolerance: {outside}" if outside else 0)
 
 
