@@ -36,8 +36,8 @@ ARMS, NUM_ARMS = ("Panda", "Aloha"), 4  # MJX takes seconds for one step of one 
 NUM_STEPS = 10  # of each env, that are compared
 SECONDS, MOST_SECONDS = 0.5, 10
 TOLERANCE = 1e-3  # of the median step's largest difference
-# The engines find other contacts on terrain, between two boxes, and under a box that is slightly tilted.
-OTHER_CONTACTS = re.compile(r"\w+RoughTerrain|\w+Cube(Reorient|RotateZAxis)|G1\w+")
+# The engines find other contacts on terrain, between two boxes, and under a box foot that is tilted.
+OTHER_CONTACTS = re.compile(r"\w+RoughTerrain|\w+Cube(Reorient|RotateZAxis)|(G1|Berkeley|Apollo)\w+")
 LOOSE_TOLERANCE = 0.25  # for those: of each value's median difference, over its deviation. A wrong value gives about 1.
 POLICIES = {"Go1JoystickFlatTerrain": "go1_policy.onnx", "G1JoystickFlatTerrain": "g1_policy.onnx"}
 POLICY_STEPS = 500

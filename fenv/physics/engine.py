@@ -204,7 +204,7 @@ class MuJoCo(Engine):
     def _geoms_under(self, bodies: str | Sequence[str]) -> np.ndarray:
         """A mask of the geoms of these bodies, and of all that hang from them."""
         ids = [self.body_id(name) for name in ([bodies] if isinstance(bodies, str) else bodies)]
-        return self._is_under()[ids].any(axis=0)[self.model.mj.geom_bodyid]
+        return self._is_under()[ids].sum(axis=0)[self.model.mj.geom_bodyid] > 0
 
     def _is_under(self) -> np.ndarray:
         """For each body, a mask of itself and of all that hang from it."""

@@ -35,7 +35,7 @@ def read_source(mj: Any, spec: Any | None) -> Source:
             is_from_geoms[body.id] = _takes_inertia_from_geoms(body)
             for geom in body.geoms:
                 mass[geom.id], density[geom.id] = _mass_and_density(geom, body.compiler)
-    return Source(*(tuple(x.tolist()) for x in (is_from_geoms, mass, density, has_dampratio, inheritrange)))
+    return Source._make(tuple(x.tolist()) for x in (is_from_geoms, mass, density, has_dampratio, inheritrange))
 
 
 def _takes_inertia_from_geoms(body: Any) -> bool:
