@@ -39,6 +39,8 @@ TOLERANCE = 1e-3  # of the median step's largest difference
 # The engines find other contacts on terrain, between two boxes, and under a box foot that is tilted.
 OTHER_CONTACTS = re.compile(r"\w+RoughTerrain|\w+Cube(Reorient|RotateZAxis)|(G1|Berkeley|Apollo)\w+")
 LOOSE_TOLERANCE = 0.25  # for those: of each value's median difference, over its deviation. A wrong value gives about 1.
+# This task shows an observation 6 to 12 steps late, so its first ones would all be zeros.
+OPTIONS = {"PandaRobotiqPushCube": {"noise_config.obs_min_delay": 0, "noise_config.obs_max_delay": 1}}
 POLICIES = {"Go1JoystickFlatTerrain": "go1_policy.onnx", "G1JoystickFlatTerrain": "g1_policy.onnx"}
 POLICY_STEPS = 500
 IS_PINNED = hasattr(psutil.Process, "cpu_affinity") and len(psutil.Process().cpu_affinity()) == 1
@@ -51,8 +53,8 @@ class Timed:
     def __init__(self, name, impl, randomize):
         self.num_envs = NUM_ARMS if name.startswith(ARMS) else NUM_ENVS
         keys = jax.block_until_ready(jax.random.split(jax.random.key(0), self.num_envs))
-        start = clock()
-        self.env = env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1, randomize=randomize)
+        options, start = OPTIONS.get(name, {}), clock()
+        self.env = env = fenv.make(f"playground/{name}", impl=impl, frame_skip=1, randomize=randomize, **options)
         shape = NUM_STEPS, self.num_envs, *env.action_space.shape
         self._actions = np.random.default_rng(0).uniform(-0.5, 0.5, shape).astype(np.float32)
 
