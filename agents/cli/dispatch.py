@@ -15,8 +15,8 @@ import tyro
 from ..registry import BUILT_IN
 from ..storage.files import read_json
 from . import COMMANDS, compare, config_file, listings, replay, train
+from .disk_cache import use_disk_cache
 from .flags import agent_named, with_setting_flags
-from .jax_setup import use_disk_cache
 
 _OURS = ("fenv", "fenv_agents")
 _CLASSES: dict[str, type] = {

@@ -14,8 +14,8 @@ from ..sweeps.space import Range
 from ..sweeps.sweeping import sweep
 from ..training.fitting import fit
 from . import flags
+from .devices import join_processes, use_cpu_devices, use_every_core
 from .flags import Count, Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table, parse_value, split_pair
-from .jax_setup import join_processes, use_cpu_devices, use_every_core
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

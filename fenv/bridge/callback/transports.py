@@ -1,4 +1,4 @@
-"""How a compiled program's arrays reach Python. All use of experimental or private JAX is in this file.
+"""How a compiled program's arrays reach Python. All of the library's use of private JAX is in this file.
 
 `dlpack` lends the simulator XLA's own buffers, on the device they are on. `host` copies them to NumPy
 and back, and so works between any two devices.

@@ -63,6 +63,29 @@ def test_a_repeated_command_reuses_the_disk_cache_and_a_sweep_takes_every_core(t
     assert any((cache / "fenv").glob("jit_advance*"))
 
 
+CALLING_BACK = """
+import jax, numpy as np
+from fenv_agents.cli.disk_cache import use_disk_cache
+{set_up}
+from jax._src import compiler
+compile, compiled = compiler.backend_compile_and_load, []
+compiler.backend_compile_and_load = lambda *given, **named: (compiled.append(1), compile(*given, **named))[1]
+def program(x):
+    return jax.pure_callback(lambda x: np.float32({factor}) * x, x, jax.pure_callback(np.negative, x, x))
+print(jax.jit(program)(np.float32(1)), any(compiled))
+"""
+
+
+@pytest.mark.slow
+def test_a_stored_program_calls_the_callbacks_of_the_process_that_loads_it(tmp_path):
+    variables = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    first, second, script = (
+        in_new_process(CALLING_BACK.format(set_up=set_up, factor=factor), JAX_PLATFORMS="cpu", **variables).split()
+        for set_up, factor in [("use_disk_cache()", 2), ("use_disk_cache()", 3), ("", 4)]
+    )
+    assert (first, second, script[0]) == (["-2.0", "True"], ["-3.0", "False"], "-4.0")
+
+
 @pytest.mark.parametrize("why", ["switched off", "no folder can be made"])
 @pytest.mark.slow
 def test_a_command_does_without_the_cache(why, tmp_path):

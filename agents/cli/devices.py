@@ -1,34 +1,14 @@
-"""JAX's devices, processes and disk cache. The command line sets them up; importing the library does not."""
+"""JAX's devices and processes. The command line sets them up; importing the library does not."""
 
 import contextlib
 import os
-from pathlib import Path
 
 import jax
 
 from ..checks import check_count
 
 _HEARTBEAT_SECONDS = 60
-_CACHE_BYTES = 2**30
 _MOST_CORES = 64
-
-
-def use_disk_cache() -> None:
-    """Keep compiled programs for the next command. JAX's own variables win over this."""
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ or not jax.config.values["jax_enable_compilation_cache"]:
-        return
-    with contextlib.suppress(OSError, RuntimeError):  # no home folder, or one that is read-only
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fenv")
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if os.access(folder, os.W_OK):
-            # An entry whose writer was killed has no time of last use, and JAX would never store another.
-            for entry in folder.glob("*-cache"):
-                entry.with_name(entry.name.removesuffix("cache") + "atime").open("ab").close()
-            jax.config.update("jax_compilation_cache_dir", str(folder))
-            if "JAX_COMPILATION_CACHE_MAX_SIZE" not in os.environ:
-                jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
 
 
 def use_every_core() -> None:
