@@ -4,6 +4,7 @@ from .algorithms.distillation import Distillation as Distillation
 from .algorithms.ppo import PPO as PPO
 from .algorithms.sac import SAC as SAC
 from .conformance import check_agent as check_agent
+from .mirror import check_mirror as check_mirror
 from .networks.actions import Normal as Normal
 from .networks.actor import Actor as Actor
 from .registry import preset as preset

@@ -87,6 +87,16 @@ class Env(Struct, abc.ABC):
             f"{type(self).__name__} cannot be drawn. Give it a render(state) that returns uint8 [H, W, 3]."
         )
 
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        """One observation and action as they are with left and right swapped, if the task is then the same.
+
+        `PPO(mirror=True)` learns from both, and `fenv_agents.check_mirror` tests that the task agrees.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} declares no mirror. Give it a mirror(obs, action) that returns both with left and "
+            "right swapped, or train with mirror=False (--no-mirror)."
+        )
+
     @property
     def render_fps(self) -> float:
         """Steps per second of real time."""
@@ -249,6 +259,11 @@ class Wrapper(Env):
 
     def render(self, state: Any) -> jax.Array:
         return self.env.render(self.inner_state(state))
+
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        """The inner env's mirror may be untrue of what a wrapper shows and takes, so a subclass declares its own."""
+        may_be_untrue = {"observation", "action"}.intersection(self._changes)
+        return super().mirror(obs, action) if may_be_untrue else self.env.mirror(obs, action)
 
     def staggered(self) -> Env:
         inner = self.env.staggered()

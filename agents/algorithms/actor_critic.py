@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 import fenv
+from fenv.spaces import Box
 
 from ..agent import Trajectory
-from ..networks.actions import RawAction
+from ..networks.actions import Normal, RawAction
 from ..networks.actor import Actor
 from ..networks.networks import Network
 from ..networks.observations import Parts
@@ -27,7 +28,8 @@ class Memory(NamedTuple):
 class Transition(NamedTuple):
     """Steps as PPO stores them. `obs` and `final_obs` hold the raw parts that the networks read, by name.
 
-    `memory` is from before the step, and `action` is as sampled. A minibatch has scaled rewards, and the last two.
+    `memory` is from before the step, and `action` is as sampled. A minibatch has scaled rewards, `advantage` and
+    `returns`. With `mirror`, `mirrored` has the mirror images of `obs` and `action`.
     """
 
     obs: Parts
@@ -43,6 +45,7 @@ class Transition(NamedTuple):
     valid: Any = None
     advantage: Any = None
     returns: Any = None
+    mirrored: Any = None
 
 
 class Prediction(NamedTuple):
@@ -107,6 +110,20 @@ class ActorCritic(fenv.Policy):
         final_value = self.value(critic_memory, final_obs)[1] if self.values_each_step else None
         outcome = {name: getattr(step, name) for name in ("reward", "terminated", "truncated", "valid")}
         return begun._replace(final_obs=final_obs, final_value=final_value, **outcome)
+
+    def mirrored_transition(self, env: fenv.Env, step: Trajectory) -> Transition:
+        """`transition`, with its mirror image. The action is mirrored as it was sampled, before any clipping."""
+        transition, head = self.transition(step), self.actor.head
+        rounds = any(isinstance(x, Box) and x.dtype.kind != "f" for x in jax.tree.leaves(head.layout.tree()))
+        if rounds or head.continuous.to_action is not Normal.to_action:
+            raise ValueError(
+                "mirror needs each sample back from its action, so it takes no Box of integers, and no distribution "
+                "with a to_action of its own. Set mirror=False (--no-mirror)."
+            )
+        unclipped = head.replace(low=-jnp.inf, high=jnp.inf).to_env(transition.action)
+        obs, action = env.mirror(step.obs, unclipped)
+        parts = self.actor.roles.read(env.observation_space.cast(obs, "mirrored observation"))
+        return transition._replace(mirrored={"obs": parts, "action": head.from_env(action)})
 
     def value(self, memory: Any, parts: Parts) -> tuple[Any, jax.Array]:
         features = self.actor.features(parts) if _FEATURES in self.critic_network.inputs else None

@@ -1,6 +1,7 @@
 """One update of PPO, from top to bottom: collect, advantages, minibatches, loss and gradient step."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Self
@@ -88,6 +89,9 @@ class PPO(MinibatchAgent):
     clip_range_vf: float = setting(math.inf, "The value is clipped to within this of the rollout's.", low=0)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", low=0)
     value_coef: float = setting(0.5, "The weight of half the critic's squared error.", low=0)
+    mirror: bool = setting(
+        False, "Learn from each step's mirror image too, as the env's mirror gives it.", static=True, resumable=True
+    )
 
     # Gradient steps
     target_kl: float = setting(math.inf, "An update stops once a minibatch's KL estimate is above this.", low=0)
@@ -121,6 +125,10 @@ class PPO(MinibatchAgent):
         super().__post_init__()
         if isinstance(self.adaptive_kl, float) and self.adaptive_kl and self.num_epochs * self.num_minibatches == 1:
             raise ValueError("adaptive_kl needs at least 2 gradient steps. Raise num_epochs or num_minibatches.")
+        if self.mirror and self.memory_size:
+            raise ValueError(
+                "mirror cannot be combined with memory_size. Stack frames, or set mirror=False (--no-mirror)."
+            )
         if isinstance(self.optimizer, tuple):
             raise TypeError("optimizer is already built, but must be a function such as optax.rmsprop.")
         if self.schedules is not None:
@@ -147,7 +155,8 @@ class PPO(MinibatchAgent):
     def update(self, env: fenv.Env, state: PPOState, axis_name: AxisName = None) -> tuple[PPOState, Metrics]:
         self = (self.replace(axis_name=axis_name) if axis_name else self)._scheduled(env, state)
         key, model, running_return = self.update_key(state), state.model, state.episodes.discounted_reward
-        state, steps, metrics = self.collect(env, state, model, keep=model.transition)
+        keep = functools.partial(model.mirrored_transition, env) if self.mirror else model.transition
+        state, steps, metrics = self.collect(env, state, model, keep=keep)
         state, learning_metrics = self._learn(state, model.with_values(steps), running_return, key)
         scheduled = {name: jnp.float32(getattr(self, name)) for name in self.schedules or ()}
         return state, metrics | scheduled | learning_metrics
@@ -226,7 +235,10 @@ class PPO(MinibatchAgent):
 
         def mean_loss(params: Any, batch: Transition, size: jax.Array) -> tuple[jax.Array, jax.Array]:
             """This device's share of the means over all devices' valid steps."""
-            loss, terms = self.loss(state.model.with_params(params), batch)
+            model = state.model.with_params(params)
+            loss, terms = self.loss(model, batch)
+            if self.mirror:  # the image counts as drawn with the odds of its original (Mittal et al., 2024)
+                loss = (loss + self.loss(model, batch._replace(**batch.mirrored))[0]) / 2
             names[:] = sorted(terms)
             loss, *values = (
                 jnp.broadcast_to(jnp.float32(x), batch.valid.shape) for x in (loss, *map(terms.get, names))

@@ -77,6 +77,12 @@ class RescaleAction(Wrapper):
         overshoot = jnp.where(is_inside, scaled - jnp.clip(scaled, inner.low, inner.high), 0)
         return self.env.step(state, scaled - jax.lax.stop_gradient(overshoot))
 
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        outer, inner = self.action_space, _continuous_actions(self)
+        factor = (inner.high - inner.low) / (outer.high - outer.low)
+        obs, action = self.env.mirror(obs, inner.low + (action - outer.low) * factor)
+        return obs, outer.low + (action - inner.low) / factor
+
     def describe(self) -> dict[str, Any]:
         description, outer, inner = super().describe(), self.action_space, _continuous_actions(self)
         action = description.pop("action", {})

@@ -213,6 +213,17 @@ class LastAction(Wrapper):
     def _with(self, obs: Any, action: jax.Array) -> Any:
         return self._joined(obs, action, lambda vector, action: jnp.concatenate([vector, action.astype(vector.dtype)]))
 
+    def _apart(self, obs: Any) -> tuple[Any, jax.Array]:
+        """What `_with` was given."""
+        parts, size = self.env.observation_space.tree(), len(_no_action(self))
+        if _is_vector(parts):
+            return obs[:-size], obs[-size:]
+        if _LAST_ACTION in obs:
+            inner = {name: obs[name] for name in parts} if isinstance(parts, dict) else obs["observation"]
+            return inner, obs[_LAST_ACTION]
+        inner = self._joined(obs, None, lambda vector, _: vector[:-size])
+        return inner, next(obs[name][-size:] for name in obs if obs[name] is not inner[name])
+
     @property
     def observation_space(self) -> Space:
         def append(vector: Box, action: Box) -> Box:
@@ -233,6 +244,14 @@ class LastAction(Wrapper):
         vector = self.action_space.flatten(action)
         obs = self._with(timestep.obs, jnp.where(timestep.done & self.auto_resets, 0, vector))
         return state, timestep.replace(obs=obs, final_obs=self._with(timestep.final_obs, vector))
+
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        if not _is_float(space := self.action_space):
+            raise NotImplementedError(f"LastAction mirrors a Box of float actions, but this env takes {space}.")
+        obs, last = self._apart(obs)
+        mirrored_last = self.env.mirror(obs, last.reshape(space.shape))[1].ravel()
+        obs, action = self.env.mirror(obs, action)
+        return self._with(obs, jnp.where(last.any(), mirrored_last, 0)), action  # an episode starts with zeros
 
     def describe(self) -> dict[str, Any]:
         description = super().describe()

@@ -145,6 +145,10 @@ class FrameStack(StatefulWrapper):
         facts["episode_start"] = "the first observation, repeated"
         return with_observation_wrapper(super().describe(), "FrameStack", size=int(self.size), **facts)
 
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        frames, actions = jax.vmap(self.env.mirror, (0, None))(obs, action)
+        return frames, jax.tree.map(lambda leaf: leaf[-1], actions)
+
     def _filled(self, obs: Any) -> Any:
         return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (self.size, *leaf.shape)), obs)
 

@@ -52,6 +52,29 @@ def test_go1_stands_when_idle_and_is_pushed_and_randomised():
 
 
 @needs_go1
+def test_go1_moves_and_is_rewarded_as_its_mirror_says():
+    from fenv.physics.tasks import go1
+
+    task = go1.Go1Walk(max_push=0, seconds_per_command=1e9)
+    actions = np.random.default_rng(0).uniform(-0.5, 0.5, (4, 12)).astype(np.float32)
+
+    def play(command, half_periods, spin, actions):
+        data = task.physics.make_data(keyframe="home")
+        data = data.replace(time=data.time + half_periods / task.gait_hz / 2, qvel=data.qvel.at[3:6].set(spin))
+        return jax.lax.scan(task.step, go1.State(data, command, KEY, 0), actions)[1]
+
+    steps = jax.jit(play)(jnp.array([0.2, 0.3, -1.0]), 0, jnp.array([1.0, 1.0, -2.0]), actions)
+    obs, mirrored = jax.vmap(task.mirror)(steps.obs, actions)
+    other = jax.jit(play)(obs["policy"][0, 33:36], 1, jnp.array([-1.0, 1.0, 2.0]), mirrored)
+    # The trunk's mass is 2 mm off the middle, so the two drift apart, and within a few steps land differently.
+    scale = np.maximum(np.abs(obs["critic"]).max(axis=0), 0.2)
+    assert np.all(np.median(np.abs(other.obs["critic"] - obs["critic"]), axis=0) < 0.1 * scale)
+    np.testing.assert_array_equal(obs["policy"], obs["critic"][:, : go1.POLICY_SIZE])
+    for term, tolerance in {"gait": 0.01, "turn": 0.01, "speed_error": 0.15}.items():
+        np.testing.assert_allclose(other.info["log"][term], steps.info["log"][term], atol=tolerance)
+
+
+@needs_go1
 @pytest.mark.slow
 def test_spot_scans_its_own_terrain_stands_on_its_feet_and_ends_on_its_back():
     spot = runpy.run_path(str(ROOT / "examples" / "spot_rough.py"))

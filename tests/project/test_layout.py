@@ -29,7 +29,7 @@ LAYERS = {
         "algorithms registry",
         "storage",
         "reports",
-        "training conformance",
+        "training conformance mirror",
         "sweeps",
         "comparison",
         "cli",

@@ -35,6 +35,7 @@ READINGS = {
     "gait_sin_cos": (2, 0),
 }
 POLICY_SIZE = sum(size for size, _ in READINGS.values())
+OTHER_SIDE = np.array([1, 0, 3, 2])  # of each leg
 
 
 @functools.cache
@@ -141,6 +142,23 @@ class Go1Walk(fenv.Env):
         log = terms | {"speed_error": speed_error, "turn_error": turn_error}
         return fenv.TimeStep.of(obs, reward, has_fallen, info={"log": log})
 
+    def mirror(self, obs: Any, action: Any) -> tuple[Any, Any]:
+        policy, critic = obs["policy"], obs["critic"]
+        feet, height = critic[POLICY_SIZE:-1], critic[-1:]
+        critic = jnp.concatenate([self._mirrored(critic[:POLICY_SIZE]), feet[OTHER_SIDE], height])
+        return {"policy": self._mirrored(policy), "critic": critic}, mirrored_joints(action)
+
+    def _mirrored(self, readings: jax.Array) -> jax.Array:
+        ends = np.cumsum([size for size, _ in READINGS.values()])
+        velocity, spin, gravity, pose, joint_speeds, command, clock = jnp.split(readings, ends[:-1])
+        spin, turn = spin * np.array([-1, 1, -1]), -command[2]
+        # The IMU sits right of the middle, so its mirror image reads the velocity of a point on the left.
+        across = jnp.array([0, 2 * self.physics.site_pos[self.physics.site_id("imu"), 1], 0])
+        velocity = velocity * np.array([1, -1, 1]) + jnp.cross(spin, across)
+        command = jnp.array([command[0] - turn * across[1], -command[1], turn])
+        joints = mirrored_joints(pose), mirrored_joints(joint_speeds)
+        return jnp.concatenate([velocity, spin, gravity * np.array([1, -1, 1]), *joints, command, -clock])
+
     def render(self, state: State) -> jax.Array:
         return self.physics.render(state.data)
 
@@ -150,6 +168,11 @@ class Go1Walk(fenv.Env):
         meaning = "position target in radians = offset + scale * action"
         action = {"meaning": meaning, "offset": HOME.tolist(), "scale": [float(self.action_scale)] * 12}
         return super().describe() | {"observation": observation, "action": action, "gait_hz": float(self.gait_hz)}
+
+
+def mirrored_joints(values: jax.Array) -> jax.Array:
+    """Each leg takes the other side's values, and its hip turns the other way."""
+    return (values.reshape(4, 3)[OTHER_SIDE] * np.array([[-1, 1, 1]])).ravel()
 
 
 def draw_physics(physics: MuJoCo, key: jax.Array) -> dict[str, jax.Array]:
