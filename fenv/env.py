@@ -94,7 +94,7 @@ class Env(Struct, abc.ABC):
         """
         raise NotImplementedError(
             f"{type(self).__name__} declares no mirror. Give it a mirror(obs, action) that returns both with left and "
-            "right swapped, or train with mirror=False (--no-mirror)."
+            "right swapped, or train with mirror=False (--mirror False)."
         )
 
     @property

@@ -118,7 +118,7 @@ class ActorCritic(fenv.Policy):
         if rounds or head.continuous.to_action is not Normal.to_action:
             raise ValueError(
                 "mirror needs each sample back from its action, so it takes no Box of integers, and no distribution "
-                "with a to_action of its own. Set mirror=False (--no-mirror)."
+                "with a to_action of its own. Set mirror=False (--mirror False)."
             )
         unclipped = head.replace(low=-jnp.inf, high=jnp.inf).to_env(transition.action)
         obs, action = env.mirror(step.obs, unclipped)

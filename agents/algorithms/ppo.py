@@ -127,7 +127,7 @@ class PPO(MinibatchAgent):
             raise ValueError("adaptive_kl needs at least 2 gradient steps. Raise num_epochs or num_minibatches.")
         if self.mirror and self.memory_size:
             raise ValueError(
-                "mirror cannot be combined with memory_size. Stack frames, or set mirror=False (--no-mirror)."
+                "mirror cannot be combined with memory_size. Stack frames, or set mirror=False (--mirror False)."
             )
         if isinstance(self.optimizer, tuple):
             raise TypeError("optimizer is already built, but must be a function such as optax.rmsprop.")

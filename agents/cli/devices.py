@@ -1,9 +1,9 @@
 """JAX's devices and processes. The command line sets them up; importing the library does not."""
 
-import contextlib
 import os
 
 import jax
+from jax._src.xla_bridge import backends_are_initialized as has_started
 
 from ..checks import check_count
 
@@ -11,12 +11,20 @@ _HEARTBEAT_SECONDS = 60
 _MOST_CORES = 64
 
 
+def num_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def may_set_up_cpu() -> bool:
+    """Not where the user has chosen devices or threads, nor in a program that started JAX and then calls `main`."""
+    is_chosen = "PJRT_NPROC" in os.environ or jax.config.values["jax_num_cpu_devices"] > 0
+    return not (is_chosen or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "") or has_started())
+
+
 def use_every_core() -> None:
     """One CPU device for each. Small programs keep only one of a device's threads busy."""
-    if "JAX_NUM_CPU_DEVICES" not in os.environ and "host_platform_device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        with contextlib.suppress(RuntimeError):  # JAX has started, in a program that calls `main`
-            use_cpu_devices(min(cores, _MOST_CORES))
+    if may_set_up_cpu():
+        use_cpu_devices(min(num_cores(), _MOST_CORES))
 
 
 def use_cpu_devices(count: int | None) -> None:

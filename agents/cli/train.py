@@ -14,8 +14,9 @@ from ..sweeps.space import Range
 from ..sweeps.sweeping import sweep
 from ..training.fitting import fit
 from . import flags
-from .devices import join_processes, use_cpu_devices, use_every_core
+from .devices import join_processes, may_set_up_cpu, use_cpu_devices, use_every_core
 from .flags import Count, Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table, parse_value, split_pair
+from .threads import suit_cpu_to
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,7 +41,7 @@ class Training:
     modules: Imports = ()
     """A module that registers your env. May be repeated."""
     cpu_devices: OptionalCount = None
-    """Make JAX treat the CPU as this many devices."""
+    """Make JAX treat the CPU as this many devices. By default, as many as suit the work."""
     settings: tyro.conf.Suppress[Any] = None
 
     def keywords(self, function: Callable) -> dict[str, Any]:
@@ -90,8 +91,9 @@ class Train(Training):
         job = self.coordinator, self.num_processes, self.process_id
         if distributed := self.distributed or job != (None, None, None):
             join_processes(*job)
+        is_free = not distributed and may_set_up_cpu()  # asked before the user's modules can start JAX
         given = self.keywords(fit)
-        given["data_parallel"] |= distributed
+        given["data_parallel"] = self.data_parallel or distributed or (is_free and suit_cpu_to)
         given["tensorboard"] = self.tensorboard or None
         given["eval_env_options"] = flags.parse_env_options(
             self.eval_env_option, self.eval_env_options, flag="--eval-env-option"

@@ -59,7 +59,7 @@ def fit(
     curriculum: Callable[[fenv.Env, dict[str, Any]], fenv.Env | None] | None = None,
     curriculum_every: int | None = None,
     progress: bool = True,
-    data_parallel: bool = False,
+    data_parallel: bool | Callable[[Agent, fenv.Env], bool] = False,
     metadata: Mapping[str, Any] | None = None,
 ) -> Fit:
     """Train with progress, logs and checkpoints, evaluate, and leave a run folder. `fenv train` is this call.
@@ -90,7 +90,8 @@ def fit(
             on with, such as `env.replace(gravity=5.0)`, or changes a simulator with `env.call` or `env.set_attr`.
         curriculum_every: Env steps between its calls, rounded to whole updates. By default a hundredth of the run.
         progress: Say what is trained and where, and show a progress bar.
-        data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included.
+        data_parallel: Split `num_envs` over all devices, those of other `jax.distributed` processes included. A
+            function decides from the agent and the env.
         metadata: Anything to keep in config.json.
     """
     request = types.SimpleNamespace(**locals())

@@ -50,12 +50,17 @@ class Setup(NamedTuple):
 
     @classmethod
     def open(
-        cls, stack: contextlib.ExitStack, start: Start, stored: RunConfig | None, eval_env: Any, data_parallel: bool
+        cls, stack: contextlib.ExitStack, start: Start, stored: RunConfig | None, eval_env: Any, data_parallel: Any
     ) -> Self:
         """What this opens stays open as long as `stack`."""
+        env = None
+        if callable(data_parallel):
+            env = start.open(stack, start.num_envs())
+            data_parallel = data_parallel(start.agent, env)
         mesh = training_mesh(data_parallel)
         devices = mesh.size if mesh else 1
-        env = start.open(stack, max(1, start.num_envs() // devices))
+        if mesh or env is None:
+            env = start.open(stack, max(1, start.num_envs() // devices))
         is_remade = stored and start.env_id and start.env_id == stored.env_id
         remade = envs.remade(env, stored, start.env_options, None) if stored and is_remade else None
         env = remade.env if remade else env

@@ -83,7 +83,7 @@ class Squashed(Normal):
 @pytest.mark.parametrize(
     ("env", "settings", "words"),
     [
-        (CartPole(), {}, "CartPole declares no mirror.*--no-mirror"),
+        (CartPole(), {}, "CartPole declares no mirror.*--mirror False"),
         (wrappers.TransformObservation(Slider(), jnp.exp), {}, "TransformObservation declares no mirror"),
         (wrappers.Wrapper(Slider()), {}, "Wrapper declares no mirror"),
         (wrappers.LastAction(MirroredCartPole()), {}, "LastAction mirrors a Box"),
