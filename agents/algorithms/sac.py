@@ -154,7 +154,7 @@ class SAC(ActorAgent):
         return learner.replace(**envs_in(state)), metrics
 
     def _gradient_steps(self, state: SACState, buffer: ReplayBuffer, draws: Draws) -> tuple[SACState, Metrics, Metrics]:
-        """A step of the critics on each of `draws`, and of the actor on the first of every `policy_delay`.
+        """A step of the critics on each of `draws`, and of the actor on the last of every `policy_delay`.
 
         The loop is over such rounds, and holds no branch, since a GPU waits for the host at each one.
         """
@@ -166,11 +166,10 @@ class SAC(ActorAgent):
             return buffer.windows(draw[0], draw[1], self.n_steps, self.gamma)
 
         def one_round(state: SACState, draws: Draws, actor_step: Any = self._actor_step) -> tuple[SACState, Any]:
-            first, rest = _sliced(draws, 0), _sliced(draws, slice(1, None))
-            state, first_log = critic_step(state, first)
-            state, actor_log = actor_step(state, windows(first), jax.random.split(first[2])[1])
-            state, rest_log = jax.lax.scan(critic_step, state, rest)
-            return state, (_joined(first_log, rest_log), actor_log)
+            state, critic_log = jax.lax.scan(critic_step, state, draws)
+            last = _sliced(draws, -1)
+            state, actor_log = actor_step(state, windows(last), jax.random.split(last[2])[1])
+            return state, (critic_log, actor_log)
 
         count, delay = len(draws[0]), self.policy_delay
         num_rounds, left_over = divmod(count, delay)
