@@ -135,7 +135,7 @@ $(UV): | .venv-uv/bin/python
 .venv-sbx/stamp: | $(UV)
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(PIP) "$(TORCH)"
-	$(INSTALL) $(@D) "$(TORCH)" sbx-rl "$(JAX)"
+	$(INSTALL) $(@D) "$(TORCH)" sbx-rl "gymnasium[mujoco]" "$(JAX)"
 	touch $@
 
 # Brax's PPO calls a function that JAX 0.10 dropped.

@@ -1,6 +1,6 @@
-"""MuJoCo as a pure function: its speed beside a bare loop and MJX, its memory, and what its two tasks learn.
+"""MuJoCo as a pure function: its speed beside a bare loop and MJX, its memory, and what the arm learns.
 
-python benchmarks/robots.py [speed memory arm go1] [--runs DIR] [--seed N]
+python benchmarks/robots.py [speed memory arm] [--runs DIR] [--seed N]
 
 Run it on an idle machine. Runs are kept in DIR, and a finished one is only scored again.
 """
@@ -18,7 +18,7 @@ import psutil
 
 import fenv
 from fenv.physics.tasks import go1
-from fenv_agents import fit, preset
+from fenv_agents import fit
 
 ENVS, STEPS, ROUNDS = 256, 25, 21
 
@@ -94,35 +94,16 @@ def memory(_):
     print(f"A million steps, MiB at 10%, 50% and the end: {[round(sizes[i]) for i in (rounds // 10, rounds // 2, -1)]}")
 
 
-def trained(arguments, name, **options):
-    folder = arguments.runs / "-".join([name, *options.values(), f"seed{arguments.seed}"])
-    agent = preset(f"mujoco/{name}")[0]
-    return fit(agent, f"mujoco/{name}", folder, env_options=options, seed=arguments.seed, resume=True, progress=False)
-
-
 def arm(arguments):
     for engine in ("mujoco", "mjx"):
         fenv.check_env(fenv.make("mujoco/ArmReach", engine=engine), num_steps=128)
-        summary = trained(arguments, "ArmReach", engine=engine).summary
+        folder, options = arguments.runs / f"ArmReach-{engine}-seed{arguments.seed}", {"engine": engine}
+        summary = fit("ppo", "mujoco/ArmReach", folder, env_options=options, seed=arguments.seed, resume=True).summary
         print(f"Arm on {engine}: success_at_end {summary['success_at_end']:.2f} after {summary['seconds']:.0f} s")
 
 
-def score_go1(arguments):
-    """Each env's first episode of 20 s, with the noise, delays, pushes and physics of training."""
-    run, env = trained(arguments, "Go1Walk"), fenv.make("mujoco/Go1Walk")
-    play = jax.jit(fenv.rollout, static_argnames=("num_envs", "num_steps", "keep"))
-    steps = play(env, run.policy, jax.random.key(2**20), num_envs=ENVS, num_steps=1000, keep=("done", "info", "obs"))
-    is_first = np.cumsum(steps.done, axis=0) - np.asarray(steps.done) == 0
-    errors, is_fast = np.asarray(steps.info["log"]["speed_error"]), np.abs(steps.obs["policy"][..., 33]) > 0.8
-    print(
-        f"Go1 after {run.summary['env_steps']:,} steps and {run.summary['seconds'] / 60:.1f} minutes: speed error "
-        f"{errors[is_first].mean():.3f} m/s, or {errors[is_first & is_fast].mean():.3f} at commands above 0.8 m/s; "
-        f"{int((steps.terminated & is_first).sum())} of {ENVS} episodes fell"
-    )
-
-
 def main():
-    parts = {"speed": speed, "memory": memory, "arm": arm, "go1": score_go1}
+    parts = {"speed": speed, "memory": memory, "arm": arm}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART")
     parser.add_argument("--runs", type=Path, default=Path("runs/robots"))

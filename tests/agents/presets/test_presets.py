@@ -122,10 +122,10 @@ def test_an_env_of_another_back_end_shares_the_settings_tuned_for_its_name():
 
 @pytest.mark.simulator("envpool_assets_mujoco_large")
 def test_go1_gets_a_wide_batch_only_where_its_physics_is_on_the_gpu(monkeypatch):
-    assert preset_for("mujoco/Go1Walk").settings["num_envs"] == 256
+    assert preset_for("mujoco/Go1Walk").settings["num_envs"] == 128
     assert preset_for("mujoco/Go1Walk", "cuda").settings["num_envs"] == 4096
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    for engine, num_envs in [("mujoco", 256), ("mjx", 4096)]:
+    for engine, num_envs in [("mujoco", 128), ("mjx", 4096)]:
         assert preset_for("mujoco/Go1Walk", None, {"engine": engine}).settings["num_envs"] == num_envs
 
 
