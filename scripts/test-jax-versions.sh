@@ -31,4 +31,4 @@ newest=$(bash scripts/find-python.sh 3.12 3.13 3.14)
 # The commands train, sweep and load a run in a new process, so the tests of that are left to the newest.
 check .venv-oldest-jax "${PYTHON:-python3}" lowest-direct -k "not fit_and_sweep and not a_new_process_acts"
 use_commands .venv-oldest-jax
-check .venv-newest-jax "$newest" highest tests/agents/algorithms/test_ppo.py tests/agents/cli/test_startup.py
+check .venv-newest-jax "$newest" highest tests/agents/algorithms/test_ppo.py tests/agents/cli/test_{startup,threads}.py

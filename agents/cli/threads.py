@@ -11,8 +11,7 @@ import jax.extend
 import fenv
 
 from ..agent import Agent
-from ..algorithms.base import MinibatchAgent
-from ..algorithms.ppo import PPO
+from ..registry import built_in
 from .devices import num_cores
 
 # A gradient step is small below this many of its rows times the actor's weights. XLA's threads then slow it down.
@@ -39,9 +38,10 @@ def suit_cpu_to(agent: Agent, env: fenv.Env) -> bool:
     return devices > 1
 
 
-def layout(agent: Agent, env: fenv.Env, cores: int) -> tuple[bool, int]:
+def layout(agent: Any, env: fenv.Env, cores: int) -> tuple[bool, int]:
     """Whether each device is better off with one thread, and how many devices to take."""
-    if not isinstance(agent, MinibatchAgent):
+    ppo: Any = built_in("ppo")
+    if not isinstance(agent, ppo):
         return False, 1
     actor = jax.eval_shape(lambda: agent.untrained_actor(jax.random.key(0), env.observation_space, env.action_space))
     rows = math.prod(agent.batch_shape(env)) // agent.num_minibatches
@@ -50,8 +50,8 @@ def layout(agent: Agent, env: fenv.Env, cores: int) -> tuple[bool, int]:
     is_small = rows * weights < _SMALL and not any(part.is_image for part in actor.roles.parts)
     most = min(cores, _MOST_DEVICES, rows // (_ROWS_IF_SMALL if is_small else _ROWS_IF_LARGE))
     is_long = agent.total_steps * agent.num_epochs * weights > _LONG
-    # Another agent might not share all that it must, and a simulator or MuJoCo has threads of its own.
-    if most > 1 and is_long and type(agent) is PPO and env.is_pure and not _calls_python(env):
+    # A subclass might not share all that it must, and a simulator or MuJoCo has threads of its own.
+    if most > 1 and is_long and type(agent) is ppo and env.is_pure and not _calls_python(env):
         for devices in range(most, 1, -1):
             with contextlib.suppress(ValueError):  # the envs or the minibatches do not split evenly
                 agent.batch_shape(env, devices)
