@@ -17,10 +17,11 @@ _MAX_VALUES = 2**27
 _GRADIENT_STEPS, _BATCH = 2000, 256
 # A mirror is false where its images are predicted this many times worse, and by this share of the variance more.
 _FACTOR, _MARGIN = 1.5, 0.03
+_MARGIN_OF_TERMINATION = 0.5  # which may be too rare to learn evenly
 
 
 class _Table(NamedTuple):
-    """A row for each step: the observation and action, and the change in the observation and the reward."""
+    """A row for each step: the observation and action, and then its change, the termination and the reward."""
 
     causes: Any
     effects: Any
@@ -46,8 +47,8 @@ def check_mirror(env: fenv.Env, *, total_steps: int = 32_768, seed: int = 0) -> 
         raise AssertionError(f"Mirroring twice must give the original, but it changes {_some(listed)}.")
 
     usual, errors = np.asarray(_prediction_errors(keys[2], known, real, mirrored))
-    excess = errors / (_FACTOR * usual + _MARGIN)
-    if wrong := [[*names, "the reward"][i] for i in np.argsort(-excess) if excess[i] > 1]:
+    excess = errors / (_FACTOR * usual + np.array([*[_MARGIN] * len(names), _MARGIN_OF_TERMINATION, _MARGIN]))
+    if wrong := [[*names, "terminated", "the reward"][i] for i in np.argsort(-excess) if excess[i] > 1]:
         raise AssertionError(
             f"The task does not behave as its mirror says. In mirrored steps, the next values of {_some(wrong)} do not "
             "follow from the observation and action. Check their signs and order, and those of what they depend on."
@@ -63,7 +64,8 @@ def _play(env: fenv.Env, key: jax.Array, num_envs: int, num_steps: int) -> tuple
 
     def row(step: fenv.Steps) -> _Table:
         obs, final_obs = map(env.observation_space.flatten, (step.obs, step.final_obs))
-        return _Table(jnp.append(obs, env.action_space.flatten(step.action)), jnp.append(final_obs - obs, step.reward))
+        effects = jnp.hstack([final_obs - obs, step.terminated, step.reward])
+        return _Table(jnp.append(obs, env.action_space.flatten(step.action)), effects)
 
     def mirrored(step: fenv.Steps) -> fenv.Steps:
         obs, action = env.mirror(step.obs, step.action)

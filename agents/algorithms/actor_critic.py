@@ -29,7 +29,7 @@ class Transition(NamedTuple):
     """Steps as PPO stores them. `obs` and `final_obs` hold the raw parts that the networks read, by name.
 
     `memory` is from before the step, and `action` is as sampled. A minibatch has scaled rewards, `advantage` and
-    `returns`. With `mirror`, `mirrored` has the mirror images of `obs` and `action`.
+    `returns`. With `mirror`, `mirrored` has the mirror images of `obs`, `final_obs` and `action`.
     """
 
     obs: Parts
@@ -122,8 +122,10 @@ class ActorCritic(fenv.Policy):
             )
         unclipped = head.replace(low=-jnp.inf, high=jnp.inf).to_env(transition.action)
         obs, action = env.mirror(step.obs, unclipped)
-        parts = self.actor.roles.read(env.observation_space.cast(obs, "mirrored observation"))
-        return transition._replace(mirrored={"obs": parts, "action": head.from_env(action)})
+        images = {"obs": obs, "final_obs": env.mirror(step.final_obs, unclipped)[0]}
+        images = {name: env.observation_space.cast(x, "mirrored observation") for name, x in images.items()}
+        parts = {name: self.actor.roles.read(image) for name, image in images.items()}
+        return transition._replace(mirrored=parts | {"action": head.from_env(action)})
 
     def value(self, memory: Any, parts: Parts) -> tuple[Any, jax.Array]:
         features = self.actor.features(parts) if _FEATURES in self.critic_network.inputs else None

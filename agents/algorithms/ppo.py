@@ -335,9 +335,11 @@ class PPO(MinibatchAgent):
 
         final_obs = 0 if model.values_each_step else size_of([step.obs[name] for name in model.critic_parts])
         per_step = size_of(step) + final_obs + 12 * self.num_epochs - 2 * size_of(obs)  # beyond Agent's estimate
+        per_step += self.mirror * size_of((step.obs, step.action))
+        activations = size_of(jax.eval_shape(kept_for_gradient, model, batch))
         return needs | {
             "the rollout": needs["the rollout"] + num_steps * num_envs * per_step,
-            "a minibatch's activations": size_of(jax.eval_shape(kept_for_gradient, model, batch)),
+            "a minibatch's activations": 2 * activations if self.mirror else activations,
             "the weights": _WEIGHT_COPIES * size_of(model.params),
         }
 

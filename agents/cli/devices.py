@@ -3,7 +3,7 @@
 import os
 
 import jax
-from jax._src.xla_bridge import backends_are_initialized as has_started
+from jax._src import xla_bridge
 
 from ..checks import check_count
 
@@ -15,15 +15,20 @@ def num_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def may_set_up_cpu() -> bool:
-    """Not where the user has chosen devices or threads, nor in a program that started JAX and then calls `main`."""
-    is_chosen = "PJRT_NPROC" in os.environ or jax.config.values["jax_num_cpu_devices"] > 0
-    return not (is_chosen or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "") or has_started())
+def has_started() -> bool:
+    """JAX has, in a program that calls `main`, whose devices must stay as they are."""
+    return bool(xla_bridge.backends_are_initialized())
+
+
+def is_cpu_chosen() -> bool:
+    """Whether the user has set its devices or its threads."""
+    is_flagged = "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    return is_flagged or "PJRT_NPROC" in os.environ or jax.config.values["jax_num_cpu_devices"] > 0
 
 
 def use_every_core() -> None:
     """One CPU device for each. Small programs keep only one of a device's threads busy."""
-    if may_set_up_cpu():
+    if not (has_started() or is_cpu_chosen()):
         use_cpu_devices(min(num_cores(), _MOST_CORES))
 
 

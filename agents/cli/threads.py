@@ -23,10 +23,10 @@ _MOST_DEVICES = 8
 _LONG = 2e10
 
 
-def suit_cpu_to(agent: Agent, env: fenv.Env) -> bool:
+def suit_cpu_to(agent: Agent, env: fenv.Env, on_accelerator: bool) -> bool:
     """Start JAX's CPU back end anew for this run, and say whether to split the envs over its devices."""
     if jax.default_backend() != "cpu":
-        return False
+        return on_accelerator
     is_small, devices = layout(agent, env, num_cores())
     if is_small or devices > 1:
         jax.extend.backend.clear_backends()
@@ -51,7 +51,8 @@ def layout(agent: Any, env: fenv.Env, cores: int) -> tuple[bool, int]:
     most = min(cores, _MOST_DEVICES, rows // (_ROWS_IF_SMALL if is_small else _ROWS_IF_LARGE))
     is_long = agent.total_steps * agent.num_epochs * weights > _LONG
     # A subclass might not share all that it must, and a simulator or MuJoCo has threads of its own.
-    if most > 1 and is_long and type(agent) is ppo and env.is_pure and not _calls_python(env):
+    may_split = type(agent) is ppo and env.is_pure and not env.unwrapped.num_envs
+    if most > 1 and is_long and may_split and not _calls_python(env):
         for devices in range(most, 1, -1):
             with contextlib.suppress(ValueError):  # the envs or the minibatches do not split evenly
                 agent.batch_shape(env, devices)

@@ -1,6 +1,7 @@
 """`fenv train` and `fenv sweep`, and the text of a sweep's lists and ranges."""
 
 import dataclasses
+import functools
 import inspect
 import json
 import re
@@ -14,7 +15,7 @@ from ..sweeps.space import Range
 from ..sweeps.sweeping import sweep
 from ..training.fitting import fit
 from . import flags
-from .devices import join_processes, may_set_up_cpu, use_cpu_devices, use_every_core
+from .devices import has_started, is_cpu_chosen, join_processes, use_cpu_devices, use_every_core
 from .flags import Count, Id, Imports, Name, OptionalCount, OptionalPath, Pairs, Seconds, Table, parse_value, split_pair
 from .threads import suit_cpu_to
 
@@ -76,7 +77,7 @@ class Train(Training):
     tensorboard: bool = False
     """Also log for TensorBoard."""
     data_parallel: bool = False
-    """Split the envs over all devices."""
+    """Split the envs over all GPUs, or over --cpu-devices. Otherwise a CPU's run is split where that is faster."""
     distributed: bool = False
     """Train data-parallel with the other processes of this SLURM or MPI job."""
     coordinator: Name = None
@@ -91,9 +92,11 @@ class Train(Training):
         job = self.coordinator, self.num_processes, self.process_id
         if distributed := self.distributed or job != (None, None, None):
             join_processes(*job)
-        is_free = not distributed and may_set_up_cpu()  # asked before the user's modules can start JAX
+        is_own_process = not (distributed or has_started())  # asked before the user's modules can start JAX
         given = self.keywords(fit)
-        given["data_parallel"] = self.data_parallel or distributed or (is_free and suit_cpu_to)
+        given["data_parallel"] |= distributed
+        if is_own_process and not is_cpu_chosen():
+            given["data_parallel"] = functools.partial(suit_cpu_to, on_accelerator=self.data_parallel)
         given["tensorboard"] = self.tensorboard or None
         given["eval_env_options"] = flags.parse_env_options(
             self.eval_env_option, self.eval_env_options, flag="--eval-env-option"

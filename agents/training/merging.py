@@ -115,6 +115,8 @@ def _kept_settings(stored: RunConfig, kind: type[Agent]) -> dict[str, Any]:
 def _check_preset(stored: RunConfig, preset: str, found: Preset) -> None:
     """What a run says of its preset depends on the device and on fenv's version, but it names the same task."""
     task = preset.rpartition("/")[2]
+    if stored.preset and stored.preset.startswith("a guess:") and found.source.startswith("a guess:"):
+        return  # these name none
     if stored.preset and found.source != stored.preset and task not in re.split(r"[\s,/]", stored.preset):
         raise ValueError(
             f"Cannot resume: the preset was {stored.preset!r}, and is now {found.source!r}. "

@@ -20,6 +20,7 @@ class Slider(fenv.Env):
 
     side: float = 0.0
     signs: tuple = (-1.0, -1.0, -1.0)  # that its mirror gives the place, the goal and the push
+    cliff: float = 9.0  # the place beyond which it terminates
     groups: tuple = fenv.static(default=())
 
     action_space = Box(1, 5, (1,))
@@ -38,7 +39,7 @@ class Slider(fenv.Env):
 
     def step(self, state, action):
         state = state.at[0].add(0.2 * (action[0] - 3) - 0.2 * state[0])
-        return state, fenv.TimeStep.of(self.shown(state), -jnp.abs(state[0] - state[1]))
+        return state, fenv.TimeStep.of(self.shown(state), -jnp.abs(state[0] - state[1]), state[0] > self.cliff)
 
     def mirror(self, obs, action):
         return jax.tree.map(lambda x: x * jnp.array(self.signs[:2]), obs), 3 + self.signs[2] * (action - 3)
@@ -96,6 +97,12 @@ def test_what_cannot_be_mirrored_is_refused(env, settings, words):
         jax.eval_shape(PPO.train, PPO(mirror=True, **settings), looping(env, 4), KEY)
 
 
+def test_the_estimate_of_memory_counts_the_images():
+    plain, both = (PPO(mirror=mirror).memory_needed(looping(Slider(), 4), KEY) for mirror in (False, True))
+    assert both["the rollout"] - plain["the rollout"] == 64 * 32 * 3 * 4
+    assert both["a minibatch's activations"] == 2 * plain["a minibatch's activations"]
+
+
 @pytest.mark.slow
 def test_ppo_learns_the_side_that_it_never_played():
     agent = PPO(total_steps=30_000, num_envs=32, num_steps=16, learning_rate=3e-3, gamma=0.8, hidden_sizes=(16,))
@@ -117,6 +124,7 @@ def test_a_step_is_mirrored_before_it_is_clipped_and_a_choice_as_a_choice():
     assert np.abs(steps.action.continuous).max() > 2
     np.testing.assert_allclose(steps.mirrored["action"].continuous, -steps.action.continuous, atol=1e-5)
     np.testing.assert_array_equal(steps.mirrored["obs"]["obs"], -steps.obs["obs"])
+    np.testing.assert_array_equal(steps.mirrored["final_obs"]["obs"], -steps.final_obs["obs"])
     steps = steps_in(looping(MirroredCartPole(), 4))
     np.testing.assert_array_equal(steps.mirrored["action"].choices, 1 - steps.action.choices)
 
@@ -127,6 +135,7 @@ def test_a_step_is_mirrored_before_it_is_clipped_and_a_choice_as_a_choice():
     ("changes", "words"),
     [
         ({}, None),
+        ({"cliff": 0.05}, "of terminated"),
         ({"signs": (-1.0, 1.0, -1.0)}, "of the reward do not follow"),
         ({"signs": (-1.0, -1.0, 1.0)}, r"of obs\[0\]"),
         ({"signs": (-1.0, -2.0, -1.0)}, r"twice.*changes obs\[1\]\."),

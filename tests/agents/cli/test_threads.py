@@ -51,6 +51,11 @@ def test_an_env_that_calls_python_is_never_called_from_two_devices():
         assert layout(PPO(LONG, 64), simulator, 2) == (True, 1)
 
 
+def test_a_native_env_with_a_batch_of_its_own_is_not_split():
+    wide = type("Wide", (fenv.envs.Pendulum,), {"num_envs": property(lambda self: 64)})
+    assert layout(PPO(LONG), wide(), 2) == (True, 1)
+
+
 SPLITTING = """
 import jax, jax.numpy as jnp, fenv
 from fenv_agents.cli import main, threads

@@ -66,7 +66,7 @@ def test_sac_gets_a_wide_batch_where_the_physics_is_and_not_where_jax_is(monkeyp
     assert preset_for("isaaclab/Any", None, {"sim_device": "cuda:1"}, "sac").settings["num_envs"] == 1024
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     assert preset_for("brax/ant", None, {}, "sac").settings["num_envs"] == 1024
-    assert preset_for("isaaclab/Any", None, {"sim_device": "cpu"}, "sac").settings == {}
+    assert "num_envs" not in preset_for("isaaclab/Any", None, {"sim_device": "cpu"}, "sac").settings
 
 
 @pytest.mark.parametrize("agent", ["ppo", "sac"])

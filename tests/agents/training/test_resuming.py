@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import types
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -14,8 +15,10 @@ from toys import Counter, CounterSimulator, looping
 import fenv
 from fenv_agents import Distillation, fit, load_env, load_policy, preset, setting, sweep
 from fenv_agents.cli import main
+from fenv_agents.presets import preset_for
 from fenv_agents.storage import checkpoints, envs, identity, runs
 from fenv_agents.storage.metrics import read_rows
+from fenv_agents.training import merging
 from fenv_agents.training.scoring import score, within_bounds
 
 pytestmark = pytest.mark.slow
@@ -392,6 +395,13 @@ def test_another_preset_is_refused(teachers, other):
     with pytest.raises(ValueError, match=f"the preset was .*CartPole-v1.* and is now .*{other}"):
         train("CartPole-v1", "ppo", preset=other)
     assert train("CartPole-v1", "ppo", preset="CartPole-v1").summary["env_steps"] == 32
+
+
+def test_a_guess_that_has_changed_since_is_the_same_preset():
+    stored = types.SimpleNamespace(preset="a guess: the defaults of SAC")
+    merging._check_preset(stored, "Pendulum-v1", preset_for("Pendulum-v1", "cpu", agent="sac"))
+    with pytest.raises(ValueError, match="the preset was"):
+        merging._check_preset(stored, "PushCube-v1", preset_for("maniskill/PushCube-v1", "cpu", agent="sac"))
 
 
 def test_a_run_that_was_scored_in_a_hand_built_env_needs_one_again():
