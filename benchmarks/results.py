@@ -107,16 +107,24 @@ def sac(arguments):
 def cores(_):
     """The command's own choice of threads and devices, beside those that a user could make."""
     usable = sorted(os.sched_getaffinity(0))
-    for num_envs in (4, 32, 256, 1024):
-        flags = "Acrobot-v1", "--num-envs", num_envs, "--total-steps", 3_000_000
-        own = train(*flags)
-        by_hand = {
-            "one device": train(*flags, "--cpu-devices", 1),
-            "pinned": train(*flags, prefix=["taskset", "-c", usable[0]]),
-            "split": train(*flags, "--cpu-devices", min(4, 2 ** (len(usable).bit_length() - 1)), "--data-parallel"),
-        }
-        others = ", ".join(f"{name} {seconds:.1f} s" for name, seconds in by_hand.items())
-        print(f"{num_envs} envs: {own:.1f} s, {min(by_hand.values()) / own:.2f} of the best of {others}", flush=True)
+    set_ups = {
+        "no flags": ([], []),
+        "one device": ([], ["--cpu-devices", 1]),
+        "pinned": (["taskset", "-c", usable[0]], []),
+        "split": ([], ["--cpu-devices", min(4, 2 ** (len(usable).bit_length() - 1)), "--data-parallel"]),
+    }
+    for num_envs, steps in {4: 1e6, 16: 2e6, 64: 4e6, 1024: 4e6}.items():
+        seconds, rates = {}, {}
+        for name, (prefix, flags) in set_ups.items():
+            with tempfile.TemporaryDirectory() as folder:
+                sizes = "--num-envs", num_envs, "--total-steps", steps
+                seconds[name] = train("Acrobot-v1", *sizes, *flags, "--out", folder, prefix=prefix)
+                log = np.genfromtxt(Path(folder, "metrics.csv"), delimiter=",", names=True)[[1, -1]]
+            rates[name] = (np.diff(log["env_steps"]) / np.diff(log["seconds"])).item()
+        print(f"{num_envs} envs:", *(f"{name} {seconds[name]:.1f} s, {rates[name]:,.0f} steps/s;" for name in set_ups))
+        whole, training = seconds.pop("no flags"), rates.pop("no flags")
+        ratios = min(seconds.values()) / whole, training / max(rates.values())
+        print("  Over the best by hand: {:.2f} from start to exit, {:.2f} in training".format(*ratios), flush=True)
 
 
 def repeat(_):

@@ -20,7 +20,7 @@ _SMALL = 6_000_000
 _ROWS_IF_SMALL, _ROWS_IF_LARGE = 128, 512
 _MOST_DEVICES = 8
 # A split run takes seconds longer to compile, which it wins back above this many rows of all its steps times weights.
-_LONG = 2e10
+_LONG = 5e10
 
 
 def suit_cpu_to(agent: Agent, env: fenv.Env, on_accelerator: bool) -> bool:
