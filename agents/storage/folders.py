@@ -55,9 +55,6 @@ def claim_default(stem: str) -> Path:
 def writing(folder: Path, is_new: bool) -> Iterator[None]:
     """Refuse a second writer, and links that would lead a write out of the folder. The lock ends with the process."""
     folder.mkdir(parents=True, exist_ok=True)
-    for path in (path for name in _SUBFOLDERS for path in (folder / name, *(folder / name).rglob("*"))):
-        if path.is_symlink():
-            raise FileExistsError(f"{path} is a link, and fenv writes only inside {folder}. Copy it with cp -rL.")
     with contextlib.ExitStack() as stack:
         if os.name == "posix":
             import fcntl
@@ -69,6 +66,10 @@ def writing(folder: Path, is_new: bool) -> Iterator[None]:
                 raise FileExistsError(f"Another process is writing to {folder}. Wait for it, or stop it.") from None
             except OSError:
                 pass  # some network drives have no locks
+        # Only now, since another writer would delete files during the walk.
+        for path in (path for name in _SUBFOLDERS for path in (folder / name, *(folder / name).rglob("*"))):
+            if path.is_symlink():
+                raise FileExistsError(f"{path} is a link, and fenv writes only inside {folder}. Copy it with cp -rL.")
         if is_new:
             check_free(folder)
         yield
