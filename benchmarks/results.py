@@ -23,14 +23,15 @@ GOAL, EVERY, EPISODES = 4000, 4000, 4
 
 FENV_SAC = f"""
 import json, sys
-from fenv_agents import StopTraining, fit
+from fenv_agents import StopTraining, fit, preset
 
 def stop_at_goal(row):
     if row.get("eval_return_mean", 0) >= {GOAL}:
         raise StopTraining
 
-run = fit("sac", "envpool/HalfCheetah-v4", seed=int(sys.argv[1]), eval_every={EVERY}, eval_episodes={EPISODES},
-          callback=stop_at_goal)
+task = "envpool/HalfCheetah-v4"
+scoring = dict(eval_every={EVERY}, eval_episodes={EPISODES}, callback=stop_at_goal)
+run = fit(preset(task, agent="sac")[0], task, seed=int(sys.argv[1]), **scoring)
 print(json.dumps([run.summary["env_steps"], run.summary["eval_return_mean"]]))
 """
 PEER_SAC = f"""
