@@ -13,17 +13,19 @@ import numpy as np
 from .checks import check_choice
 from .grouping import group_by
 from .registry import BUILT_IN, built_in
-from .reports.plots import plot_bands
+from .reports.plots import MAX_TERMS, as_episodes, plot_bands
 from .reports.results import Result
 from .reports.statistics import METRICS, estimate
 from .reports.tables import caption, curve_rows, plot_table, write_table
 from .settings import default_settings
 from .storage import folders, runs
 from .storage.config import RunConfig, source_label
+from .storage.history import RunAt
 from .storage.identity import EDITED, Differences
 from .storage.metrics import Row
 from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
+from .training.rescoring import result_at
 
 Facts = dict[str, Any]
 Groups = dict[tuple[str, str], list[Result]]  # by the task's name and the group's
@@ -43,20 +45,18 @@ def compare(sources: Sequence[Path], out: Path, metric: str) -> list[Row]:
     """Write curves and a table into `out`, and return the table's rows."""
     check_choice("metric", metric, METRICS)
     folders.check_free(out)
-    groups = _groups([result for source in sources for result in read_results(source.expanduser())])
+    groups = _groups([result for source in sources for result in read_results(source, metric != "auc")])
     per_env = collections.Counter(group[0].config.env_id for group in groups.values())
     if len(per_env) > 1 and min(per_env.values()) == 1:
         raise ValueError(
             f"These folders are of different envs, {list(per_env)}, whose returns cannot be compared. "
             "Give one env's folders, or at least two kinds of run for each."
         )
-    rows: list[Row] = [
-        {"task": task, "group": name, **estimate(np.array([[one.score(metric) for one in group]]))}
-        | {"env_steps": max((int(one.log["env_steps"][-1]) for one in group if one.log), default=0)}
-        for (task, name), group in groups.items()
-    ]
+    rows = [{"task": task, "group": name} | _cells(group, metric) for (task, name), group in groups.items()]
+    if not any(row["stopped_early"] for row in rows):
+        rows = [{name: cell for name, cell in row.items() if name != "stopped_early"} for row in rows]
     tasks = list(dict.fromkeys(task for task, _ in groups))
-    rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"])))
+    rows.sort(key=lambda row: (tasks.index(row["task"]), row["diverged"], -np.nan_to_num(row["iqm"], nan=-np.inf)))
     try:
         out.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(".draft", dir=out) as draft:  # so that a full disk or a kill leaves `out` free
@@ -68,10 +68,20 @@ def compare(sources: Sequence[Path], out: Path, metric: str) -> list[Row]:
     return rows
 
 
-def read_results(folder: Path, may_be_parent: bool = True) -> list[Result]:
+def _cells(group: list[Result], metric: str) -> Row:
+    cells = estimate(np.array([[one.score(metric) for one in group]]))
+    return cells | {
+        "diverged": cells["diverged"] - sum(one.is_unscored and metric != "auc" for one in group),
+        "env_steps": max((int(one.log["env_steps"][-1]) for one in group if one.log), default=0),
+        "stopped_early": sum(bool(one.scores.get("stopped_early")) for one in group),
+    }
+
+
+def read_results(source: Path, needs_scores: bool = True, may_be_parent: bool = True) -> list[Result]:
     """Of a run, of a sweep's members, or of a folder of those."""
-    if runs.exists(folder):
-        return [Result.read(folder)]
+    named = RunAt.parse(source)
+    if runs.exists(folder := named.folder) or named.step is not None:
+        return [result_at(named, needs_scores)]
     if plan := Plan.read(folder):
         if plan.pbt_every:
             raise ValueError(f"The members of {folder} copied each other, so they are no seeds. Give {folder}/best.")
@@ -79,7 +89,7 @@ def read_results(folder: Path, may_be_parent: bool = True) -> list[Result]:
     children = sorted({path.parent for path in folder.glob("*/*.json") if path.stem in ("config", "sweep")})
     if not (may_be_parent and children):
         raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
-    return [result for child in children for result in read_results(child, False)]
+    return [result for child in children for result in read_results(child, needs_scores, False)]
 
 
 def _write(folder: Path, rows: list[Row], groups: Groups, metric: str) -> None:
@@ -94,6 +104,16 @@ def _write(folder: Path, rows: list[Row], groups: Groups, metric: str) -> None:
     ranked = [(row["task"], row["group"]) for row in rows]
     logs = {key: [one.log for one in groups[key] if one.scores] for key in ranked}
     plot_bands(logs, "success_once" if metric.startswith("success") else "episode_return", folder / "curves.png")
+    if terms := sorted({name for seeds in logs.values() for log in seeds for name in log if name.startswith("log/")}):
+        has_tasks = len({task for task, _ in logs}) > 1
+        curves_of = {
+            (term, f"{task}: {name}" if has_tasks else name): [
+                as_episodes(log, term) | {"mean_per_step": log[term]} for log in seeds if term in log
+            ]
+            for term in terms
+            for (task, name), seeds in logs.items()
+        }
+        plot_bands(curves_of, "mean_per_step", folder / "terms.png", most=MAX_TERMS)
     plot_table(rows, metric, folder / "table.png")
 
 
@@ -108,10 +128,18 @@ def _groups(results: list[Result]) -> Groups:
             learners += [(title, group) for group in _learners(task.results)]
         # Labelled together, so that a learner has one name in all of an env's conditions.
         for (title, _), (name, group) in zip(learners, _labelled([group for _, group in learners]), strict=True):
-            name = _unused(name, agents_on[title])
+            name = _unused(name + _mark(group.results), agents_on[title])
             agents_on[title][name] = None
             groups[title, name] = _checked_seeds(group.results)
     return groups
+
+
+def _mark(results: list[Result]) -> str:
+    """A callback that stops a run is part of its method, so such seeds stay with the others."""
+    stopped = sum(bool(one.scores.get("stopped_early")) for one in results)
+    of_seeds = f"{stopped} of {len(results)} " * (stopped < len(results))
+    mark = results[0].stop or f"{of_seeds}stopped early" * bool(stopped)
+    return mark and f" ({mark})"
 
 
 def _checked_seeds(results: list[Result]) -> list[Result]:
@@ -136,7 +164,7 @@ def _tasks(results: list[Result]) -> Iterator[_Group]:
 
 
 def _learners(results: list[Result]) -> Iterator[_Group]:
-    for same in group_by(results, lambda one: _key([one.config.agent, _settings(one)])):
+    for same in group_by(results, lambda one: _key([one.config.agent, _settings(one), one.stop])):
         for part in _split(_Group(same[0].config.agent, _settings(same[0]), same), RunConfig.training_differences):
             yield part._replace(facts=part.facts | _sources(part.results[0].config))
 

@@ -40,9 +40,7 @@ class StepReport(NamedTuple):
     @classmethod
     def of(cls, step: fenv.Steps, valid: jax.Array) -> Self:
         reward, done = step.score()
-        entries = step.info["log"].items() if isinstance(step.info.get("log"), dict) else ()
-        log = {name: value for name, value in entries if getattr(value, "shape", None) == ()}
-        return cls(jnp.where(valid, reward, 0), done, valid, step.success(), log)
+        return cls(jnp.where(valid, reward, 0), done, valid, step.success(), step.log())
 
 
 def update_episode_stats(

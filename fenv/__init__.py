@@ -27,6 +27,7 @@ from .registry import (
 from .rollouts import Steps, continue_rollout, rollout, start_rollout
 from .struct import Struct, static
 from .video import record
+from .viewer import play
 
 __version__ = "0.3.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "from_playground",
     "make",
     "physics",
+    "play",
     "record",
     "register",
     "registered",

@@ -1,5 +1,6 @@
 """Scoring a policy on whole episodes."""
 
+import dataclasses
 import time
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ class Evaluation(Struct):
         finished: False where the episode was still going at `max_steps`.
         success_once: Whether `info["success"]` was true on any step. None if the task has no such key.
         success_at_end: Whether it was true on the last step. None likewise.
+        log_sums: For each scalar in `info["log"]`, its sum over the steps on which it was not NaN.
+        log_counts: The number of those steps.
     """
 
     returns: jax.Array
@@ -33,6 +36,8 @@ class Evaluation(Struct):
     finished: jax.Array
     success_once: jax.Array | None
     success_at_end: jax.Array | None
+    log_sums: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    log_counts: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
 
 
 def evaluate(
@@ -80,7 +85,9 @@ def _start(env: Env, policy: Policy, key: jax.Array, batch: int) -> _Progress:
     _, example, _ = jax.eval_shape(lambda: step_batch(env, policy, state, key))
     no = jnp.zeros(batch, bool)
     success = no if "success" in example.info else None
-    blank = Evaluation(jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32), no, success, success)
+    total, count = jnp.zeros(batch, jnp.float32), jnp.zeros(batch, jnp.int32)
+    logs = dict.fromkeys(example.log(), total), dict.fromkeys(example.log(), count)
+    blank = Evaluation(total, count, no, success, success, *logs)
     return _Progress(jnp.int32(0), blank, state, act_key)
 
 
@@ -117,7 +124,11 @@ def _add_step(score: Evaluation, step: Steps) -> Evaluation:
     if (success := step.success()) and score.success_once is not None:
         once, at_end = score.success_once | success[0], success[1]
     reward, is_over = step.score()
-    return select(score.finished, score, Evaluation(score.returns + reward, score.lengths + 1, is_over, once, at_end))
+    log = {name: value.astype(jnp.float32) for name, value in step.log().items()}
+    sums = {name: score.log_sums[name] + jnp.where(jnp.isnan(value), 0, value) for name, value in log.items()}
+    counts = {name: score.log_counts[name] + ~jnp.isnan(value) for name, value in log.items()}
+    later = Evaluation(score.returns + reward, score.lengths + 1, is_over, once, at_end, sums, counts)
+    return select(score.finished, score, later)
 
 
 @jax.custom_batching.custom_vmap

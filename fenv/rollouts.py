@@ -49,6 +49,11 @@ class Steps(Struct):
         is_over = self.info["game_over"].astype(bool) | self.truncated if "game_over" in self.info else self.done
         return self.info.get("raw_reward", self.reward).astype(jnp.float32), is_over
 
+    def log(self) -> dict[str, jax.Array]:
+        """The scalars in `info["log"]`, such as the terms of the reward. NaN is a step without a value."""
+        entries = self.info["log"].items() if isinstance(self.info.get("log"), dict) else ()
+        return {name: value for name, value in entries if getattr(value, "shape", None) == self.reward.shape}
+
 
 class RolloutState(Struct):
     """Where a batch of envs stands between two rollouts."""

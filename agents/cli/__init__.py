@@ -7,7 +7,8 @@ from collections.abc import Sequence
 COMMANDS = {
     "train": "Train an agent, evaluate it, and write a run folder.",
     "eval": "Score a run's policy, and print the result as JSON.",
-    "record": "Record a video of a run's policy, as a grid of episodes.",
+    "record": "Record a video of a run's policy.",
+    "play": "Watch, push and steer a run's MuJoCo robot live, in a browser.",
     "export": "Write a run's policy as ONNX, and print its inputs and outputs.",
     "sweep": "Search over settings, agents, envs and seeds, and rank the results.",
     "compare": "Draw curves and a table of scores over seeds, for runs and sweeps.",

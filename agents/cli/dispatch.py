@@ -14,7 +14,8 @@ import tyro
 
 from ..registry import BUILT_IN
 from ..storage.files import read_json
-from . import COMMANDS, compare, config_file, listings, replay, train
+from ..storage.history import RunAt
+from . import COMMANDS, compare, config_file, listings, play, replay, train
 from .disk_cache import use_disk_cache
 from .flags import agent_named, with_setting_flags
 
@@ -23,6 +24,7 @@ _CLASSES: dict[str, type] = {
     "train": train.Train,
     "eval": replay.Evaluate,
     "record": replay.Record,
+    "play": play.Play,
     "export": replay.Export,
     "sweep": train.Sweep,
     "compare": compare.Compare,
@@ -54,7 +56,7 @@ def _parse(name: str, arguments: list[str]) -> Any:
 
 def _stored_agent(folder: Any, among: Container[str]) -> str | None:
     for name in ("config.json", "sweep.json") if folder else ():
-        if (path := Path(str(folder), name).expanduser()).is_file():
+        if (path := RunAt.parse(str(folder)).folder / name).is_file():
             agent = read_json(path, lambda data: str(data.get("runs", [data])[0].get("agent")))
             return agent if agent in among else None
     return None

@@ -41,6 +41,8 @@ class Training:
     env_options: Table = None
     modules: Imports = ()
     """A module that registers your env. May be repeated."""
+    wandb: Name = None
+    """Also log to this Weights & Biases project, which may be ENTITY/PROJECT."""
     cpu_devices: OptionalCount = None
     """Make JAX treat the CPU as this many devices. By default, as many as suit the work."""
     settings: tyro.conf.Suppress[Any] = None
@@ -62,7 +64,7 @@ class Train(Training):
     seed: OptionalCount = None
     """Random seed. By default 0."""
     init_from: OptionalPath = None
-    """A run whose weights, normalisers and network sizes this one starts from."""
+    """A run whose weights, normalisers and network sizes this one starts from: a folder, RUN@STEP or RUN@best."""
     eval_every: OptionalCount = None
     """Env steps between evaluations, or 0 for none. The policy with the best score is kept."""
     eval_episodes: OptionalCount = None
@@ -74,6 +76,10 @@ class Train(Training):
     eval_env_options: Table = None
     checkpoint_seconds: Seconds = None
     """The time between checkpoints. By default 60."""
+    keep_every: OptionalCount = None
+    """Env steps between the policies that are kept, which RUN@STEP then names."""
+    record_every: OptionalCount = None
+    """Env steps between videos."""
     tensorboard: bool = False
     """Also log for TensorBoard."""
     data_parallel: bool = False

@@ -13,7 +13,7 @@ from .statistics import SEEDS_FOR_INTERVAL, interquartile_mean, interval, resamp
 
 _MAX_DOTS = 2000
 _SMOOTH_POINTS = 25
-_MAX_PANELS = 12
+_MAX_PANELS, MAX_TERMS = 12, 58
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#B8A800")
 
@@ -49,22 +49,34 @@ def save_figure(figure: Any, path: Path, **options: Any) -> None:
 
 
 def plot_learning_curve(log: Log, title: str, folder: Path) -> None:
-    """The return of training episodes, and their success where the task reports it."""
-    figure, all_axes = panels(title, 1 + ("success_once" in log))
+    """The return of training episodes, their success where the task reports it, and each term of its log."""
+    terms = sorted(name for name in log if name.startswith("log/"))[:MAX_TERMS]
+    firsts = 1 + ("success_once" in log)
+    figure, all_axes = panels(title, firsts + len(terms), width=4 if terms else 6)
     _draw_run(all_axes[0], log, "episode return", ["episode_return"], "eval_return_mean")
     if "success_once" in log:
         _draw_run(all_axes[1], log, "success rate", ["success_once", "success_at_end"], "eval_success_once")
         all_axes[1].set_ylim(-0.02, 1.02)
+    for axes, name in zip(all_axes[firsts:], terms, strict=True):
+        _draw_run(axes, as_episodes(log, name), "mean per step", [name], f"eval_{name}")
+        axes.set_title(name, fontsize=10, parse_math=False)
     save_figure(figure, folder / "learning_curve.png")
 
 
+def as_episodes(log: Log, term: str) -> Log:
+    """A term has a value in any update, and not only where episodes end. Each counts as one."""
+    return log | {"episodes": np.isfinite(log[term]).astype(int)}
+
+
 def _draw_run(axes: Any, log: Log, label: str, names: list[str], evaluation: str) -> None:
-    steps = log["env_steps"]
+    steps, is_term = log["env_steps"], names[0].startswith("log/")
     axes.set_ylabel(label)
     count_steps(axes, steps[-1])
     ended = np.flatnonzero(log["episodes"])
     if not ended.size:
-        axes.text(0.5, 0.5, "No episode has ended yet", ha="center", transform=axes.transAxes)
+        axes.text(
+            0.5, 0.5, "No value yet" if is_term else "No episode has ended yet", ha="center", transform=axes.transAxes
+        )
         return
     dots = ended[:: 1 + len(ended) // _MAX_DOTS]
     for name, color in zip(names, COLORS, strict=False):
@@ -72,14 +84,17 @@ def _draw_run(axes: Any, log: Log, label: str, names: list[str], evaluation: str
         axes.plot(*resampled(log, name, steps[-1], _SMOOTH_POINTS), color=color, label=name.replace("_", " "))
     if evaluation in log:
         axes.plot(steps, log[evaluation], "o", color="black", markersize=4, label="evaluation", clip_on=False)
-    axes.legend(frameon=False)
+    if not is_term:
+        axes.legend(frameon=False)
 
 
-def plot_bands(logs: Mapping[tuple[str, str], Sequence[Log]], name: str, path: Path, title: str = "") -> None:
+def plot_bands(
+    logs: Mapping[tuple[str, str], Sequence[Log]], name: str, path: Path, title: str = "", most: int = _MAX_PANELS
+) -> None:
     """The seeds' `logs` by panel and curve, as interquartile means. Curves after the eighth are grey."""
     tasks = list(dict.fromkeys(task for task, _ in logs))
     colors = dict(zip(dict.fromkeys(group for _, group in logs), COLORS, strict=False))
-    figure, all_axes = panels(title, min(len(tasks), _MAX_PANELS), width=6 if len(tasks) == 1 else 4, dpi=200)
+    figure, all_axes = panels(title, min(len(tasks), most), width=6 if len(tasks) == 1 else 4, dpi=200)
     lines: dict[str, Any] = {}
     for task, axes in zip(tasks, all_axes, strict=False):
         own = {group: seeds for (panel, group), seeds in logs.items() if panel == task and seeds}
@@ -89,8 +104,8 @@ def plot_bands(logs: Mapping[tuple[str, str], Sequence[Log]], name: str, path: P
         axes.set_ylabel(name.replace("_", " "))
 
     note = _note({len(seeds) for seeds in logs.values() if seeds} or {1})
-    if len(tasks) > _MAX_PANELS:
-        note += f". The first {_MAX_PANELS} of {len(tasks)} conditions"
+    if len(tasks) > most:
+        note += f". The first {most} of {len(tasks)} plots"
     named = {group.replace("$", r"\$"): line for group, line in lines.items() if group in colors}
     columns = max(1, min(4, int(14 * figure.get_figwidth() / (10 + max(map(len, named), default=0)))))
     figure.set_figheight(figure.get_figheight() + 0.25 * (1 + len(named) / columns))

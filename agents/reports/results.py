@@ -21,6 +21,7 @@ class Result(NamedTuple):
     log: Log
     scores: Row
     is_sampled: bool  # whether that evaluation sampled its actions
+    stop: str = ""  # where its policy stands, if that is not at the run's end
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -28,7 +29,7 @@ class Result(NamedTuple):
         log = log_of(read_rows(folder))
         scores = {} if config.diverged else runs.read_summary(folder)
         if not (config.diverged or (log and scores)):
-            raise ValueError(f"{folder} is unfinished, or has lost its summary or metrics. Finish it with --resume.")
+            raise ValueError(f"{folder} has lost its metrics.")
         return cls(str(folder), config, log, scores, bool(scores.get("eval_stochastic")))
 
     def write(self, folder: Path, arrays: checkpoints.Arrays) -> Path:
@@ -45,11 +46,17 @@ class Result(NamedTuple):
         write_json(draft / runs.SUMMARY, summary_of(self.config, env_steps, self.scores, self.log["seconds"][-1]))
         return draft.replace(folder)
 
+    @property
+    def is_unscored(self) -> bool:
+        return bool(self.stop) and "eval_return_mean" not in self.scores
+
     def score(self, metric: str) -> float:
         if not self.scores:
             return math.nan
         if metric == "auc":
             return area_under_curve(self.log)
+        if self.is_unscored:
+            return math.nan
         if metric not in self.scores:
             raise ValueError(f"{self.source} has no {metric}. Compare by eval_return_mean.")
         return math.nan if self.scores[metric] is None else self.scores[metric]

@@ -214,8 +214,8 @@ def _write(draft: Path, arrays: Arrays) -> None:
         file.rename(draft / file.name)
 
 
-def save(folder: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
-    """Write under another name, rename, and only then drop all but this and the `keep - 1` before it."""
+def save(folder: Path, env_steps: int, arrays: Arrays, keep: int | None = 2) -> None:
+    """Write under another name, rename, and only then drop all but this and the `keep - 1` before it, if given."""
     path, draft = folder / str(env_steps), folder / f"{env_steps}.draft"
     _remove_drafts(folder)
     try:
@@ -227,9 +227,10 @@ def save(folder: Path, env_steps: int, arrays: Arrays, keep: int = 2) -> None:
         raise OSError(f"Cannot write {path} ({_reason(error)}). Earlier checkpoints are whole.") from None
     finally:
         _remove_drafts(folder)
-    kept = [other for other in finished(folder) if int(other.name) <= env_steps][-keep:]
-    for other in set(finished(folder)) - set(kept):
-        remove(other)
+    if keep:
+        kept = [other for other in finished(folder) if int(other.name) <= env_steps][-keep:]
+        for other in set(finished(folder)) - set(kept):
+            remove(other)
 
 
 def _read(path: Path, with_buffer: bool) -> Checkpoint:
@@ -246,14 +247,21 @@ def _read(path: Path, with_buffer: bool) -> Checkpoint:
     return Checkpoint(path, {urllib.parse.unquote(name): array for name, array in arrays.items()})
 
 
+def read(path: Path, with_buffer: bool = False) -> Checkpoint:
+    try:
+        return _read(path, with_buffer)
+    except Exception as error:
+        raise ValueError(f"{path} is damaged or incomplete ({_reason(error)})") from None
+
+
 def newest(folder: Path, with_buffer: bool = True) -> Checkpoint | None:
     """The newest checkpoint that can be read, or None if none was ever finished. Only resuming needs the buffer."""
     problems: list[str] = []
     for path in reversed(finished(folder)):
         try:
-            checkpoint = _read(path, with_buffer)
-        except Exception as error:
-            problems.append(f"{path} is damaged or incomplete ({_reason(error)})")
+            checkpoint = read(path, with_buffer)
+        except ValueError as error:
+            problems.append(str(error))
             continue
         if problems:
             warnings.warn(f"{'; '.join(problems)}. Using {path} instead.", stacklevel=2)

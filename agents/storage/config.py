@@ -16,6 +16,7 @@ from ..networks.actor import Actor
 from ..registry import name_of
 from ..settings import own_defaults, settings_of, to_json
 from . import identity, migrations
+from .credentials import without_credentials
 from .identity import UNKNOWN, Differences, Identity
 
 FORMAT_VERSION = 4
@@ -28,6 +29,8 @@ class Reporting(TypedDict, total=False):
     """The keywords of `fit` that do not change what is learnt. `eval_env` is an id."""
 
     eval_every: int | None
+    keep_every: int | None
+    record_every: int | None
     eval_episodes: int
     eval_env: str | None
     eval_env_options: dict[str, Any]
@@ -128,7 +131,7 @@ class RunConfig(NamedTuple):
         spaces = {name: getattr(self, name).to_json() for name in _SPACES}
         identities = {name: getattr(self, name) and getattr(self, name)._asdict() for name in _IDENTITIES}
         fields = self._asdict() | spaces | identities
-        return {"format_version": FORMAT_VERSION, **fields, "versions": identity.versions()}
+        return {"format_version": FORMAT_VERSION, **fields}
 
     @property
     def has_former_defaults(self) -> bool:
@@ -229,7 +232,8 @@ def description_of(env: fenv.Env) -> dict[str, Any]:
 
 def stored_options(options: Mapping[str, Any] | None) -> dict[str, Any]:
     """The number of workers belongs to the machine, not to the run."""
-    return as_json({name: value for name, value in (options or {}).items() if name != "num_workers"}, "env_options")
+    own = {name: value for name, value in (options or {}).items() if name != "num_workers"}
+    return without_credentials(as_json(own, "env_options"))
 
 
 def as_json(values: Mapping[str, Any] | None, name: str) -> dict[str, Any]:

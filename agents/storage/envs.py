@@ -17,7 +17,9 @@ import fenv
 
 from . import checkpoints, identity, migrations, runs
 from .config import RunConfig, stored_options
+from .credentials import HIDDEN, without_credentials
 from .env_values import as_stored, fields_of, is_close, with_fields
+from .history import RunAt
 
 LEVEL = "curriculum"  # the item of a checkpoint that holds the leaves which a curriculum has changed
 # The workers' interpreter; and Isaac's launcher and config, which can name extensions, and scenes that hold scripts.
@@ -38,7 +40,7 @@ def load_env(
         num_envs: The batch. By default, the run's own.
         **options: Keywords for `fenv.make`, on top of the run's own.
     """
-    return opened(Path(run_dir).expanduser(), env, num_envs, options).env
+    return opened(RunAt.parse(run_dir).folder, env, num_envs, options).env
 
 
 class Opened(NamedTuple):
@@ -73,6 +75,11 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
     return Opened(env, env_id, stored_options(options), changed)
 
 
+def drawing_options(env_id: str) -> dict[str, Any]:
+    """What these simulators must be told as they are built, if they are to draw."""
+    return {"render_mode": "rgb_array"} if env_id.startswith(("gymnasium/", "envpool/")) else {}
+
+
 def _made(run: RunConfig, env_id: str, num_envs: int | None, options: dict[str, Any]) -> fenv.Env:
     env = fenv.make(env_id, num_envs=num_envs, **options)
     return migrations.former_env(env) if run.idles_at_first else env
@@ -89,12 +96,14 @@ class Remade(NamedTuple):
 def remade(env: fenv.Env, run: RunConfig, options: dict[str, Any], level: checkpoints.Checkpoint | None) -> Remade:
     """Give `env`, which was made with `options`, the run's values, except those that other options have changed."""
     asked = {name for name, value in stored_options(options).items() if run.env_options.get(name, ...) != value}
+    if HIDDEN in json.dumps(run.env_options):
+        return Remade(env, None, {})
     if asked and (env.device is not None or any(_chooses_code(*pair) for pair in run.env_options.items())):
         return Remade(env, None, {})
     today = _made(run, run.env_id, env.num_envs, run.env_options) if asked else env
     defaults, given = fields_of(today), as_stored(fields_of(env))
     plain = as_stored(defaults)
-    drift = identity.differing(run.env_identity.values, plain)
+    drift = identity.differing(run.env_identity.values, without_credentials(plain))
     former = with_fields(today, {name: old for name, (old, _) in drift.items() if not isinstance(old, dict)})
     free = {name for name in given if is_close(given[name], plain.get(name)) and not asked & {*name.split(".")[1:]}}
     wanted = fields_of(at_level(former, level) if level else former)
@@ -140,6 +149,11 @@ def env_options_of(run: RunConfig, env_id: str, given: dict[str, Any], flag: str
             raise ValueError(
                 f"This run sets {name} to {json.dumps(run.env_options[name])}, and a run folder may not choose what "
                 f"code runs. If you trust it, repeat it with {flag} {name}=..., or among the options in Python."
+            )
+        if name := next((name for name, value in unconfirmed.items() if HIDDEN in json.dumps(value)), None):
+            raise ValueError(
+                f"This run's {name} looked like a credential, which a run folder does not hold. "
+                f"Give it again with {flag} {name}=..., or among the options in Python."
             )
         return run.env_options | given
     kept = {name: value for name, value in run.env_options.items() if name in ("frame_skip", "max_episode_steps")}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 Stored = TypeVar("Stored")
-_SUBFOLDERS = ("checkpoints", "best", "best.draft", "waves", "tensorboard")
+_SUBFOLDERS = ("checkpoints", "best", "best.draft", "history", "videos", "waves", "tensorboard")
 
 
 def check_free(folder: Path) -> None:

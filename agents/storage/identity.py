@@ -29,6 +29,7 @@ from ..networks.observations import Part, parts_of
 from ..registry import BUILT_IN, name_of
 from ..settings import settings_of
 from . import checkpoints, dataflow
+from .credentials import without_credentials
 from .env_values import as_stored, checksum, fields_of, is_close, layers_of, leaves_of
 
 Differences = dict[str, tuple[Any, Any]]
@@ -82,7 +83,7 @@ def differing(one: dict[str, Any], other: dict[str, Any]) -> Differences:
 
 
 @functools.cache
-def versions() -> dict[str, str]:
+def _versions() -> dict[str, str]:
     installed = {
         name: one.version for name in _LIBRARIES.split() for one in importlib.metadata.distributions(name=name)
     }
@@ -107,12 +108,11 @@ def values_of(env: fenv.Env) -> dict[str, Any]:
     """Its fields, and the names of what it is made of."""
     task, *wrappers = (type(one).__name__ for one in layers_of(env) if not isinstance(one, fenv.wrappers.AutoReset))
     if env.device is None:
-        return {"task": task, "wrappers": wrappers} | as_stored(fields_of(env))
+        return without_credentials({"task": task, "wrappers": wrappers} | as_stored(fields_of(env)))
     simulator: Any = env.unwrapped
     facts = json.loads(json.dumps(fenv.run(simulator.identify))) | {"max_episode_steps": simulator.max_episode_steps}
-    return (
-        {f"simulator.{name}": fact for name, fact in facts.items()} | {"wrappers": wrappers} | as_stored(fields_of(env))
-    )
+    of_simulator = {f"simulator.{name}": fact for name, fact in facts.items()}
+    return without_credentials(of_simulator | {"wrappers": wrappers} | as_stored(fields_of(env)))
 
 
 def of_agent(agent: Agent, env: fenv.Env, policy: fenv.Policy | None = None) -> Identity:
@@ -260,7 +260,7 @@ def _played(env: fenv.Env, mask_keys: Sequence[str]) -> dict[str, Any]:
 def _setup(*runs_on: Any) -> str:
     numerics = [jax.config.values.get(f"jax_{name}") for name in ("enable_x64", "default_prng_impl")]
     numerics += [jax.config.values.get("jax_threefry_partitionable"), jax.default_backend(), platform.machine()]
-    return dataflow.digest(_own_source(), *versions().items(), *numerics, *runs_on)
+    return dataflow.digest(_own_source(), *_versions().items(), *numerics, *runs_on)
 
 
 def _processors() -> list[str]:

@@ -1,8 +1,7 @@
-"""Where a run's metrics go: metrics.csv, TensorBoard and the user's callback."""
+"""Where a run's metrics go: metrics.csv and TensorBoard."""
 
 import csv
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +35,8 @@ def without_missing(row: Row) -> Row:
 class MetricsLogger:
     """Opening one drops the rows after `env_steps`, which a resumed run will write again."""
 
-    def __init__(
-        self, folder: Path, env_steps: int = 0, tensorboard: bool = False, callback: Callable[[Row], Any] | None = None
-    ):
+    def __init__(self, folder: Path, env_steps: int = 0, tensorboard: bool = False):
         self._path = folder / "metrics.csv"
-        self._callback = callback
         self.rows = [row for row in read_rows(folder) if row["env_steps"] <= env_steps]
         self._columns = list(self.rows[0]) if self.rows else []
         if self._path.exists():
@@ -58,11 +54,9 @@ class MetricsLogger:
         else:
             with self._path.open("a", newline="", encoding="utf-8") as file:
                 file.write(csv_text(self._columns, rows, header=False))
-        for row in map(without_missing, rows) if self._board or self._callback else ():
-            for name in row.keys() - {"env_steps"} if self._board else ():
+        for row in map(without_missing, rows) if self._board else ():
+            for name in row.keys() - {"env_steps"}:
                 self._board.add_scalar(name, row[name], row["env_steps"])
-            if self._callback:
-                self._callback(row)
 
     def close(self) -> None:
         if self._board:

@@ -2,7 +2,6 @@
 
 import os
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ from ..settings import from_json
 from . import runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
+from .history import RunAt
 from .identity import Blank, of_policy
 
 
@@ -25,6 +25,7 @@ def load_policy(
     run_dir: str | os.PathLike,
     deterministic: bool = True,
     *,
+    step: int | str | None = None,
     best: bool = False,
     agent: type[Agent] | None = None,
     **code: Any,
@@ -32,20 +33,17 @@ def load_policy(
     """The policy of a run's newest checkpoint, with its normalisers. The env's simulator is not needed.
 
     Args:
-        run_dir: A run folder.
+        run_dir: A run folder, or one of its policies as "RUN@STEP" or "RUN@best".
         deterministic: Take the likeliest action, rather than sampling.
+        step: Take the policy after so many env steps, which `keep_every` has kept.
         best: Take the policy that scored best in the periodic evaluations.
         agent: Your own class, if its policy is no `Actor`, or to explore as it does.
         **code: The settings that were your own code, such as `actor_encoder`. A run folder holds only their names.
             A warning says so if that code has changed.
     """
-    run = runs.read(folder := Path(run_dir).expanduser())
-    checkpoint = runs.newest_checkpoint(folder / (runs.BEST if best else runs.CHECKPOINTS), run)
-    if checkpoint is None and best:
-        raise FileNotFoundError(f"{folder} has no best policy: that is kept only by training with --eval-every.")
-    if checkpoint is None:
-        raise FileNotFoundError(f"{folder} has no checkpoint: its training stopped before the first was saved.")
-    return policy_in(run, checkpoint, deterministic, agent, code)
+    named = RunAt.parse(run_dir, step, best)
+    run = runs.read(named.folder)
+    return policy_in(run, named.checkpoint(run), deterministic, agent, code)
 
 
 def policy_in(run: RunConfig, checkpoint: Checkpoint, deterministic: bool, agent: Any, code: dict) -> fenv.Policy:
@@ -72,7 +70,9 @@ def check_keywords(run: RunConfig, code: dict[str, Any]) -> None:
             known = (
                 f"This run's own code is {allowed}." if allowed else "This run had no code of its own to give again."
             )
-            raise TypeError(f"Unexpected keyword {name!r}.{suggest(name, [*allowed, 'best', 'deterministic'])} {known}")
+            raise TypeError(
+                f"Unexpected keyword {name!r}.{suggest(name, [*allowed, 'step', 'best', 'deterministic'])} {known}"
+            )
 
 
 def _actor_shapes(shape: dict[str, Any], observations: Space, actions: Space, code: dict[str, Any]) -> Actor:
@@ -81,11 +81,11 @@ def _actor_shapes(shape: dict[str, Any], observations: Space, actions: Space, co
     return jax.eval_shape(lambda: Actor.create(jax.random.key(0), observations, actions, **shape))
 
 
-def teacher_at(folder: Path) -> tuple[fenv.Policy, dict[str, Any]]:
+def teacher_at(named: RunAt) -> tuple[fenv.Policy, dict[str, Any]]:
     """A run's policy, and what another run must record to read its own copy of it."""
-    config = runs.read(folder).config()
+    config = runs.read(named.folder).config()
     record = {name: config[name] for name in ("policy", "observation_space", "action_space")}
-    return load_policy(folder), {"run": os.path.normpath(folder)} | record
+    return load_policy(named.folder, step=named.step), {"run": os.path.normpath(str(named))} | record
 
 
 def teacher_of(run: RunConfig, name: str, checkpoint: Checkpoint | None) -> tuple[fenv.Policy, dict[str, Any]]:
@@ -94,8 +94,8 @@ def teacher_of(run: RunConfig, name: str, checkpoint: Checkpoint | None) -> tupl
     if checkpoint and record.get("policy"):
         spaces = (fenv.spaces.from_json(record[key]) for key in ("observation_space", "action_space"))
         teacher: Any = _actor_shapes(record["policy"], next(spaces), next(spaces), {})
-    elif runs.exists(Path(record["run"])):
-        teacher, record = teacher_at(Path(record["run"]))
+    elif runs.exists((named := RunAt.parse(record["run"])).folder):
+        teacher, record = teacher_at(named)
     else:
         raise FileNotFoundError(f"This run's {name} was in {record['run']}, which has moved. Give its folder again.")
     return checkpoint.read(f"state.{name}", teacher) if checkpoint else teacher, record

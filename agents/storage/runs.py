@@ -9,7 +9,7 @@ from .checkpoints import Checkpoint
 from .config import RunConfig
 from .files import read_json, write_json
 
-CHECKPOINTS, BEST, SUMMARY = "checkpoints", "best", "summary.json"
+CHECKPOINTS, BEST, HISTORY, VIDEOS, SUMMARY = "checkpoints", "best", "history", "videos", "summary.json"
 
 
 def exists(folder: Path) -> bool:

@@ -1,7 +1,6 @@
 """Starting a new run from another's weights and normalisers."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -17,6 +16,7 @@ from ..networks.observations import ObservationGroups, Part, image_names, parts_
 from . import checkpoints, runs
 from .checkpoints import Checkpoint
 from .config import RunConfig
+from .history import RunAt
 from .identity import weights_in
 
 # What must be equal for the same weights to mean the same, beyond their shapes and their inputs.
@@ -75,22 +75,20 @@ def _is_normalizer(node: Any) -> bool:
 
 
 class Source(NamedTuple):
-    folder: Path
+    named: RunAt
     run: RunConfig
     checkpoint: Checkpoint
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        run = runs.read(folder)
-        if checkpoint := runs.newest_checkpoint(folder / runs.CHECKPOINTS, run):
-            return cls(folder, run, checkpoint)
-        raise FileNotFoundError(f"{folder} has no checkpoint to start from.")
+    def read(cls, named: RunAt) -> Self:
+        run = runs.read(named.folder)
+        return cls(named, run, named.checkpoint(run))
 
     @property
     def record(self) -> dict[str, Any]:
         """What `RunConfig` holds of it."""
         weights = weights_in(self.checkpoint.arrays, "policy.params.")
-        return {"run": str(self.folder), "env_steps": self.checkpoint.env_steps, "weights": weights}
+        return {"run": str(self.named), "env_steps": self.checkpoint.env_steps, "weights": weights}
 
     def has(self, field: str) -> bool:
         return any(f"{name}.".startswith(f"state.{field}.") for name in self.checkpoint.arrays)
@@ -125,7 +123,7 @@ class Source(NamedTuple):
         if before["squash"] != after["squash"]:
             changed.append("SAC's policy is of another kind than other agents', so distil it with --agent distill")
         if changed:
-            raise ValueError(f"Cannot start from {self.folder}: {'; '.join(changed)}.")
+            raise ValueError(f"Cannot start from {self.named}: {'; '.join(changed)}.")
 
     def transferred(self, agent: Agent, state: Any) -> Any:
         """`state` with the source's policy, and whatever else of it the source has learnt."""
@@ -174,7 +172,7 @@ class Source(NamedTuple):
         try:
             head = fresh.head.acting_as(self.checkpoint.read("policy.head", fresh.head))
         except ValueError as error:
-            raise ValueError(f"Cannot start from {self.folder}. {error}") from None
+            raise ValueError(f"Cannot start from {self.named}. {error}") from None
         network = self._network("policy.params.network", fresh.params["network"], former, present)
         params = self.checkpoint.read("policy.params", fresh.params | {"network": None}) | {"network": network}
         return fresh.replace(params=params, normalizers=normalizers, head=head)
@@ -185,7 +183,7 @@ class Source(NamedTuple):
         old = self.checkpoint.read(f"policy.normalizers.{part.name}", Normalizer.create((size,), True)).in_any_unit()
         if old.enabled != fresh.enabled:
             raise ValueError(
-                f"Cannot start from {self.folder}: normalize_observations or raw_keys differs for {part.name!r}."
+                f"Cannot start from {self.named}: normalize_observations or raw_keys differs for {part.name!r}."
             )
         added = fresh.mean[size:]
         return old.replace(mean=jnp.append(old.mean, added), variance=jnp.pad(old.variance, (0, len(added))))

@@ -1,6 +1,5 @@
 """sweep.json: what a sweep trains, and in which wave. docs/sweeps.md describes the format."""
 
-import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -86,7 +85,9 @@ class Plan(NamedTuple):
     def scores_in(self, wave: Arrays, row: int) -> Row:
         """One member's, from the episodes in a finished wave."""
         episodes: Any = {name: values[row] for name, values in under("evaluation.", wave).items()}
-        scores = summarize(fenv.Evaluation(*(episodes.get(one.name) for one in dataclasses.fields(fenv.Evaluation))))
+        outcomes = map(episodes.get, ("returns", "lengths", "finished", "success_once", "success_at_end"))
+        logs = {name: under(f"{name}.", episodes) for name in ("log_sums", "log_counts")}
+        scores = summarize(fenv.Evaluation(*outcomes, **logs))  # type: ignore[arg-type,misc]
         return scores | ({"eval_stochastic": True} if self.stochastic else {})
 
     def search_differences(self, given: Self) -> Differences:

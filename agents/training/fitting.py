@@ -12,19 +12,23 @@ from typing import Any
 
 import fenv
 
-from ..agent import Agent
+from ..agent import Agent, without_envs
 from ..checks import check_count
 from ..reports.results import summary_of
-from ..storage import envs, folders, runs
+from ..storage import envs, folders, provenance, runs, tracking
 from ..storage.config import RunConfig, as_json
 from ..storage.files import write_json
+from ..storage.history import RunAt
+from ..storage.metrics import read_rows
 from ..storage.transfer import Source
+from ..waiting import saying
 from . import resuming
 from .curriculum import check_level, describe_curriculum
 from .merging import Start, merged
 from .running import RunLoop
 from .scoring import MAX_SEED
 from .setup import Setup, reporting_of
+from .videos import check_recordable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,8 +58,11 @@ def fit(
     eval_env: fenv.Env | str | None = None,
     eval_env_options: Mapping[str, Any] | None = None,
     checkpoint_seconds: float | None = None,
+    keep_every: int | None = None,
+    record_every: int | None = None,
     tensorboard: bool | None = None,
-    callback: Callable[[dict[str, Any]], object] | None = None,
+    wandb: str | None = None,
+    callback: Callable[..., object] | None = None,
     curriculum: Callable[[fenv.Env, dict[str, Any]], fenv.Env | None] | None = None,
     curriculum_every: int | None = None,
     progress: bool = True,
@@ -75,7 +82,7 @@ def fit(
         preset: Start from the preset of this other id.
         seed: Random seed. By default 0.
         resume: Resume the run in `out`, or without `out` the newest that is the same as this. If there is none, start.
-        init_from: A run folder whose weights and normalisers a new run starts from.
+        init_from: A run whose weights and normalisers a new run starts from: a folder, "RUN@STEP" or "RUN@best".
         env_options: With an id, keywords for `fenv.make`.
         imports: Modules that register the env. The folder names them to whoever evaluates it.
         eval_every: Env steps between evaluations, or 0 for none. The policy with the best mean return is kept.
@@ -84,8 +91,12 @@ def fit(
         eval_env_options: Keywords for making that env. If it has `env`'s id, they are added to `env_options`.
         checkpoint_seconds: The time between checkpoints: by default 60, and more if saving would take over a tenth of
             it. 0 saves as often as possible.
+        keep_every: Env steps between the policies that are kept in history/, or 0 for none.
+        record_every: Env steps between the videos that are written to videos/, or 0 for none.
         tensorboard: Also log to the folder's tensorboard/.
+        wandb: Also log to this Weights & Biases project, which may be "ENTITY/PROJECT". "" stops that.
         callback: Called with each row of metrics.csv, as a dict without missing values. It may raise `StopTraining`.
+            If it has a parameter `policy`, it also gets the policy after that update.
         curriculum: Called with the env and a row that covers the episodes since its last call. It returns the env to go
             on with, such as `env.replace(gravity=5.0)`, or changes a simulator with `env.call` or `env.set_attr`.
         curriculum_every: Env steps between its calls, rounded to whole updates. By default a hundredth of the run.
@@ -99,7 +110,8 @@ def fit(
     folder = None if out is None else Path(out).expanduser()
     stored = folders.to_resume(folder, resume, lambda folder: runs.read(folder) if runs.exists(folder) else None)
     with contextlib.ExitStack() as stack, envs.importing(imports, stored):
-        setup = Setup.open(stack, _start(request, folder, stored), stored, eval_env, data_parallel)
+        with saying(f"Loading {env if isinstance(env, str) and env else 'the env'}", progress):
+            setup = Setup.open(stack, _start(request, folder, stored), stored, eval_env, data_parallel)
         if resume and folder is None:
             folder = folders.latest_default(setup.stem, functools.partial(resuming.is_same, setup))
             stored = runs.read(folder) if folder else None
@@ -107,17 +119,34 @@ def fit(
                 stack.close()
                 request.out = folder
                 return fit(**vars(request))
-        loop = _loop(stack, setup, folder, stored, curriculum)
-        if stored:
-            resuming.check_last_score(loop, stored)
+        project = tracking.project_of(wandb, folder)
+        with saying("Compiling the first reset", progress and setup.trainer.is_primary):
+            loop = _loop(stack, setup, folder, stored, curriculum)
+            if stored:
+                resuming.check_last_score(loop, stored)
 
         # Whatever can be wrong with the request has shown by now, before anything is written.
         setting_up = time.monotonic() - started
-        scores = loop.finish(callback, progress)
+        tracked = _tracked(stack, loop, project, progress)
+        scores = loop.finish(callback, tracked, progress)
         summary = summary_of(loop.run, loop.env_steps, scores, setting_up + loop.seconds, loop.done < loop.total)
         if loop.trainer.is_primary:
             write_json(loop.folder / runs.SUMMARY, summary)
+        tracked.summarize(summary)
         return Fit(loop.folder, loop.policy, loop.trainer.gathered(loop.state), summary)
+
+
+def _tracked(stack: contextlib.ExitStack, loop: RunLoop, project: str | None, progress: bool) -> tracking.TrackedRun:
+    """Write down where the run comes from, and start any logger."""
+    if not loop.trainer.is_primary:
+        return tracking.TrackedRun(tracking.Tracker())
+    runs.write_config(loop.folder, loop.run)  # first, since it is what makes the folder a run
+    if loop.done < loop.total:
+        stack.enter_context(provenance.recording(loop.folder, [loop.trainer.env], env_steps=loop.env_steps))
+    rows = [row for row in read_rows(loop.folder) if row["env_steps"] <= loop.env_steps] if project else []
+    with saying("Connecting to W&B", progress):
+        tracker = tracking.Tracker.of(project, loop.folder)
+        return stack.enter_context(tracker.run(loop.run, loop.folder.resolve().name, rows))
 
 
 def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start:
@@ -145,10 +174,10 @@ def _source(init_from: str | os.PathLike | None, folder: Path | None, stored: Ru
     """A run that has begun no longer needs the folder that it started from."""
     if init_from is None:
         return None
-    path = Path(init_from).expanduser().resolve()
-    if folder and path == folder.resolve():
+    path, step = RunAt.parse(init_from)
+    if folder and path.resolve() == folder.resolve():
         raise ValueError(f"init_from and out are both {folder}. Give a new folder, or resume without init_from.")
-    return None if stored and stored.init_from and not path.exists() else Source.read(path)
+    return None if stored and stored.init_from and not path.exists() else Source.read(RunAt(path.resolve(), step))
 
 
 def _loop(
@@ -163,6 +192,9 @@ def _loop(
         setup = setup._replace(run=run)
     check_level(setup.trainer.env, folder, checkpoint)
     population = setup.first_population(checkpoint)
+    if setup.recorder:
+        policy = setup.trainer.agent.policy(setup.trainer.gathered(without_envs(population.state)))
+        check_recordable(setup.recorder.env_for(setup.trainer.env), policy)
     if is_primary and not stored:
         stack.enter_context(folders.writing(folder := folder or folders.claim_default(setup.stem), is_new=True))
     loop = RunLoop(setup, folder or folders.latest_default(setup.stem) or Path("runs"), population)

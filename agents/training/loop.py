@@ -19,6 +19,7 @@ from ..networks.actor import actor_in
 from ..networks.observations import parts_of
 from ..storage.config import RunConfig
 from ..storage.metrics import Log
+from ..waiting import saying
 from .programs import MAX_CHUNK, Population
 from .trainer import Trainer
 
@@ -35,6 +36,7 @@ class Loop(abc.ABC):
     """However `train` ends, the last whole chunk is saved. `done`, `saved` and `total` count updates."""
 
     population: Population
+    is_shown = False
 
     def __init__(self, trainer: Trainer, checkpoint_seconds: float):
         self.trainer = trainer
@@ -84,10 +86,14 @@ class Loop(abc.ABC):
                 raise
 
     def _run_chunks(self) -> None:
-        count = 1
+        count, is_first = 1, True
         while self.done < self.total and not self.is_stopped:
             count, before = min(count, self.next_pause() - self.done), self.seconds
-            population, metrics = self.trainer.advance(self.population, count)
+            with saying(
+                "Compiling, and training the first update" if is_first else "Training", self.is_shown, soon=is_first
+            ):
+                population, metrics = self.trainer.advance(self.population, count)
+            is_first = False
             log = {name: np.asarray(values)[:count].copy() for name, values in metrics.items()}
             self.check(population, log)
             self.population = population

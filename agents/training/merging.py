@@ -17,6 +17,7 @@ from ..settings import from_json, own_defaults, settings_of
 from ..storage import envs, migrations, policies, resuming, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
+from ..storage.history import RunAt
 from ..storage.transfer import Source, inherited_settings
 
 
@@ -155,11 +156,13 @@ def _teachers(
     for name in (name for name, one in settings_of(kind).items() if one.kind is fenv.Policy):
         path = Path(given[name]).expanduser() if isinstance(given.get(name), str | os.PathLike) else None
         former = stored.teachers.get(name, {}).get("run") if stored else None
-        has_moved = path and former and path.resolve() == Path(former).resolve() and not runs.exists(path)
+        has_moved = (
+            path and former and path.resolve() == Path(former).resolve() and not runs.exists(RunAt.parse(path).folder)
+        )
         if stored and former and (has_moved or given.get(name) is None):
             teachers[name], records[name] = policies.teacher_of(stored, name, checkpoint)
         elif path:
-            teachers[name], records[name] = policies.teacher_at(path.absolute())
+            teachers[name], records[name] = policies.teacher_at(RunAt.parse(path.absolute()))
     return teachers, records
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import math
 import sys
@@ -17,15 +18,19 @@ import fenv
 
 from ..agent import without_envs
 from ..reports.plots import plot_learning_curve
-from ..storage import checkpoints, resuming, runs
+from ..storage import checkpoints, history, resuming, runs
 from ..storage.config import description_of
-from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of
+from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of, without_missing
+from ..storage.tracking import TrackedRun
+from ..waiting import saying
 from .curriculum import Curriculum
 from .loop import Loop, announce, progress_bar
 from .programs import Population
 from .scoring import score
 from .setup import Setup
+from .videos import record_policy
 
+_PERIODIC = ("keep_every", "eval_every", "record_every")
 _WARNINGS = {
     "nonfinite_steps": "NaN or infinite values are being left out",
     "nonfinite_gradients": "Gradient steps with NaN or infinite values are being left out",
@@ -44,7 +49,8 @@ class RunLoop(Loop):
         self.folder = folder
         self.population = population
         self._evaluator = setup.evaluator
-        self._every = self.run.reporting["eval_every"]
+        self._recorder = setup.recorder
+        self._reporting: Any = self.run.reporting
         self._curriculum: Curriculum | None = None
         self._warned: set[str] = set()
         self._best: float | None = None
@@ -69,16 +75,20 @@ class RunLoop(Loop):
             if not env.is_pure:  # so that no episode starts at level 0
                 self.population = self.trainer.restart(self.population)
 
-    def finish(self, callback: Callable[[Row], object] | None, progress: bool) -> Row:
+    def finish(self, callback: Callable[..., object] | None, tracked: TrackedRun, progress: bool) -> Row:
         """Train to the end, and return the final evaluation."""
-        self._announce(progress := progress and self.trainer.is_primary)
+        self.is_shown = progress and self.trainer.is_primary
+        self._callback = callback if self.trainer.is_primary else None
+        self._tracked = tracked
+        self._gives_policy = any(self.trainer.max_over_processes(_takes_policy(self._callback)))
+        self._announce(self.is_shown)
         with contextlib.ExitStack() as stack:
-            self._logger = stack.enter_context(self._writing(callback)) if self.trainer.is_primary else None
+            self._logger = stack.enter_context(self._writing()) if self.trainer.is_primary else None
             rows = self._logger.rows if self._logger else []
             self.start_at(self.done, rows[-1]["seconds"] if rows else 0)
             if not self.done:  # so that a folder with results and no checkpoint can only be one that lost it
                 self.saved_at = -math.inf
-            self._bar = stack.enter_context(progress_bar(self.total * self.batch, self.env_steps, progress))
+            self._bar = stack.enter_context(progress_bar(self.total * self.batch, self.env_steps, self.is_shown))
             self.train()
         return self._evaluate()
 
@@ -91,12 +101,12 @@ class RunLoop(Loop):
         announce(line, self.run, self.trainer.env, jax.eval_shape(self.trainer.agent.policy, self.state), is_shown)
 
     @contextlib.contextmanager
-    def _writing(self, callback: Callable[[Row], object] | None) -> Iterator[MetricsLogger]:
-        runs.write_config(self.folder, self.run)
+    def _writing(self) -> Iterator[MetricsLogger]:
         checkpoints.set_aside_after(self.folder / runs.CHECKPOINTS, self.env_steps)
+        history.drop_after(self.folder, self.env_steps)
         if self.done < self.total:
             (self.folder / runs.SUMMARY).unlink(missing_ok=True)  # it would describe an earlier policy
-        logger = MetricsLogger(self.folder, self.env_steps, self.run.reporting["tensorboard"], callback)
+        logger = MetricsLogger(self.folder, self.env_steps, self.run.reporting["tensorboard"])
         try:
             yield logger
         finally:
@@ -111,12 +121,14 @@ class RunLoop(Loop):
         return self._scores[self.done]
 
     def next_pause(self) -> int:
-        return min(self._next_evaluation(), self._curriculum.next_call(self.done) if self._curriculum else self.total)
+        pauses = [self._next_due(name) for name in _PERIODIC]
+        pauses += [self._curriculum.next_call(self.done)] if self._curriculum else []
+        return self.done + 1 if self._gives_policy else min(pauses)  # so that the policy is that of the callback's row
 
-    def _next_evaluation(self) -> int:
-        """The first update to reach the next multiple of `eval_every`."""
-        due = (self.env_steps // self._every + 1) * self._every if self._every else self.total * self.batch
-        return min(self.total, -(-due // self.batch))
+    def _next_due(self, name: str) -> int:
+        """The first update to reach the next multiple of `eval_every` or the like, or else the last."""
+        every = self._reporting[name] or self.total * self.batch
+        return min(self.total, -(-(self.env_steps // every + 1) * every // self.batch))
 
     def check(self, population: Population, log: Log) -> None:
         done = self.done + len(log["episodes"])
@@ -127,16 +139,19 @@ class RunLoop(Loop):
             if (log["nonfinite_steps"] == self.batch).any():
                 cause = "steps of the env. Try fenv.check_env on it"
             raise FloatingPointError(f"By step {done * self.batch:,}, training met only NaN or infinite {cause}.")
-        self._is_evaluation_due = self._every and done == self._next_evaluation()
+        self._due = {name for name in _PERIODIC if self._reporting[name] and done == self._next_due(name)}
 
     def report(self, log: Log) -> None:
-        rows, env = rows_of(log), self.trainer.env
+        rows, env, video = rows_of(log), self.trainer.env, None
         self._show(log)
         try:
-            if self._is_evaluation_due:
-                with contextlib.nullcontext() if self.trainer.is_distributed else self.signals.immediate():
-                    scores = self._evaluate()
-                rows[-1] |= {f"eval_{name.removeprefix('eval_')}": value for name, value in scores.items()}
+            if "keep_every" in self._due:
+                self._keep()
+            with contextlib.nullcontext() if self.trainer.is_distributed or not self._due else self.signals.immediate():
+                if "eval_every" in self._due:
+                    rows[-1] |= {f"eval_{name.removeprefix('eval_')}": x for name, x in self._evaluate().items()}
+                if "record_every" in self._due:
+                    video = self._record(self.policy)
             if self._curriculum:
                 is_due = self.done % self._curriculum.every == 0 and self.done < self.total
                 if is_due and env.device is not None:  # it may change a simulator in place, and then stop the run
@@ -147,11 +162,31 @@ class RunLoop(Loop):
         except StopTraining:
             self.is_stopped = True
         finally:
-            try:
-                if self._logger:
-                    self._logger.add(rows)
-            except StopTraining:
-                self.is_stopped = True
+            self._write(rows, video)
+
+    def _write(self, rows: list[Row], video: Path | None) -> None:
+        if self._logger:
+            self._logger.add(rows)
+        self._tracked.add(rows, video)
+        policy = {"policy": self.policy} if self._gives_policy else {}
+        try:
+            for row in rows if self._callback else ():
+                self._callback(without_missing(row), **policy)  # type: ignore[misc]
+        except StopTraining:
+            self.is_stopped = True
+
+    def _keep(self) -> None:
+        state = self.trainer.gathered(without_envs(self.state))
+        if self.trainer.is_primary:
+            arrays = runs.checkpoint_arrays(self.trainer.agent, state)
+            checkpoints.save(self.folder / runs.HISTORY, self.env_steps, arrays, keep=None)
+
+    def _record(self, policy: fenv.Policy) -> Path | None:
+        if self._recorder is None:
+            return None
+        path = self.folder / runs.VIDEOS / f"{self.env_steps}.mp4"
+        with saying(f"Recording {path}", self.is_shown):
+            return record_policy(self._recorder.env_for(self.trainer.env), policy, self.run.seed, path)
 
     def _forget_scores(self) -> None:
         """They are of the level before, so the next evaluation scores the best policy again."""
@@ -180,9 +215,9 @@ class RunLoop(Loop):
             print(f"Stopped. {kept}; go on with --resume, or resume=True.", file=sys.stderr)
 
     def _score(self, policy: fenv.Policy) -> Row:
-        return score(
-            self._evaluator.env_for(self.trainer.env), policy, self.run.seed, self.run.reporting["eval_episodes"]
-        )
+        env = self._evaluator.env_for(self.trainer.env)
+        with saying("Evaluating", self.is_shown):
+            return score(env, policy, self.run.seed, self._reporting["eval_episodes"])
 
     def _evaluate(self) -> Row:
         state = self.trainer.gathered(without_envs(self.state))
@@ -190,7 +225,7 @@ class RunLoop(Loop):
         self._scores = {self.done: (scores := self._scores.get(self.done) or self._score(policy))}
         if self.trainer.is_primary and self._best is None:
             self._best = self._rescored_best(policy)
-        if self._every and self._best is not None and scores["eval_return_mean"] > self._best:
+        if self._reporting["eval_every"] and self._best is not None and scores["eval_return_mean"] > self._best:
             self._best = scores["eval_return_mean"]
             self._save_best(self.env_steps, runs.checkpoint_arrays(self.trainer.agent, state), self._best)
         return scores
@@ -227,3 +262,9 @@ class RunLoop(Loop):
             if log[name].any() and self.trainer.is_primary:
                 self._warned.add(name)
                 warnings.warn(f"{_WARNINGS[name]}. See {name} in metrics.csv.", stacklevel=1)
+
+
+def _takes_policy(callback: Callable | None) -> bool:
+    with contextlib.suppress(TypeError, ValueError, KeyError):  # None, or a built-in without a signature
+        return inspect.signature(callback).parameters["policy"].default is inspect.Parameter.empty  # type: ignore[arg-type]
+    return False

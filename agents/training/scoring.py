@@ -89,6 +89,9 @@ def summarize(result: fenv.Evaluation) -> dict[str, Any]:
         scores["eval_nonfinite_episodes"] = int((~valid).sum())
     if result.success_once is not None:
         scores |= {name: over_valid(np.mean, getattr(result, name)) for name in ("success_once", "success_at_end")}
+    for name, sums in result.log_sums.items():  # the mean over steps, as in training
+        steps = result.log_counts[name][valid].sum()
+        scores[f"eval_log/{name}"] = over_valid(np.sum, sums) / int(steps) if steps else math.nan
     return scores
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import zlib
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -15,13 +14,18 @@ from ..checks import check_count, check_seconds, import_extra
 from ..storage import envs, identity, resuming
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import Reporting, RunConfig, as_json, evaluation_options, stored_options
+from ..storage.credentials import without_credentials
+from ..storage.history import RunAt
 from ..storage.transfer import Source
 from .merging import Start, checked_options
 from .programs import Population
 from .scoring import MAX_EPISODES, check_spaces, within_bounds
 from .trainer import Trainer, training_mesh
 
-_DEFAULTS = Reporting(eval_every=None, eval_episodes=100, checkpoint_seconds=60.0, tensorboard=False)
+TILES = 4  # of a simulator's video, unless a count is given
+_DEFAULTS = Reporting(
+    eval_every=None, keep_every=None, record_every=None, eval_episodes=100, checkpoint_seconds=60.0, tensorboard=False
+)
 
 
 class Evaluator(NamedTuple):
@@ -41,10 +45,11 @@ class Evaluator(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """`remade` is the stored run's env, if it is resumed by its id."""
+    """`remade` is the stored run's env, if it is resumed by its id. `recorder` is where its videos play."""
 
     trainer: Trainer
     evaluator: Evaluator
+    recorder: Evaluator | None
     run: RunConfig
     remade: envs.Remade | None
 
@@ -73,11 +78,15 @@ class Setup(NamedTuple):
         agent = start.agent.replace(num_envs=start.num_envs(simulated)).resolve(env)
         trainer = Trainer(agent, env, mesh, start.origin["seed"])
         state = trainer.shapes.state
-        evaluator = _evaluator(stack, start._replace(agent=agent), env, eval_env)
+        start, reporting = start._replace(agent=agent), start.origin["reporting"]
+        evaluator = _evaluator(stack, start, env, eval_env, "eval_every")
+        is_recorded = reporting["record_every"] and trainer.is_primary
+        recorder = _evaluator(stack, start, env, eval_env, "record_every") if is_recorded else None
         options = stored_options(start.env_options)
         run = RunConfig.of(agent, env, state, env_id=start.env_id, env_options=options, **start.origin)
         eval_identity = identity.of_env(evaluator.env, run.policy) if evaluator.env else None
-        return cls(trainer, evaluator, run._replace(eval_identity=eval_identity), remade)
+        run = run._replace(eval_identity=eval_identity, reporting=without_credentials(reporting))
+        return cls(trainer, evaluator, recorder, run, remade)
 
     @property
     def stem(self) -> str:
@@ -97,7 +106,7 @@ class Setup(NamedTuple):
             return trainer.restart(trainer.starting_at(state), missing)
         if run.init_from is None:
             return trainer.init()
-        source = Source.read(Path(run.init_from["run"]))
+        source = Source.read(RunAt.parse(run.init_from["run"]))
         source.check_fits(run)
         fresh = trainer.init().state
         learnt = source.transferred(trainer.agent, trainer.gathered(without_envs(fresh)))
@@ -120,6 +129,8 @@ def reporting_of(start: Start, stored: RunConfig | None, given: dict[str, Any]) 
             options = envs.env_options_of(own, own.env_id, options, "--eval-env-option")
     return Reporting(
         eval_every=check_count("eval_every", values["eval_every"] or 0, least=0) or None,
+        keep_every=check_count("keep_every", values["keep_every"] or 0, least=0) or None,
+        record_every=check_count("record_every", values["record_every"] or 0, least=0) or None,
         eval_episodes=check_count("eval_episodes", values["eval_episodes"], most=MAX_EPISODES),
         eval_env=(eval_env or None) if isinstance(eval_env, str) else None,
         eval_env_options=as_json(options, "eval_env_options"),
@@ -128,13 +139,16 @@ def reporting_of(start: Start, stored: RunConfig | None, given: dict[str, Any]) 
     )
 
 
-def _evaluator(stack: contextlib.ExitStack, start: Start, env: fenv.Env, eval_env: Any) -> Evaluator:
-    """`env` is the training env."""
+def _evaluator(stack: contextlib.ExitStack, start: Start, env: fenv.Env, eval_env: Any, every: str) -> Evaluator:
+    """`env` is the training env. `every` is the keyword that says how often this one is played in."""
     reporting, has_levels = start.origin["reporting"], start.origin["curriculum"]
 
     def made(env_id: str) -> fenv.Env:
         size = min(reporting["eval_episodes"], start.agent.batch_shape(env)[1])
         options = evaluation_options(reporting, start.env_id, start.env_options)
+        if every == "record_every":  # a simulator draws its whole batch
+            size, options = TILES, envs.drawing_options(env_id) | options
+            options.pop("num_workers", None)
         return stack.enter_context(fenv.make(env_id, num_envs=size, **options))
 
     has_own_id = reporting["eval_env"] or reporting["eval_env_options"]
@@ -143,7 +157,7 @@ def _evaluator(stack: contextlib.ExitStack, start: Start, env: fenv.Env, eval_en
         own = start.adjusted(own)
         check_spaces(own, env, "The evaluation env's")
     is_shared = (own or env).unwrapped is env.unwrapped
-    if not (reporting["eval_every"] and is_shared and (env.has_curriculum or not env.is_pure)):
+    if not (reporting[every] and is_shared and (env.has_curriculum or not env.is_pure)):
         return Evaluator(own, None)
     try:
         # A twin follows what a curriculum does to the original.
@@ -152,7 +166,7 @@ def _evaluator(stack: contextlib.ExitStack, start: Start, env: fenv.Env, eval_en
     except (ValueError, RuntimeError) as error:
         harm = "has a curriculum, which evaluating would move" if env.has_curriculum else "holds training's episodes"
         raise ValueError(
-            f"This simulator {harm}, so eval_every needs a second one. {error} "
-            "Leave eval_every out (0 when resuming), or give another simulator as eval_env."
+            f"This simulator {harm}, so {every} needs a second one. {error} "
+            f"Leave {every} out (0 when resuming), or give another simulator as eval_env."
         ) from error
     return Evaluator(own, second.unwrapped)

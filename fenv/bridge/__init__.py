@@ -4,8 +4,8 @@ A call passes through `env` (the Env), `callback/` (vmap, jit and XLA's buffers)
 (other processes), and `episodes` (the episode contract), to a `Simulator`. `hosts` and `spec` join those.
 """
 
-from . import own_code
+from . import own_code, packages
 from .env import from_simulator, seed_from_key
 from .simulator import Simulator
 
-__all__ = ["Simulator", "from_simulator", "own_code", "seed_from_key"]
+__all__ = ["Simulator", "from_simulator", "own_code", "packages", "seed_from_key"]

@@ -87,6 +87,10 @@ class BridgedEnv(Env):
         """Plain data that tells this task from others of the same spaces. It is the same for any batch or workers."""
         return self._reach_tasks("identify", "", (), {})[0] | {"frame_skip": self.spec.frame_skip}
 
+    def versions(self) -> dict[str, str]:
+        """Of the packages that the simulator's process has imported."""
+        return self._reach_tasks("versions", "", (), {})[0]
+
     def twin(self) -> "BridgedEnv":
         """A second simulator from the same factory. It gets every `call` and `set_attr` that this has had, or will."""
         transports.wait_for_calls()

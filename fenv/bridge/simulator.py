@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from . import own_code, tasks
+from . import own_code, packages, tasks
 from .arrays import StepResult
 
 
@@ -111,6 +111,8 @@ class Simulator(abc.ABC):
             return [self.describe()]
         if operation == "identify":
             return [self._identify()]
+        if operation == "versions":
+            return [packages.imported_versions()]
         return self._reach_tasks(operation, *request)
 
     def _reach_tasks(self, operation: str, name: str, args: Any, kwargs: dict[str, Any]) -> list[Any]:

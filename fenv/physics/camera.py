@@ -19,13 +19,13 @@ import mujoco
 import numpy as np
 
 from ..checks import check_count, suggest
-from .parameters import Parameters, as_compiled, value_at
+from .parameters import Parameters, as_compiled
 from .pictures import draw_on_host
-from .refusals import raise_if_refused
+from .posing import PosedModel
+from .scenes import DEFAULT_SIZE, REQUESTS, Scene
 from .views import View, default_view
 
 POSE = ("qpos", "mocap_pos", "mocap_quat")
-_SIZE = (240, 320)
 _MAX_SIDE = 4096
 _MAX_GEOMS = 10_000
 _MESH_CELLS = 48  # along a mesh's longest side
@@ -47,17 +47,26 @@ def draw_model(
     size: tuple[int, int] | None = None,
 ) -> jax.Array:
     """`data` has some of the fields in `POSE`, and `params` go by their paths in the `mujoco.MjModel`."""
-    height, width = _checked_size(_SIZE if size is None else size)
-    view = default_view(model) if camera is None else View(camera=_camera_id(model, camera))
+    size = _checked_size(DEFAULT_SIZE if size is None else size)
     pose = {name: getattr(data, name) for name in POSE if hasattr(data, name)}
     visible = {path: jnp.asarray(value) for path, value in (params or {}).items() if _VISIBLE.fullmatch(path)}
+    scene = Scene(pose, as_compiled(model, visible), model, camera, size)
+    if (requests := REQUESTS.get()) is None:
+        return draw_scene(scene)
+    requests.append((scene, blank := jnp.zeros((*size, 3), np.uint8)))
+    return blank
+
+
+def draw_scene(scene: Scene) -> jax.Array:
+    model = scene.model
+    view = default_view(model) if scene.camera is None else View(camera=_camera_id(model, scene.camera))
     require_opengl()  # here, since an error from a callback is hard to read
 
-    def draw(values: Any) -> np.ndarray:
-        pose, params = jax.device_get(values)
-        return _GL_THREAD.submit(lambda: _studio(model).draw(pose, params, view, height, width)).result()
+    def draw(scene: Scene) -> np.ndarray:
+        scene = jax.device_get(scene)
+        return _GL_THREAD.submit(lambda: _studio(model).draw(scene, view)).result()
 
-    return draw_on_host(draw, (pose, as_compiled(model, visible)), height, width)
+    return draw_on_host(draw, scene, *scene.size)
 
 
 def _checked_size(size: Any) -> tuple[int, int]:
@@ -85,7 +94,7 @@ def require_opengl() -> None:
 def _open_context() -> Any:
     is_headless = sys.platform == "linux" and not (os.environ.get("MUJOCO_GL") or os.environ.get("DISPLAY"))
     try:
-        context = importlib.import_module("mujoco.egl" if is_headless else "mujoco").GLContext(*_SIZE[::-1])
+        context = importlib.import_module("mujoco.egl" if is_headless else "mujoco").GLContext(*DEFAULT_SIZE[::-1])
         context.make_current()
     except Exception as error:  # each back end fails in a way of its own
         raise RuntimeError(
@@ -100,28 +109,20 @@ class _Studio:
     """A copy of a model to draw, and what OpenGL holds of it. Only for `_GL_THREAD`."""
 
     def __init__(self, original: Any):
-        self._original = original
-        self._model = model = _with_coarse_meshes(original)
-        model.vis.global_.offheight, model.vis.global_.offwidth = _SIZE  # the file's may be tiny, or huge
+        model = _with_coarse_meshes(original)
+        model.vis.global_.offheight, model.vis.global_.offwidth = DEFAULT_SIZE  # the file's may be tiny, or huge
         model.vis.quality.shadowsize = min(model.vis.quality.shadowsize, _MAX_SHADOW)
-        self._data = mujoco.MjData(model)
+        self._posed = PosedModel(original, model)
         self._scene = mujoco.MjvScene(model, _MAX_GEOMS)
-        self._params: dict[str, np.ndarray] = {}
         self._context = _context_for(model)
 
-    def draw(self, pose: dict[str, Any], params: dict[str, Any], view: View, height: int, width: int) -> np.ndarray:
-        model, data = self._model, self._data
-        if params.keys() != self._params.keys() or not all(
-            np.array_equal(x, self._params[n]) for n, x in params.items()
-        ):
-            self._change(params)
+    def draw(self, scene: Scene, view: View) -> np.ndarray:
+        model, data = self._posed.model, self._posed.data
+        height, width = scene.size
+        self._show(scene)
         if (self._context.offHeight, self._context.offWidth) != (height, width):
             mujoco.mjr_resizeOffscreen(width, height, self._context)
-        mujoco.mj_resetData(model, data)
-        for name, value in pose.items():
-            setattr(data, name, value)
-        mujoco.mj_forward(model, data)
-        model.vis.map.znear = view.near_plane(self._original)
+        model.vis.map.znear = view.near_plane(self._posed.original)
         camera, everything = view.as_camera(model, data), mujoco.mjtCatBit.mjCAT_ALL
         mujoco.mjv_updateScene(model, data, mujoco.MjvOption(), None, camera, everything, self._scene)
         viewport, pixels = mujoco.MjrRect(0, 0, width, height), np.empty((height, width, 3), np.uint8)
@@ -130,25 +131,14 @@ class _Studio:
         mujoco.mjr_readPixels(pixels, None, viewport, self._context)
         return pixels[::-1].copy()
 
-    def _change(self, params: dict[str, np.ndarray]) -> None:
-        model, original = self._model, self._original
-        for path, value in params.items():
-            raise_if_refused(original, path, value)
-        before = [_planes(model), model.hfield_size.copy(), model.hfield_data.copy()]
-        for path in params.keys() | self._params.keys():
-            default = value_at(original, path)
-            value = params.get(path, default)
-            is_changed = np.isfinite(value) & (value != default.astype(value.dtype))
-            getattr(model, path)[:] = np.where(is_changed, value, default)
-        self._params = {path: np.array(value) for path, value in params.items()}
-        # Playground's tasks may move what MuJoCo cannot, and it hardly shows.
-        is_simple = original.body_simple > 0
-        model.body_ipos[is_simple] = original.body_ipos[is_simple]
-        mujoco.mj_setConst(model, self._data)
-        if not np.array_equal(before[0], _planes(model)):  # a context draws its planes once
+    def _show(self, scene: Scene) -> None:
+        model = self._posed.model
+        planes = _planes(model)
+        changed = self._posed.show(scene)
+        if not np.array_equal(planes, _planes(model)):  # a context draws its planes once
             self._context.free()
             self._context = _context_for(model)
-        elif not (np.array_equal(before[1], model.hfield_size) and np.array_equal(before[2], model.hfield_data)):
+        elif changed & {"hfield_size", "hfield_data"}:
             for index in range(model.nhfield):
                 mujoco.mjr_uploadHField(model, self._context, index)
 

@@ -36,7 +36,7 @@ def default_view(model: Any) -> View:
     if (track := mujoco.mj_name2id(model, mujoco.mjtObj.mjOBJ_CAMERA, "track")) >= 0:
         return View(camera=track)
     mujoco.mj_fwdPosition(model, data := mujoco.MjData(model))
-    if (root := _travelling_robot(model, data)) is None:
+    if (root := travelling_robot(model, data)) is None:
         return View(camera=0 if model.ncam else None)
     modes = mujoco.mjtCamLight
     is_aimed = model.cam_mode >= int(modes.mjCAMLIGHT_TARGETBODY)
@@ -44,13 +44,18 @@ def default_view(model: Any) -> View:
     follows = (model.cam_mode != int(modes.mjCAMLIGHT_FIXED)) & (subjects == model.body_treeid[root])
     if follows.any():
         return View(camera=int(follows.argmax()))
+    return View(body=root, distance=distance_to_see(model, data, root))
+
+
+def distance_to_see(model: Any, data: Any, root: int) -> float:
+    """The whole tree of that body."""
     geoms = model.body_treeid[model.geom_bodyid] == model.body_treeid[root]
     reaches = np.linalg.norm(data.geom_xpos[geoms] - data.subtree_com[root], axis=1) + model.geom_rbound[geoms]
     radius = reaches.max() if reaches.size else model.stat.extent
-    return View(body=root, distance=float(_ROOM * radius / np.tan(np.radians(model.vis.global_.fovy / 2))))
+    return float(_ROOM * radius / np.tan(np.radians(model.vis.global_.fovy / 2)))
 
 
-def _travelling_robot(model: Any, data: Any) -> int | None:
+def travelling_robot(model: Any, data: Any) -> int | None:
     """The first body of the first tree that has actuators, and a base that is free or slides without end in a plane."""
     actuated = model.dof_treeid[data.moment_colind[: data.moment_rownnz.sum()]]
     slides = (model.jnt_type == int(mujoco.mjtJoint.mjJNT_SLIDE)) & ~model.jnt_limited.astype(bool)

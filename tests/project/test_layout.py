@@ -18,11 +18,11 @@ LAYERS = {
         "rollouts bridge",
         "physics",
         "simulators suites",
-        "evaluation registry video",
+        "evaluation registry video viewer",
         "adapters diagnostics",
     ],
     "agents": [
-        "checks keys reductions presets memory grouping",
+        "checks keys reductions presets memory grouping waiting",
         "settings episodes networks",
         "validity",
         "agent",

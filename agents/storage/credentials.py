@@ -1,0 +1,43 @@
+"""Keeping credentials out of what is stored or sent. They are known by their names, their places or their looks."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+HIDDEN = "<hidden>"
+_NAME = re.compile(r"(?i)(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|api_?-?key|[-_.]key)$")
+_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])(?=[\w-]*(token|key|sig|secret))[\w-]+=[^&\s]+", re.IGNORECASE)
+_RANDOM_WORD = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24,}")
+_SHORTEST = 8  # of a variable's value that is looked for elsewhere
+
+
+def without_credentials(value: Any, name: str = "") -> Any:
+    """Plain data, in which text is hidden if it has a name such as `api_key`, or is the login of a URL."""
+    if isinstance(value, dict):
+        return {key: without_credentials(item, str(key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_credentials(item, name) for item in value]
+    if not isinstance(value, str):
+        return value
+    return HIDDEN if value and _is_secret_setting(name) else _IN_URL.sub(HIDDEN, value)
+
+
+def _is_secret_setting(name: str) -> bool:
+    """Among an env's options, a name such as `obs_key` holds none."""
+    return bool(_NAME.search(name)) and not re.search(r"(?i)(?<!api)(?<!access)(?<!secret)(?<!private)[-_.]key$", name)
+
+
+def safe_command(words: Sequence[str]) -> list[str]:
+    """A script's flags may mean anything, so this hides more: every `--...-key`, and long random words."""
+    secrets = [value for name, value in os.environ.items() if _NAME.search(name) and len(value) >= _SHORTEST]
+    safe = []
+    for before, word in zip(["", *words], words, strict=False):
+        if before.startswith("-") and "=" not in before and _NAME.search(before):
+            word = HIDDEN
+        if name := next((one for one in re.finditer("=", word) if _NAME.search(word[: one.start()])), None):
+            word = word[: name.end()] + HIDDEN
+        for secret in secrets:
+            word = word.replace(secret, HIDDEN)
+        safe.append(_RANDOM_WORD.sub(HIDDEN, _IN_URL.sub(HIDDEN, word)))
+    return safe
