@@ -27,6 +27,7 @@ def setting(
     static: bool | None = None,
     resumable: bool | None = None,
     perturb: Literal["scale", "complement"] | None = "scale",
+    search: float | tuple[float, float] | None = None,
 ) -> Any:
     """Declare a field of an `Agent`.
 
@@ -39,10 +40,15 @@ def setting(
         static: Whether it sets a shape or a branch. By default, only floats and booleans are not static.
         resumable: Whether it may change when a run resumes. By default, it may unless it is static.
         perturb: Whether population-based training scales a resumable float, or its distance from 1, or neither.
+        search: What a sweep without a space draws this float from, evenly in the logarithm of what `perturb` scales.
+            A factor reaches so far above and below the preset's value. A pair is the lowest and the highest.
     """
+    if search is not None and not ((np.ndim(search) == 0 and search > 1) or np.shape(search) == (2,)):  # type: ignore[operator]
+        raise ValueError(f"search is {search!r}, but must be a factor above 1, or a pair (low, high).")
+    search = tuple(search) if isinstance(search, list) else search
     static = not isinstance(default, float | bool) if static is None else static
     facts = {"help": help, "low": low, "high": high, "choices": tuple(choices), "perturb": perturb, "static": static}
-    return dataclasses.field(default=default, metadata=facts | {"resumable": resumable})
+    return dataclasses.field(default=default, metadata=facts | {"resumable": resumable, "search": search})
 
 
 class Setting(NamedTuple):
@@ -60,6 +66,7 @@ class Setting(NamedTuple):
     choices: tuple[Any, ...] = ()
     resumable: bool | None = None
     perturb: str | None = "scale"
+    search: float | tuple[float, float] | None = None
 
     @property
     def is_code(self) -> bool:

@@ -29,7 +29,7 @@ class ActorAgent(Agent):
     """An agent whose state has an `actor`."""
 
     _: dataclasses.KW_ONLY
-    learning_rate: float = setting(3e-4, "The optimiser's step size.", low=0)
+    learning_rate: float = setting(3e-4, "The optimiser's step size.", low=0, search=10)
     hidden_sizes: tuple[int, ...] = setting((64, 64), "The hidden layers of each network.", low=1, high=MAX_SIZE)
     activation: str = setting("tanh", "The function after each hidden layer.", choices=list(ACTIVATIONS))
     actor_encoder: Module | None = setting(None, "A Flax module from a dict of inputs to the actor's features.")

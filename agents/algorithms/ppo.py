@@ -78,16 +78,18 @@ class PPO(MinibatchAgent):
 
     _: dataclasses.KW_ONLY
     # Returns
-    gamma: float = setting(0.99, "The discount.", low=0, high=1, perturb="complement")
+    gamma: float = setting(0.99, "The discount.", low=0, high=1, perturb="complement", search=5)
     bootstrap_terminations: bool = setting(False, "Bootstrap after a termination too, as ManiSkill's baselines do.")
-    gae_lambda: float = setting(0.95, "The decay of the advantage estimate.", low=0, high=1, perturb="complement")
+    gae_lambda: float = setting(
+        0.95, "The decay of the advantage estimate.", low=0, high=1, perturb="complement", search=4
+    )
     normalize_rewards: bool = setting(True, "Divide rewards by the deviation of the running return.", resumable=False)
     reward_scale: float = setting(1.0, "Rewards are multiplied by this, after any normalising.", low=0)
 
     # The loss
-    clip_range: float = setting(0.2, "The probability ratio is clipped to within this of 1.", low=0)
+    clip_range: float = setting(0.2, "The probability ratio is clipped to within this of 1.", low=0, search=2)
     clip_range_vf: float = setting(math.inf, "The value is clipped to within this of the rollout's.", low=0)
-    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", low=0)
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", low=0, search=(1e-4, 3e-2))
     value_coef: float = setting(0.5, "The weight of half the critic's squared error.", low=0)
     mirror: bool = setting(
         False, "Learn from each step's mirror image too, as the env's mirror gives it.", static=True, resumable=True

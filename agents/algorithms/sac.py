@@ -91,13 +91,13 @@ class SAC(ActorAgent):
     policy_delay: int = setting(2, "The critics' gradient steps for each one of the actor.", low=1, resumable=True)
 
     # Targets
-    gamma: float = setting(0.99, "The discount.", low=0, high=1, perturb="complement")
+    gamma: float = setting(0.99, "The discount.", low=0, high=1, perturb="complement", search=5)
     bootstrap_terminations: bool = setting(False, "Bootstrap after a termination too, as ManiSkill's baselines do.")
     n_steps: int = setting(
         1, "The steps whose rewards a target sums before it bootstraps.", low=1, high=256, resumable=True
     )
     tau: float = setting(
-        0.01, "The share of the way to the critics that their targets move at each step.", low=0, high=1
+        0.01, "The share of the way to the critics that their targets move at each step.", low=0, high=1, search=4
     )
     initial_alpha: float = setting(0.01, "The first weight of the entropy bonus.", low=1e-8, resumable=False)
     entropy_per_dimension: float = setting(-0.478, "Alpha adapts to hold the entropy at this, times the action's size.")

@@ -5,12 +5,14 @@ import functools
 import inspect
 import json
 import re
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import tyro
 
+from ..sweeps.config_file import CONFIG
 from ..sweeps.space import Range
 from ..sweeps.sweeping import sweep
 from ..training.fitting import fit
@@ -120,9 +122,11 @@ class Sweep(Training):
     repeated. In a --config file, these go under [vary]."""
     space: Table = None
     seeds: OptionalCount = None
-    """How many seeds to train at each point. By default 3."""
+    """How many seeds to train at each point. By default 3, or up to 5 with --halving."""
     samples: OptionalCount = None
-    """How many points to draw from the ranges."""
+    """How many points to draw from the ranges. With no --vary, those are the agent's own, around the preset."""
+    halving: bool = False
+    """Train every point on one seed, and give the other seeds only to those that lead."""
     sampler: str = "sobol"
     """sobol, which is quasi-random, or random."""
     search_seed: Count = 0
@@ -154,6 +158,8 @@ class Sweep(Training):
         if result.best is None:
             raise FloatingPointError("Every member diverged. Try lower learning rates, or fenv.check_env on the env.")
         print(f"The best policy is in {result.folder}/best")
+        if result.folder and (config := result.folder / CONFIG).exists():
+            print(f"To train with the winner's settings: fenv train --config {shlex.quote(str(config))}")
 
 
 def space_of(pairs: Sequence[str], from_file: Any) -> dict[str, Any]:

@@ -43,10 +43,10 @@ def policy_scores(search: Stage, result: SweepResult) -> Row | None:
 
 
 def confirmation(search: Stage, winner: int, count: int | None, request: Request) -> Stage:
-    """The point `winner` on fresh seeds, in the search's own envs and programs. Given a `count`, the default too."""
+    """The point `winner` on fresh seeds, in the search's own envs and programs. Maybe the default too."""
     tried = search.members[:: len(search.plan.seeds)]
     choice = choice_of(tried[winner].point)
-    if count:
+    if count or search.plan.is_around_preset:
         again = _winner_and_default(choice, tried, request)
     else:
         won = [member for member in tried if choice_key(member.point) == identity_of(choice)]
@@ -62,7 +62,7 @@ def confirmation(search: Stage, winner: int, count: int | None, request: Request
         return like.size if like else waves.wave_size(group, max(search.plan.wave_sizes), may_pad=True)
 
     points = named([member.point for member in tried + again])[len(tried) :]
-    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)])
+    plan = search.plan._replace(points=points, seeds=seeds, shape=[len(points)], halving=False, rounds=[])
     return Stage.of(plan, members, size_of, search.waves)
 
 

@@ -1,5 +1,6 @@
 """The tables and figures in a sweep's folder."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,8 @@ import numpy as np
 from ..grouping import group_by
 from ..reports.plots import COLORS, count_steps, panels, plot_bands, save_figure
 from ..reports.tables import caption, curve_rows, write_table
-from ..storage.files import without_nan, write_json
+from ..storage.files import replace_file, without_nan, write_json
+from .config_file import CONFIG, as_config
 from .results import POLICY_SCORES, SweepResult
 from .space import Point, choice_of, condition_key, condition_of, numbers_by
 
@@ -23,12 +25,18 @@ def write_best(folder: Path, result: SweepResult) -> None:
 def write_results(folder: Path, result: SweepResult, metric: str, title: str) -> None:
     names = ["member", *result.points[0], "seed"]
     members = zip(result.members, result.curves, strict=True)
-    curves = [{name: member[name] for name in names} | row for member, log in members for row in curve_rows(log)]
+    curves = [{name: member[name] for name in names} | row for member, log in members if log for row in curve_rows(log)]
     write_table(folder / "members.csv", result.members)
     write_table(folder / "curves.csv", curves)
     plot_curves(result, title, folder / "learning_curves.png")
     if result.points[0]:
         plot_scores(result, metric, title, folder / "scores.png")
+    if (
+        result.points[0]
+        and result.best_member is not None
+        and not (result.is_confirmation or "parent" in result.curves[0])
+    ):
+        replace_file(folder / CONFIG, as_config(result.run_of(result.best_member), result.best or {}))
     if condition_of(result.points[0]):
         write_table(folder / "overall.csv", result.overall)
     if "parent" in result.curves[0]:
@@ -46,6 +54,10 @@ def _name(part: Point) -> str:
     return ", ".join(words)
 
 
+def _stopped(seeds: int) -> str:
+    return f"stopped after {seeds} seed{'s' * (seeds > 1)}"
+
+
 def _by_condition(result: SweepResult) -> bool:
     """Drawn conditions each have one point, and share a plot."""
     return len(set(map(condition_key, result.points))) < len(result.points)
@@ -55,12 +67,15 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     """A plot for each condition, and a curve for each choice of settings. Of many, only the best are named."""
     num_seeds, logs = result.scores.shape[-1], dict[tuple[str, str], list[Any]]()
     ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
-    for number, point in enumerate(result.points):
+    counts = {row["point"]: row["seeds"] for row in result.ranking}
+    for number, point in sorted(enumerate(result.points), key=lambda pair: -counts[pair[0]]):
         key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
+        key = key[0], key[1] + f" ({_stopped(counts[number])})" * (counts[number] < num_seeds)
         members = range(number * num_seeds, (number + 1) * num_seeds)
         seeds = [result.curves[i] for i in members if np.isfinite(result.scores.flat[i])]
         logs.setdefault(key, seeds)  # a point that is listed twice has the same seeds, which must not count twice
-    order = sorted(logs, key=lambda key: ranks.get(key[1], 0)) if len(ranks) > len(COLORS) else logs
+    names = [name for _, name in logs]
+    order = sorted(logs, key=lambda key: ranks.get(key[1], math.inf)) if len(set(names)) > len(COLORS) else logs
     plot_bands({key: logs[key] for key in order}, "episode_return", path, title)
 
 
@@ -84,11 +99,20 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
             axes.vlines(x[own], low[own], high[own], color=color, linewidth=1)
             words += "IQM, 95% interval" if np.isfinite(low[own]).any() else "IQM"
             axes.plot(x[own], iqm[own], "o", color=color, markersize=5, label=words.replace("$", r"\$"))
+        for seeds in sorted({row["seeds"] for row in rows} - {scores.shape[1]}):
+            own = [row["point"] for row in rows if row["seeds"] == seeds]
+            marker: Any = {
+                "marker": "o" if seeds == 1 else "s",
+                "fillstyle": "none",
+                "linestyle": "none",
+                "color": "0.4",
+            }
+            axes.plot(x[own], [rows[number]["iqm_at_stop"] for number in own], label=_stopped(seeds), **marker)
         if fresh := result.fresh_rows:
             won, *figures = ([row[column] for row in fresh] for column in ("point", "iqm", "low", "high"))
             axes.vlines(x[won], *figures[1:], color="black", linewidth=5, alpha=0.2)
             axes.plot(x[won], figures[0], "*", color="black", markersize=9, label="the winner, on fresh seeds")
-        if (diverged := np.isnan(scores).any(axis=1)).any():
+        if (diverged := np.array([row["diverged"] > 0 for row in rows])).any():
             foot = axes.get_xaxis_transform()
             axes.plot(x[diverged], np.full(diverged.sum(), 0.02), "x", color="C3", transform=foot, label="diverged")
         axes.set_xlabel(name, parse_math=False)

@@ -1,5 +1,6 @@
 """sweep.json: what a sweep trains, and in which wave. docs/sweeps.md describes the format."""
 
+import collections
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -17,7 +18,7 @@ from ..training.scoring import summarize
 from .space import Point, env_settings
 
 FORMAT_VERSION = 3
-_SEARCH = ("points", "seeds", "search_seed", "pbt_every", "metric", "stochastic", "eval_episodes")
+_SEARCH = ("points", "seeds", "search_seed", "pbt_every", "halving", "metric", "stochastic", "eval_episodes")
 
 
 class Plan(NamedTuple):
@@ -36,6 +37,9 @@ class Plan(NamedTuple):
     wave_sizes: list[int] = []  # for each group of members. They hold even on a machine with another memory
     waves: list[list[int]] = []  # the members of each
     pbt_waits: bool = True  # for an episode in each env. Before format 3, selections did not
+    halving: bool = False
+    rounds: list[list[int]] = []  # with halving, the members of each that has been chosen so far
+    is_around_preset: bool = False  # no space was given
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -53,6 +57,15 @@ class Plan(NamedTuple):
         points = [{name: to_json(value) for name, value in point.items()} for point in self.points]
         plain = {"points": points, "runs": [run.config() for run in self.runs]}
         write_json(folder / "sweep.json", {"sweep_format_version": FORMAT_VERSION, **self._asdict(), **plain})
+
+    def seeds_trained(self) -> list[int]:
+        """For each point, once all the waves have run."""
+        counts = collections.Counter(member // len(self.seeds) for wave in self.waves for member in wave)
+        return [counts[point] for point in range(len(self.points))]
+
+    @property
+    def has_every_round(self) -> bool:
+        return max(self.seeds_trained()) == len(self.seeds)
 
     def run_number(self, member: int) -> int:
         return self.run_of_point[member // len(self.seeds)]

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,12 @@ from ..reports.tables import as_table, label
 from ..storage.checkpoints import Arrays, Checkpoint, under
 from ..storage.config import RunConfig
 from ..storage.files import read_json
-from ..storage.metrics import Row
+from ..storage.metrics import Log, Row
 from ..storage.policies import check_keywords, policy_in
 from .plan import Plan, as_run, is_finished, member_log
-from .space import Point, choice_key, choice_of, condition_key, condition_of, numbers_by
+from .ranking import rank, rank_finished
+from .space import Point, choice_key, choice_of, condition_key, condition_of
+from .verdict import against_base
 
 CONFIRMATION, POLICY_SCORES = "confirmation", "best.json"
 
@@ -31,11 +33,12 @@ class SweepResult:
     """Printing it gives the ranked tables. Members are numbered in the order of `scores.ravel()`.
 
     Attributes:
-        scores: One per member: an axis for each list, one for the draws, and one for the seeds. NaN if it diverged.
+        scores: One per member: an axis for each list, one for the draws, and one for the seeds. NaN if it diverged,
+            or if halving did not train it.
         points: The settings behind `scores.reshape(len(points), -1)`.
         ranking: The rows of results.csv: the points of each condition, best first. The winner's `iqm` chose it, and so
-            is too high. Its `fresh_iqm` is not.
-        overall: The rows of overall.csv: the choices of settings over all conditions, best first.
+            is too high. Its `fresh_iqm` is not. Points that halving stopped come last, with only an `iqm_at_stop`.
+        overall: The rows of overall.csv: the choices of settings that finished in all conditions, best first.
         best: The settings of the first of those. None, as is `policy`, if every member diverged.
         best_score: The figure to report for `best`: its IQM on seeds that did not choose it, in its first condition.
             With PBT, `policy`'s score on fresh episodes. NaN if there is none.
@@ -43,7 +46,8 @@ class SweepResult:
         members: The rows of members.csv.
         curves: For each member, its metrics and `env_steps`, with one value per update.
         lineage: With population-based training, the rows of lineage.csv.
-        confirmation: The sweep of the winner on fresh seeds. With `confirm_seeds`, the default is in it too.
+        confirmation: The sweep of the winner on fresh seeds. With `confirm_seeds`, or without a space, the base
+            settings are in it too.
         folder: Where all this was written, if anywhere.
     """
 
@@ -56,19 +60,24 @@ class SweepResult:
         self.waves = waves
         self._plan = plan
         self._live_policy = live_policy
-        places = {number: (waves[i], row) for i, numbers in enumerate(plan.waves) for row, number in enumerate(numbers)}
-        self._places = [places[number] for number in range(len(places))]
-        self.curves = [member_log(under("log.", wave), row) for wave, row in self._places]
-        self._seconds = [curve.pop("seconds") for curve in self.curves]
-        self.members = [self._row(member) for member in range(len(places))]
+        self._places = {
+            number: (waves[i], row) for i, numbers in enumerate(plan.waves) for row, number in enumerate(numbers)
+        }
+        numbers = range(len(plan.points) * len(plan.seeds))
+        self.curves = [self._curve(member) for member in numbers]
+        self._seconds = [curve.pop("seconds", np.zeros(0)) for curve in self.curves]
+        self.members = [self._row(member) for member in numbers]
         self.lineage = self._lineage()
 
         # PBT parts a point's seeds, so each member is then a point of its own.
-        shape = (len(places), 1) if plan.pbt_every else (*plan.shape, len(plan.seeds))
+        shape = (len(numbers), 1) if plan.pbt_every else (*plan.shape, len(plan.seeds))
         self.scores = np.array([row["score"] for row in self.members]).reshape(shape)
-        self.points = [self._point(member) for member in range(0, len(places), shape[-1])]
+        self.points = [self._point(member) for member in numbers[:: shape[-1]]]
         by_point = self.scores.reshape(len(self.points), -1)
-        self._ranking, self.overall = rank(self.points, by_point), rank_across(self.points, by_point)
+        counts = [1] * len(numbers) if plan.pbt_every else plan.seeds_trained()
+        by_point = by_point[:, : max(counts)]  # while halving is under way, none has all
+        self._ranking = rank(self.points, by_point, counts)
+        self.overall = rank_finished(self.points, by_point, counts)
         # The winner's policy is that of the first condition in which it has a score.
         self.best = choice_of(self.points[self.overall[0]["point"]]) if np.isfinite(by_point).any() else None
         won = [
@@ -79,7 +88,12 @@ class SweepResult:
     @property
     def ranking(self) -> list[Row]:
         fresh = {row["point"]: row["iqm"] for row in self.fresh_rows}
-        return [row | ({"fresh_iqm": fresh.get(row["point"], math.nan)} if fresh else {}) for row in self._ranking]
+        rows = [row | ({"fresh_iqm": fresh.get(row["point"], math.nan)} if fresh else {}) for row in self._ranking]
+        return [row | self._how_far(row) for row in rows] if self._plan.halving else rows
+
+    def _how_far(self, row: Row) -> Row:
+        steps = int(self.curves[row["point"] * len(self._plan.seeds)]["env_steps"][-1])
+        return {"iqm_at_stop": row.get("iqm_at_stop", math.nan), "env_steps": row["seeds"] * steps}
 
     @property
     def fresh_rows(self) -> list[Row]:
@@ -107,7 +121,7 @@ class SweepResult:
 
     @property
     def _has_choice(self) -> bool:
-        return len(self.overall) > 1 or bool(self._plan.pbt_every)
+        return len(set(map(choice_key, self.points))) > 1 or bool(self._plan.pbt_every)
 
     @functools.cached_property
     def policy(self) -> fenv.Policy | None:
@@ -128,6 +142,8 @@ class SweepResult:
     def run_of(self, member: int) -> RunConfig:
         if member not in range(len(self.members)):
             raise ValueError(f"member is {member!r}, but this sweep has members 0 to {len(self.members) - 1}.")
+        if member not in self._places:
+            raise ValueError(f"Halving stopped its point before member {member}. Take one that has a score.")
         return self._plan.run_of(member, self._point(member))._replace(changes=self._changes(member))
 
     def _changes(self, member: int) -> list[dict[str, Any]]:
@@ -148,13 +164,14 @@ class SweepResult:
         return result.write(Path(out).expanduser(), as_run(*self._places[member]))
 
     def distinct_results(self) -> list[Result]:
-        """An agent may lack a setting that was varied, and so be trained twice with the same."""
-        results = [self._result(member) for member in range(len(self.members))]
+        """Of the points that have all their seeds. An agent may lack a varied setting, and so train twice alike."""
+        seeds, counts = len(self._plan.seeds), self._plan.seeds_trained()
+        results = {member: self._result(member) for member in sorted(self._places) if counts[member // seeds] == seeds}
 
-        def key(row: Row) -> str:
-            return repr([condition_key(row, "agent", "seed"), results[row["member"]].config.settings])
+        def key(member: int) -> str:
+            return repr([condition_key(self.members[member], "agent", "seed"), results[member].config.settings])
 
-        return [results[same[0]["member"]] for same in group_by(self.members, key)]
+        return [results[same[0]] for same in group_by(results, key)]
 
     def _result(self, member: int) -> Result:
         run = self.run_of(member)
@@ -167,6 +184,7 @@ class SweepResult:
             parts.append(f"Over all conditions, with scores relative to each one's:\n{as_table(self.overall)}")
         if self._has_choice and self.best is not None and not self.is_confirmation:
             parts[0] = f"The search. These scores chose the winner, so its iqm here is too high:\n{parts[0]}"
+            parts[0] += "\nPoints without a rank were stopped, after so many seeds." * self._plan.halving
             parts.append(self._verdict())
         return "\n\n".join(parts)
 
@@ -175,7 +193,12 @@ class SweepResult:
         winner = f"The winner is {settings or f'member {self.best_member}'}."
         if self.confirmation:
             rows = [{k: v for k, v in row.items() if k not in ("rank", "point")} for row in self.confirmation.ranking]
-            return f"{winner} Report its score on fresh seeds:\n{as_table(rows)}"
+            base = "the preset" if self._plan.is_around_preset else "the base settings"
+            again = self.confirmation
+            lines = against_base(again.points, again.scores, base)
+            if self._plan.is_around_preset and self.best == choice_of(self.points[0]):
+                lines = ["The preset itself won, so keep it."]
+            return "\n".join([f"{winner} Report its score on fresh seeds:", as_table(rows), *lines])
         if self._plan.pbt_every:
             winner += f" Members were replaced {len(self.lineage)} times."
         else:
@@ -192,7 +215,13 @@ class SweepResult:
     def _point(self, member: int) -> Point:
         return self._evolved(member, -1) if self._plan.pbt_every else self._plan.points[member // len(self._plan.seeds)]
 
+    def _curve(self, member: int) -> Log:
+        wave, row = self._places.get(member, ({}, 0))
+        return member_log(under("log.", wave), row)
+
     def _evaluation(self, member: int) -> Row:
+        if member not in self._places:
+            return {}
         wave, row = self._places[member]
         return {} if wave["population.diverged"][row] else self._plan.scores_in(wave, row)
 
@@ -200,6 +229,7 @@ class SweepResult:
         scores, seeds = self._evaluation(member), self._plan.seeds
         scores |= {"auc": area_under_curve(self.curves[member])} if scores and self._plan.metric == "auc" else {}
         score = scores.get(self._plan.metric, math.nan)
+        scores |= {"trained": member in self._places} if self._plan.halving else {}
         return {"member": member, **self._point(member), "seed": seeds[member % len(seeds)], "score": score, **scores}
 
     def _lineage(self) -> list[Row]:
@@ -218,7 +248,7 @@ def load_sweep(folder: str | os.PathLike) -> SweepResult:
     if not (plan := Plan.read(folder := Path(folder).expanduser())):
         raise FileNotFoundError(f"{folder} has no sweep.json. Give a folder that `fenv sweep` wrote.")
     waves = [plan.stored_wave(folder, index) for index in range(len(plan.waves))]
-    if not all(wave and is_finished(wave) for wave in waves):
+    if not (plan.has_every_round and all(wave and is_finished(wave) for wave in waves)):
         raise FileNotFoundError(f"{folder} is unfinished. Repeat its command with --resume.")
     result = SweepResult(plan, [wave.arrays for wave in waves if wave], folder)
     result.policy_scores = stored_policy_scores(folder, result.best_member)
@@ -237,48 +267,3 @@ def stored_confirmation(folder: Path) -> SweepResult | None:
 def stored_policy_scores(folder: Path, member: int | None) -> dict[str, Any] | None:
     stored = read_json(path, dict) if (path := folder / POLICY_SCORES).is_file() else {}
     return stored if stored and stored.pop("member", None) == member else None
-
-
-def _ranked(rows: list[Row]) -> list[Row]:
-    """A row with fewer diverged seeds goes first, whatever the others scored."""
-    rows = sorted(rows, key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
-    return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
-
-
-def rank(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
-    """A row for each point, ranked within its condition, which is never chosen. `scores` is `[points, seeds]`."""
-    rows = [{"point": number, **point, **estimate(scores[[number]])} for number, point in enumerate(points)]
-    return [row for group in numbers_by(condition_key, points) for row in _ranked([rows[number] for number in group])]
-
-
-def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
-    """A row for each choice of settings, over all conditions. `point` is its first."""
-    conditions, choices = numbers_by(condition_key, points), numbers_by(choice_key, points)
-    if len(conditions) > 1 and np.isfinite(scores).any():
-        is_crossed = all(len({choice_key(points[i]) for i in group}) == len(choices) for group in conditions)
-        envs = numbers_by(lambda point: point.get("env"), points)
-        scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
-        scores = scores if is_crossed else _residuals(scores, points)
-    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]
-    return _ranked(rows)
-
-
-def _normalized(scores: np.ndarray, conditions: list[list[int]]) -> np.ndarray:
-    """In each condition, the worst member scores 0 and the best 1."""
-    result = scores.copy()
-    for group in conditions:
-        low, high = np.fmin.reduce(scores[group], None), np.fmax.reduce(scores[group], None)
-        result[group] = (scores[group] - low) / (high - low or 1)
-    return result
-
-
-def _residuals(scores: np.ndarray, points: Sequence[Point]) -> np.ndarray:
-    """Where each choice met other conditions, a score counts by how far it is above their linear trend."""
-    columns: list[Any] = [np.ones(len(points))]
-    for name in condition_of(points[0]):
-        values = [point[name] for point in points]
-        is_numeric = all(isinstance(value, int | float) for value in values) and np.isfinite(values).all()
-        columns += [values] if is_numeric else [[value == one for value in values] for one in dict.fromkeys(values)]
-    inputs, finite = np.repeat(np.array(columns, float).T, scores.shape[1], axis=0), np.isfinite(scores.ravel())
-    slopes = np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]
-    return scores - (inputs @ slopes).reshape(scores.shape)

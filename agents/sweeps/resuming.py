@@ -35,6 +35,7 @@ def resumed(stage: Stage, stored: Plan, folder: Path) -> Stage:
     resuming.refuse(folder, differences(stored, stage, folder))
     if len(stored.wave_sizes) == len(stage.plan.wave_sizes):
         stage = stage.in_waves(stored.wave_sizes)
+        stage = stage.in_rounds(stored.rounds)
     if stage.plan.waves != stored.waves:
         resuming.refuse(folder, {"the grouping of members into waves": (stored.waves, stage.plan.waves)})
     for wave in stage.waves:

@@ -1,10 +1,11 @@
 """Training one wave, with its checkpoints, and evaluating it."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,13 +18,26 @@ from ..agent import without_envs
 from ..storage import checkpoints, resuming, runs
 from ..storage.checkpoints import Arrays, Checkpoint, under
 from ..storage.metrics import Log, rows_of, without_missing
+from ..storage.tracking import TrackedRun, Tracker
 from ..training import scoring
 from ..training.loop import Loop
 from ..training.programs import AXIS, Members, Population
 from ..training.trainer import Trainer
+from ..waiting import saying
 from .pbt import PopulationBasedTraining
 from .plan import Plan, is_finished, member_log
-from .waves import Wave
+from .waves import Member, Wave
+
+
+class Reporter(NamedTuple):
+    """None of this changes a result. `seconds` lie between checkpoints. `group` and `prefix` name W&B's runs."""
+
+    seconds: float
+    progress: bool
+    callback: Callable | None
+    tracker: Tracker
+    group: str
+    prefix: str = ""
 
 
 def trainer_of(wave: Wave, pbt: PopulationBasedTraining | None) -> Trainer:
@@ -54,9 +68,10 @@ class WaveLoop(Loop):
         self._plan = plan
         self._chunks: list[Log] = []
 
-    def finish(self, folder: Path | None, bar: tqdm, callback: Callable | None) -> Arrays:
+    def finish(self, folder: Path | None, bar: tqdm, reporter: Reporter) -> Arrays:
         """Train and evaluate, or read what of that `folder` holds. Returns what the wave's last checkpoint has."""
-        self._folder, self._bar, self._callback = folder, bar, callback
+        self._folder, self._bar, self._callback = folder, bar, reporter.callback
+        self.is_shown = reporter.progress
         stored = folder and runs.newest_checkpoint(folder, self._plan.base_of(self.wave.members[0].number), True)
         if folder:
             checkpoints.set_aside_after(folder, stored.env_steps if stored else 0)
@@ -65,17 +80,34 @@ class WaveLoop(Loop):
             self._restore_log(stored)
         if stored and is_finished(stored):
             return stored.arrays
-        self.population = self._restore(stored) if stored else self.trainer.init()
-        self.train()
+        with contextlib.ExitStack() as stack:
+            members = enumerate(self.wave.members if reporter.tracker.project else ())
+            with saying("Connecting to W&B", self.is_shown):
+                self._tracked = [stack.enter_context(self._tracking(reporter, *pair)) for pair in members]
+            with saying("Compiling the first reset", self.is_shown):
+                self.population = self._restore(stored) if stored else self.trainer.init()
+            self.train()
+            with saying("Evaluating", self.is_shown):
+                arrays = self._evaluated()
+            if folder:  # one step on, so that it never overwrites the last checkpoint
+                checkpoints.save(folder, self.env_steps + 1, arrays, keep=1)
+            for place, tracked in enumerate(self._tracked):
+                tracked.summarize({} if arrays["population.diverged"][place] else self._plan.scores_in(arrays, place))
+        return arrays
 
+    def _tracking(
+        self, reporter: Reporter, place: int, member: Member
+    ) -> contextlib.AbstractContextManager[TrackedRun]:
+        name = f"{reporter.prefix}point{member.number // len(self._plan.seeds)}-seed{member.seed}"
+        rows = rows_of(member_log(self._log, place)) if self.done else []
+        return reporter.tracker.run(self._plan.run_of(member.number), name, rows, reporter.group)
+
+    def _evaluated(self) -> Arrays:
         learnt = jax.device_get(self.population.replace(state=without_envs(self.population.state)))
         del self.population  # the next wave needs the device
         policy = jax.vmap(lambda agent, state: agent.policy(state))(learnt.agent, learnt.state)
         arrays = checkpoints.to_arrays({"population": learnt, "log": self._log, "policy": policy})
-        arrays |= self._play(learnt, self.trainer.seeds)
-        if folder:  # one step on, so that it never overwrites the last checkpoint
-            checkpoints.save(folder, self.env_steps + 1, arrays, keep=1)
-        return arrays
+        return arrays | self._play(learnt, self.trainer.seeds)
 
     def evaluate(self, arrays: Arrays, seed: int | None = None) -> Arrays:
         """The policies in `arrays`, which `finish` returned, on their own episodes or those of another seed."""
@@ -95,6 +127,8 @@ class WaveLoop(Loop):
     def report(self, log: Log) -> None:
         self._chunks.append(log)
         self._bar.update(len(log["seconds"]) * self.batch * len(self.wave.members))
+        for place, tracked in enumerate(self._tracked):
+            tracked.add(rows_of(member_log(log, place)))
         for place, member in enumerate(self.wave.members if self._callback else ()):
             point = self._plan.points[member.number // len(self._plan.seeds)]
             for row in rows_of(member_log(log, place)):

@@ -1,6 +1,7 @@
 """A stage of a sweep is members that train in waves, into one folder: the search, and then its confirmation."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -13,7 +14,7 @@ from ..agent import without_envs
 from ..grouping import group_by
 from ..settings import to_json
 from ..storage import identity
-from ..storage.checkpoints import Checkpoint
+from ..storage.checkpoints import Arrays, Checkpoint
 from ..storage.config import RunConfig, description_of
 from ..training.loop import progress_bar
 from . import waves
@@ -21,7 +22,7 @@ from .members import agent_at
 from .pbt import PopulationBasedTraining
 from .plan import Plan, wave_folder
 from .results import SweepResult
-from .running import WaveLoop
+from .running import Reporter, WaveLoop
 from .space import Point, condition_key, key_of
 from .waves import Member, Wave
 
@@ -38,7 +39,8 @@ class Stage:
     def of(cls, plan: Plan, members: list[Member], size_of: Callable, earlier: Sequence[Wave] = ()) -> Self:
         """This fills in the plan's runs and waves. `size_of` gives the wave size of a group of like members."""
         groups = waves.grouped(members)
-        sizes = [size_of(group) for group in groups]
+        first = set(plan.rounds[0] if plan.rounds else range(len(members)))
+        sizes = [size_of([member for member in group if member.number in first]) for group in groups]
         runs, run_of_member = list[RunConfig](), dict[int, int]()
         for group in groups:
             for alike, run in _runs_of(group):
@@ -48,21 +50,31 @@ class Stage:
         return cls(plan._replace(runs=runs, run_of_point=run_of_point), members, earlier=earlier).in_waves(sizes)
 
     def in_waves(self, sizes: list[int]) -> Self:
-        groups = zip(waves.grouped(self.members), sizes, strict=True)
-        schedule = [wave for group, size in groups for wave in waves.waves_of(group, size, self.earlier)]
+        groups = list(zip(waves.grouped(self.members), sizes, strict=True))
+        rounds = map(set, self.plan.rounds or [list(range(len(self.members)))])
+        schedule = [
+            wave
+            for among in rounds
+            for group, size in groups
+            for wave in waves.waves_of(group, size, self.earlier, among)
+        ]
         waves.check_curricula(schedule)
         numbers = [[member.number for member in wave.members] for wave in schedule]
         return dataclasses.replace(self, plan=self.plan._replace(wave_sizes=sizes, waves=numbers), waves=schedule)
 
-    def loop(self, index: int) -> WaveLoop:
-        return WaveLoop(self.waves[index], self.plan, self.pbt)
+    def in_rounds(self, rounds: list[list[int]]) -> Self:
+        return dataclasses.replace(self, plan=self.plan._replace(rounds=rounds)).in_waves(self.plan.wave_sizes)
 
-    def train(self, folder: Path | None, seconds: float, progress: bool, callback: Callable | None) -> SweepResult:
-        """Train and evaluate whatever `folder` does not hold yet, with a checkpoint after so many `seconds`."""
-        loops = [WaveLoop(wave, self.plan, self.pbt, seconds) for wave in self.waves]
-        with progress_bar(sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops), 0, progress) as bar:
-            arrays = [loop.finish(folder and wave_folder(folder, i), bar, callback) for i, loop in enumerate(loops)]
-        return SweepResult(self.plan, arrays, folder, self._policy_of)
+    def loop(self, index: int, seconds: float = math.inf) -> WaveLoop:
+        return WaveLoop(self.waves[index], self.plan, self.pbt, seconds)
+
+    def train(self, folder: Path | None, reporter: Reporter, finished: Sequence[Arrays] = ()) -> SweepResult:
+        """Train and evaluate the waves after those that are `finished`, as far as `folder` does not hold them yet."""
+        loops = {index: self.loop(index, reporter.seconds) for index in range(len(finished), len(self.waves))}
+        steps = sum(loop.batch * loop.total * len(loop.wave.members) for loop in loops.values())
+        with progress_bar(steps, 0, reporter.progress) as bar:
+            arrays = [loop.finish(folder and wave_folder(folder, i), bar, reporter) for i, loop in loops.items()]
+        return SweepResult(self.plan, [*finished, *arrays], folder, self._policy_of)
 
     def _policy_of(self, number: int, point: Point, checkpoint: Checkpoint, deterministic: bool) -> fenv.Policy:
         member = self.members[number]

@@ -20,31 +20,35 @@ from ..agent import Agent, first_timestep
 from ..checks import check_choice, check_count, check_seconds, suggest
 from ..reports.statistics import METRICS
 from ..settings import settings_of
-from ..storage import folders
+from ..storage import folders, provenance, tracking
 from ..storage.config import as_json
 from ..storage.envs import importing
 from ..storage.resuming import refuse
 from ..training.loop import announce
 from ..training.merging import check_settings, class_of
 from ..training.scoring import MAX_EPISODES, MAX_SEED
+from ..waiting import saying
 from . import confirming, resuming, waves
+from . import halving as by_halving
+from .around import is_left_open, points_around
 from .folders import write_best, write_results
 from .members import Request, members_of
 from .pbt import PopulationBasedTraining
 from .plan import Plan
 from .results import CONFIRMATION, SweepResult, stored_confirmation
-from .space import ENV_PREFIX, MAX_MEMBERS, Point, Range, Space, choice_of, named, points_of
+from .running import Reporter
+from .space import ENV_PREFIX, MAX_MEMBERS, Point, Range, Space, choice_key, choice_of, named, points_of
 from .stages import Stage
 from .waves import Member
 
-_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged"
+_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged trained"
 _SEEDS = 3
 
 
 def sweep(
     agent: Agent | type[Agent] | str | Callable | None,
     env: fenv.Env | str | None,
-    space: Space,
+    space: Space | None = None,
     seeds: int | Sequence[int] | None = None,
     *,
     settings: Mapping[str, Any] | None = None,
@@ -52,6 +56,7 @@ def sweep(
     samples: int | None = None,
     sampler: str = "sobol",
     search_seed: int = 0,
+    halving: bool = False,
     pbt_every: int | None = None,
     metric: str = "eval_return_mean",
     stochastic: bool = False,
@@ -63,6 +68,7 @@ def sweep(
     env_options: Mapping[str, Any] | None = None,
     imports: Sequence[str] = (),
     checkpoint_seconds: float = 60.0,
+    wandb: str | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     progress: bool = True,
     metadata: Mapping[str, Any] | None = None,
@@ -76,13 +82,15 @@ def sweep(
             so that each member starts from the preset of its agent and env. None, or `preset`, is "ppo".
         env: An env, or an id for `fenv.make`. The members split a simulator's envs.
         space: For each setting, a list of values or a `Range`. Write the env's as "env.gravity". "agent" and "env"
-            take lists of agents and envs, or of their names. Or a list of points.
-        seeds: How many, counted from 0, or a list of them. By default 3, or those of the sweep that is resumed.
+            take lists of agents and envs, or of their names. Or a list of points. Without one, `samples` or `halving`
+            searches the ranges that the agent declares, around the preset, apart from what `settings` fixes.
+        seeds: How many, counted from 0, or a list of them. By default 3, or 5 with `halving`.
         settings: Changes to the settings of each agent that has them.
         preset: Start from the preset of this other id.
         samples: How many points to draw from the ranges, for each point of the grid.
         sampler: "sobol", which is quasi-random, or "random".
         search_seed: Decides those draws, and the choices of population-based training.
+        halving: Train every point on one seed, and give the other seeds only to those that lead.
         pbt_every: Train as one population, whose worst are replaced after every so many env steps of a member.
         metric: What to rank by: "eval_return_mean", "success_once", "success_at_end", or "auc", which is the area
             under the training curve.
@@ -96,11 +104,12 @@ def sweep(
         env_options: With an id, keywords for `fenv.make`.
         imports: Modules that register the env. The folder names them to whoever evaluates it.
         checkpoint_seconds: The time between checkpoints.
+        wandb: Also log each member to this Weights & Biases project, as one group.
         callback: Called with each member's metrics after each update, with its `member`, point and `seed`.
         progress: Say what is trained and where, and show a progress bar.
         metadata: Anything to keep in sweep.json.
     """
-    given = types.SimpleNamespace(**locals())
+    given = types.SimpleNamespace(**locals() | {"space": {} if space is None else space})
     if resume and out is None:
         raise ValueError("There is nothing to resume without a folder. Give the sweep's as out.")
     folder = None if out is None or out is True else Path(out).expanduser()
@@ -112,9 +121,11 @@ def sweep(
 
     with contextlib.ExitStack() as stack, importing(imports, stored.runs[0] if stored else None):
         request, plan, points = _planned(given, folder, stored)
-        members = members_of(stack, request, points, plan.seeds, max_members)
-        is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
-        stage = Stage.of(plan, members, functools.partial(_wave_size, plan, max_members, is_confirmed))
+        max_members = max_members or (by_halving.wave_limit(plan) if halving else None)
+        with saying("Loading the envs", progress):
+            members = members_of(stack, request, points, plan.seeds, max_members)
+            is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
+            stage = Stage.of(plan, members, functools.partial(_wave_size, plan, max_members, is_confirmed))
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
         stem = f"{title or 'envs'}-sweep"
         if out is True and resume:
@@ -128,39 +139,77 @@ def sweep(
             stack.enter_context(folders.writing(folder, is_new=False))
             stage = resuming.resumed(stage, stored, folder)
         if pbt_every:
-            pbt = PopulationBasedTraining.of(space, plan, stage.waves, (stored or plan).pbt_waits)
+            pbt = PopulationBasedTraining.of(given.space, plan, stage.waves, (stored or plan).pbt_waits)
             stage = dataclasses.replace(stage, pbt=pbt)
-        policy = jax.eval_shape(members[0].agent.policy, stage.loop(0).trainer.shapes.state)
+        project = tracking.project_of(wandb, folder)
+        with saying("Checking the sweep", progress):
+            policy = jax.eval_shape(members[0].agent.policy, stage.loop(0).trainer.shapes.state)
+            if folder and stored:
+                resuming.check_scores(stage, stored, folder)
 
         # Whatever can be wrong with a new sweep has shown by now, before anything is written.
-        if folder and stored:
-            resuming.check_scores(stage, stored, folder)
-        elif out is not None:
+        if out is not None and not stored:
             stack.enter_context(folders.writing(folder := folder or folders.claim_default(stem), is_new=True))
             stage.plan.write(folder)
+        if folder and not (folder / "results.csv").exists():
+            stack.enter_context(provenance.recording(folder, [member.env for member in members]))
+        group = folder.resolve().name if folder else stem
+        reporter = Reporter(checkpoint_seconds, progress, callback, tracking.Tracker.of(project, folder), group)
         start = f"Sweeping {len(members)} members in {len(stage.waves)} wave{'s' * (len(stage.waves) > 1)}"
+        start = f"Sweeping {len(points)} points by halving" if halving else start
         announce(start + (f" into {folder}" if folder else ""), stage.plan.runs[0], members[0].env, policy, progress)
-        result = stage.train(folder, checkpoint_seconds, progress, callback)
-        result.policy_scores = confirming.policy_scores(stage, result)
+        stage, result = _searched(stage, folder, reporter)
+        with saying("Evaluating the best policy", progress):
+            result.policy_scores = confirming.policy_scores(stage, result)
         if folder:
             write_best(folder, result)
             result.confirmation = None if confirm_seeds else stored_confirmation(folder)
         if is_confirmed and result.best is not None and not result.confirmation:
             again = confirming.confirmation(stage, result.overall[0]["point"], confirm_seeds, request)
-            result.confirmation = _confirmed(again, folder and folder / CONFIRMATION, title, given)
+            result.confirmation = _confirmed(again, folder and folder / CONFIRMATION, title, reporter)
         if folder:
             write_results(folder, result, metric, title)
     return result
 
 
+def _searched(stage: Stage, folder: Path | None, reporter: Reporter) -> tuple[Stage, SweepResult]:
+    """With halving, each round's results choose the members of the next."""
+    result = stage.train(folder, reporter)
+    while not stage.plan.has_every_round:
+        plan = stage.plan
+        pairs = zip(result.scores.ravel(), result.curves, strict=True)
+        standings = np.array([by_halving.standing(score, log, plan.metric) for score, log in pairs])
+        chosen = by_halving.next_round(plan, standings.reshape(len(plan.points), -1))
+        stage = stage.in_rounds([*plan.rounds, chosen])
+        if folder:
+            stage.plan.write(folder)
+        if reporter.progress:
+            counts = stage.plan.seeds_trained()
+            print(f"{counts.count(max(counts))} points go on to {max(counts)} seeds", file=sys.stderr)
+        result = stage.train(folder, reporter, result.waves)
+    return stage, result
+
+
 def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Request, Plan, list[Point]]:
     """`sweep`'s arguments, checked. No env is made yet."""
     agent = None if given.agent is registry.preset else given.agent
-    seeds = _seed_list((stored.seeds if stored else _SEEDS) if given.seeds is None else given.seeds)
+    usual_seeds = by_halving.SEEDS if given.halving else _SEEDS
+    seeds = _seed_list((stored.seeds if stored else usual_seeds) if given.seeds is None else given.seeds)
     search_seed = check_count("search_seed", given.search_seed, least=0, most=MAX_SEED)
-    points, shape = points_of(given.space, given.samples, given.sampler, search_seed, len(seeds))
+    common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
+    words = given.settings or {}, given.env_options or {}, given.preset
+    request = Request(agent, given.env, *words, agent, common, stored, folder, given.out is not None)
+
+    samples, drawing = given.samples, (given.sampler, search_seed, len(seeds))
+    is_around_preset = is_left_open(given.space) and (samples is not None or bool(given.halving))
+    if is_around_preset:
+        samples = by_halving.SAMPLES if samples is None else check_count("samples", samples, least=2)
+        base = request.start_at(points_of(given.space, None, *drawing)[0][0]).agent
+        points, shape = points_around(base, request.settings, given.space, samples, *drawing)
+    else:
+        points, shape = points_of(given.space, samples, *drawing)
     kinds = {class_of(point.get("agent", agent), stored.runs[0] if stored else None) for point in points}
-    check_settings(given.settings or {}, kinds)
+    check_settings(request.settings, kinds)
     points = _checked_points(points, given.space, kinds)
     check_choice("metric", given.metric, METRICS)
     plan = Plan(
@@ -172,13 +221,16 @@ def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Requ
         stochastic=bool(given.stochastic),
         eval_episodes=check_count("eval_episodes", given.eval_episodes, most=MAX_EPISODES),
         shape=list(shape),
+        halving=bool(given.halving),
+        is_around_preset=is_around_preset,
     )
+    if plan.halving:
+        by_halving.check(plan)
+        plan = plan._replace(rounds=[by_halving.first_round(plan)])
     if folder and stored:
         refuse(folder, stored.search_differences(plan))
-    common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
     first = agent if isinstance(agent, Agent) else points[0].get("agent")
-    words = given.settings or {}, given.env_options or {}, given.preset
-    return Request(agent, given.env, *words, first, common, stored, folder, given.out is not None), plan, points
+    return dataclasses.replace(request, first_agent=first), plan, points
 
 
 def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) -> list[Point]:
@@ -200,18 +252,21 @@ def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: l
     env = group[0].env
     if plan.metric.startswith("success") and "success" not in first_timestep(env).info:
         raise ValueError(f"metric is {plan.metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
+    if plan.halving and env.has_curriculum:
+        raise ValueError("This task has a curriculum, whose level later rounds would inherit. Leave halving out.")
     may_pad = not plan.pbt_every  # the copies that pad a wave must not evolve
     return waves.wave_size(group, max_members, may_pad, is_confirmed)
 
 
-def _confirmed(stage: Stage, folder: Path | None, title: str, given: Any) -> SweepResult:
+def _confirmed(stage: Stage, folder: Path | None, title: str, reporter: Reporter) -> SweepResult:
     stage = confirming.opened(stage, folder) if folder else stage
-    if given.progress:
-        print(f"Training the winner again on {len(stage.plan.seeds)} fresh seeds", file=sys.stderr)
-    result = stage.train(folder, given.checkpoint_seconds, given.progress, None)
+    if reporter.progress:
+        rival = ", and the base settings," * (len(set(map(choice_key, stage.plan.points))) > 1)
+        print(f"Training the winner{rival} again on {len(stage.plan.seeds)} fresh seeds", file=sys.stderr)
+    result = stage.train(folder, reporter._replace(callback=None, prefix="confirmation-"))
     result.is_confirmation = True
     if folder:
-        write_results(folder, result, given.metric, title)
+        write_results(folder, result, stage.plan.metric, title)
     return result
 
 

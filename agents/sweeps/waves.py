@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -102,13 +102,15 @@ def _most_devices(group: list[Member], size: int) -> int:
     return 1 if group[0].env.unwrapped.num_envs else min(size, jax.local_device_count())
 
 
-def waves_of(group: list[Member], size: int, earlier: Sequence[Wave] = ()) -> list[Wave]:
+def waves_of(group: list[Member], size: int, earlier: Sequence[Wave], among: Container[int]) -> list[Wave]:
+    """For the members whose numbers are `among` these. The program suits the whole group."""
     devices = max(count for count in range(1, _most_devices(group, size) + 1) if size % count == 0)
     columns = zip(*(jax.tree.leaves(member.env) for member in group), strict=True)
     swept = frozenset(index for index, column in enumerate(columns) if _differ(column))
     if like := wave_like(group[0], earlier):
         swept |= like.swept_env_leaves
-    return [Wave(group[start : start + size], size, devices, swept) for start in range(0, len(group), size)]
+    chosen = [member for member in group if member.number in among]
+    return [Wave(chosen[start : start + size], size, devices, swept) for start in range(0, len(chosen), size)]
 
 
 def _differ(leaves: Sequence[Any]) -> bool:

@@ -1,0 +1,77 @@
+"""Ranking a sweep's points: within each condition, and over all of them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..reports.statistics import estimate
+from ..storage.metrics import Row
+from .space import Point, choice_key, choice_of, condition_key, condition_of, numbers_by
+
+
+def _ranked(rows: list[Row]) -> list[Row]:
+    """A row with fewer diverged seeds goes first, whatever the others scored."""
+    rows = sorted(rows, key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
+    return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
+
+
+def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int]) -> list[Row]:
+    """A row for each point, ranked within its condition, which is never chosen.
+
+    `scores` is `[points, seeds]`, of which each point has trained its first `counts`.
+    """
+    rows = [{"point": n, **point, **estimate(scores[[n], : counts[n]])} for n, point in enumerate(points)]
+    ranking = []
+    for group in numbers_by(condition_key, points):
+        ranking += _ranked([rows[number] for number in group if counts[number] == scores.shape[1]])
+        stopped = _ranked([rows[number] for number in group if counts[number] < scores.shape[1]])
+        ranking += [_unranked(row) for row in sorted(stopped, key=lambda row: -row["seeds"])]
+    return ranking
+
+
+def _unranked(row: Row) -> Row:
+    """A score on fewer seeds has a column of its own."""
+    return row | dict.fromkeys(("rank", "iqm", "low", "high", "min", "max"), math.nan) | {"iqm_at_stop": row["iqm"]}
+
+
+def rank_finished(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int]) -> list[Row]:
+    """`rank_across`, of the choices that have all their seeds in every condition."""
+    choices = [group for group in numbers_by(choice_key, points) if all(counts[n] == max(counts) for n in group)]
+    finished = sorted(number for group in choices for number in group)
+    rows = rank_across([points[number] for number in finished], scores[finished])
+    return [row | {"point": finished[row["point"]]} for row in rows]
+
+
+def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
+    """A row for each choice of settings, over all conditions. `point` is its first."""
+    conditions, choices = numbers_by(condition_key, points), numbers_by(choice_key, points)
+    if len(conditions) > 1 and np.isfinite(scores).any():
+        is_crossed = all(len({choice_key(points[i]) for i in group}) == len(choices) for group in conditions)
+        envs = numbers_by(lambda point: point.get("env"), points)
+        scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
+        scores = scores if is_crossed else _residuals(scores, points)
+    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]
+    return _ranked(rows)
+
+
+def _normalized(scores: np.ndarray, conditions: list[list[int]]) -> np.ndarray:
+    """In each condition, the worst member scores 0 and the best 1."""
+    result = scores.copy()
+    for group in conditions:
+        low, high = np.fmin.reduce(scores[group], None), np.fmax.reduce(scores[group], None)
+        result[group] = (scores[group] - low) / (high - low or 1)
+    return result
+
+
+def _residuals(scores: np.ndarray, points: Sequence[Point]) -> np.ndarray:
+    """Where each choice met other conditions, a score counts by how far it is above their linear trend."""
+    columns: list[Any] = [np.ones(len(points))]
+    for name in condition_of(points[0]):
+        values = [point[name] for point in points]
+        is_numeric = all(isinstance(value, int | float) for value in values) and np.isfinite(values).all()
+        columns += [values] if is_numeric else [[value == one for value in values] for one in dict.fromkeys(values)]
+    inputs, finite = np.repeat(np.array(columns, float).T, scores.shape[1], axis=0), np.isfinite(scores.ravel())
+    slopes = np.linalg.lstsq(inputs[finite], scores.ravel()[finite], rcond=None)[0]
+    return scores - (inputs @ slopes).reshape(scores.shape)
