@@ -55,7 +55,7 @@ def optuna_worker(env_id, folder, core, seed):
     from fenv_agents.settings import settings_of
     from fenv_agents.sweeps import around
 
-    base, declared = preset(env_id), settings_of(PPO)
+    base, declared = preset(env_id)[0], settings_of(PPO)
     ranges = {name: around.range_of(one, getattr(base, name)) for name, one in declared.items() if one.search}
 
     def objective(trial):

@@ -10,6 +10,7 @@ The rule is the cheapest that keeps 98% on the first three tasks. Exits with 1 i
 misses its target on any task.
 """
 
+import itertools
 import sys
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def cost(rule):
 def winner(curves, rule):
     """Between rounds, the last three checkpoints count. The last round ranks as any sweep does."""
     alive = list(range(POINTS))
-    for (_, seeds, reached), (survivors, _, _) in zip(rule, rule[1:], strict=False):
+    for (_, seeds, reached), (survivors, _, _) in itertools.pairwise(rule):
         alive = halving.leaders(curves[alive, :seeds, reached - 3 : reached].mean(axis=-1), alive)[:survivors]
     alive.sort()
     return alive[np.argmax(interquartile_mean(curves[alive, :SEEDS, -1]))]

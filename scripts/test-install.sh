@@ -19,6 +19,8 @@ declare -A uses=(
   [mujoco]='train mujoco/ArmReach --env-option engine=mjx'
   [go1]='train mujoco/Go1Walk'
   [tensorboard]='train CartPole-v1 --tensorboard'
+  [wandb]='train CartPole-v1 --wandb trial'
+  [play]='import_viewer'
   [video]='stored record --episodes 2 --max-steps 5'
   [onnx]='stored export'
   [sb3]='adapt to_sb3(env, 2).reset()'
@@ -26,12 +28,13 @@ declare -A uses=(
   [skrl]='adapt to_skrl(env, 2).reset()'
 )
 
-cli() { XDG_CACHE_HOME=$work/user/cache "$venv/bin/fenv" "$@"; }
+cli() { WANDB_MODE=offline XDG_CACHE_HOME=$work/user/cache "$venv/bin/fenv" "$@"; }
 train() {
   cli train "$@" --total-steps 16 --num-envs 2 --num-steps 8 --num-minibatches 2 --eval-episodes 2 \
     --env-option max_episode_steps=5
 }
 stored() { train CartPole-v1 --out run && cli "$1" run "${@:2}"; }
+import_viewer() { "$venv/bin/python" -c "import fenv.viewer.page"; }
 adapt() { "$venv/bin/python" -c "import fenv; env = fenv.make('CartPole-v1'); fenv.adapters.$*"; }
 readme=$(sed -n '/^```python$/,/^```$/{/^```/!p}' README.md)
 run_readme() { "$venv/bin/python" -c "$readme" | awk '{ print } END { exit !($1 >= 475) }'; }

@@ -13,6 +13,7 @@ from .statistics import SEEDS_FOR_INTERVAL, interquartile_mean, interval, resamp
 
 _MAX_DOTS = 2000
 _SMOOTH_POINTS = 25
+_WIDEST_LEGEND = 24  # inches
 _MAX_PANELS, MAX_TERMS = 12, 58
 # Okabe and Ito's colours, which the colour-blind can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#B8A800")
@@ -107,7 +108,9 @@ def plot_bands(
     if len(tasks) > most:
         note += f". The first {most} of {len(tasks)} plots"
     named = {group.replace("$", r"\$"): line for group, line in lines.items() if group in colors}
-    columns = max(1, min(4, int(14 * figure.get_figwidth() / (10 + max(map(len, named), default=0)))))
+    entry_inches = (10 + max(map(len, named), default=0)) / 14
+    figure.set_figwidth(max(figure.get_figwidth(), min(entry_inches, _WIDEST_LEGEND)))
+    columns = max(1, min(4, int(figure.get_figwidth() / entry_inches)))
     figure.set_figheight(figure.get_figheight() + 0.25 * (1 + len(named) / columns))
     figure.legend(
         named.values(), list(named), title=note, loc="outside lower center", ncols=columns, frameon=False, fontsize=9

@@ -1,10 +1,11 @@
 """`Result`: one trained seed, whether a run or a member of a sweep, and its form as a run folder."""
 
 import math
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ..storage import checkpoints, runs
+from ..storage import checkpoints, provenance, runs
 from ..storage.config import RunConfig
 from ..storage.files import without_nan, write_json
 from ..storage.folders import check_free
@@ -32,14 +33,16 @@ class Result(NamedTuple):
             raise ValueError(f"{folder} has lost its metrics.")
         return cls(str(folder), config, log, scores, bool(scores.get("eval_stochastic")))
 
-    def write(self, folder: Path, arrays: checkpoints.Arrays) -> Path:
-        """As a run folder with these as its checkpoint. It appears whole, or not at all."""
+    def write(self, folder: Path, arrays: checkpoints.Arrays, sweep: Path | None) -> Path:
+        """As a run folder with these as its checkpoint, and its sweep's provenance. It appears whole, or not at all."""
         check_free(folder)
         draft = folder.with_name(f"{folder.name}.draft")
         checkpoints.remove(draft)
         draft.mkdir(parents=True)
         env_steps = int(self.log["env_steps"][-1])
         runs.write_config(draft, self.config)
+        if sweep and (sweep / provenance.FILE).is_file():
+            shutil.copyfile(sweep / provenance.FILE, draft / provenance.FILE)
         checkpoints.save(draft / runs.CHECKPOINTS, env_steps, arrays)
         MetricsLogger(draft).add(rows_of(self.log))
         plot_learning_curve(self.log, self.config.env_id, draft)

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 HIDDEN = "<hidden>"
-_NAME = re.compile(r"(?i)(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|api_?-?key|[-_.]key)$")
-_IN_URL = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=[?&])(?=[\w-]*(token|key|sig|secret))[\w-]+=[^&\s]+", re.IGNORECASE)
+# In an env's options, `obs_key` and `pad_token` are none, and hiding one would make the user repeat it.
+_OPTION = re.compile(r"(?i)(secret|passw(or)?d|passphrase|^token|(api|access|auth|private|secret|hf)[-_]?(token|key))$")
+_FLAG = re.compile(r"(?i)(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|(api|[-_.])key)$")
+_IN_URL = re.compile(r"(?i)(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(token|key|sig|signature|secret|password)=[^&\s]+")
 _RANDOM_WORD = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24,}")
 _SHORTEST = 8  # of a variable's value that is looked for elsewhere
 
@@ -20,22 +22,17 @@ def without_credentials(value: Any, name: str = "") -> Any:
         return [without_credentials(item, name) for item in value]
     if not isinstance(value, str):
         return value
-    return HIDDEN if value and _is_secret_setting(name) else _IN_URL.sub(HIDDEN, value)
-
-
-def _is_secret_setting(name: str) -> bool:
-    """Among an env's options, a name such as `obs_key` holds none."""
-    return bool(_NAME.search(name)) and not re.search(r"(?i)(?<!api)(?<!access)(?<!secret)(?<!private)[-_.]key$", name)
+    return HIDDEN if value and _OPTION.search(name) else _IN_URL.sub(HIDDEN, value)
 
 
 def safe_command(words: Sequence[str]) -> list[str]:
     """A script's flags may mean anything, so this hides more: every `--...-key`, and long random words."""
-    secrets = [value for name, value in os.environ.items() if _NAME.search(name) and len(value) >= _SHORTEST]
+    secrets = [value for name, value in os.environ.items() if _FLAG.search(name) and len(value) >= _SHORTEST]
     safe = []
     for before, word in zip(["", *words], words, strict=False):
-        if before.startswith("-") and "=" not in before and _NAME.search(before):
+        if before.startswith("-") and "=" not in before and _FLAG.search(before):
             word = HIDDEN
-        if name := next((one for one in re.finditer("=", word) if _NAME.search(word[: one.start()])), None):
+        if name := next((one for one in re.finditer("=", word) if _FLAG.search(word[: one.start()])), None):
             word = word[: name.end()] + HIDDEN
         for secret in secrets:
             word = word.replace(secret, HIDDEN)

@@ -24,7 +24,7 @@ _GIT_SECONDS = 20
 
 @contextlib.contextmanager
 def recording(folder: Path, envs: list[fenv.Env], **facts: Any) -> Iterator[None]:
-    """Add a launch to the folder's. Some packages load late, so its versions are listed again at the end."""
+    """Add a launch to the folder's. Some packages load late, so its versions are listed again after training."""
     earlier = read_json(folder / FILE, lambda data: list(data["launches"])) if (folder / FILE).is_file() else []
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     launch = {"started": now, **facts, "command": _command(), "git": _repositories()}

@@ -67,10 +67,12 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     """A plot for each condition, and a curve for each choice of settings. Of many, only the best are named."""
     num_seeds, logs = result.scores.shape[-1], dict[tuple[str, str], list[Any]]()
     ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
-    counts = {row["point"]: row["seeds"] for row in result.ranking}
-    for number, point in sorted(enumerate(result.points), key=lambda pair: -counts[pair[0]]):
+    rows = result.ranking
+    is_halved = any(row["seeds"] < num_seeds for row in rows)
+    for row in rows if is_halved else sorted(rows, key=lambda row: row["point"]):
+        number, point = row["point"], result.points[row["point"]]
         key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
-        key = key[0], key[1] + f" ({_stopped(counts[number])})" * (counts[number] < num_seeds)
+        key = key[0], key[1] + f" ({_stopped(row['seeds'])})" * (row["seeds"] < num_seeds)
         members = range(number * num_seeds, (number + 1) * num_seeds)
         seeds = [result.curves[i] for i in members if np.isfinite(result.scores.flat[i])]
         logs.setdefault(key, seeds)  # a point that is listed twice has the same seeds, which must not count twice
@@ -132,6 +134,8 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
         distinct.sort()
         if np.isfinite(values).all() and (len(distinct) > 8 or _is_logarithmic(values)):
             axes.set_xscale("log" if _is_logarithmic(values) else "linear")
+            if len(distinct) > 8 and distinct[0] == 0 and _is_logarithmic(distinct[1:]):  # a preset may turn a term off
+                axes.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(distinct[1])))
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)

@@ -161,7 +161,7 @@ class SweepResult:
         result = self._result(member)
         if member == self.best_member and self.policy_scores:
             result = result._replace(scores=self.policy_scores)
-        return result.write(Path(out).expanduser(), as_run(*self._places[member]))
+        return result.write(Path(out).expanduser(), as_run(*self._places[member]), self.folder)
 
     def distinct_results(self) -> list[Result]:
         """Of the points that have all their seeds. An agent may lack a varied setting, and so train twice alike."""

@@ -151,14 +151,14 @@ def sweep(
         if out is not None and not stored:
             stack.enter_context(folders.writing(folder := folder or folders.claim_default(stem), is_new=True))
             stage.plan.write(folder)
-        if folder and not (folder / "results.csv").exists():
-            stack.enter_context(provenance.recording(folder, [member.env for member in members]))
         group = folder.resolve().name if folder else stem
         reporter = Reporter(checkpoint_seconds, progress, callback, tracking.Tracker.of(project, folder), group)
         start = f"Sweeping {len(members)} members in {len(stage.waves)} wave{'s' * (len(stage.waves) > 1)}"
         start = f"Sweeping {len(points)} points by halving" if halving else start
         announce(start + (f" into {folder}" if folder else ""), stage.plan.runs[0], members[0].env, policy, progress)
-        stage, result = _searched(stage, folder, reporter)
+        is_over = not folder or (folder / "results.csv").exists()
+        with contextlib.nullcontext() if is_over else provenance.recording(folder, [one.env for one in members]):  # type: ignore[arg-type]
+            stage, result = _searched(stage, folder, reporter)
         with saying("Evaluating the best policy", progress):
             result.policy_scores = confirming.policy_scores(stage, result)
         if folder:

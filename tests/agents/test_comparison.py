@@ -75,7 +75,7 @@ def test_compare_pools_runs_only_if_nothing_but_the_seed_differs(changes, seeds,
     [
         ({"env_id": "Acrobot-v1"}, "different envs"),
         ({}, "same settings and seed"),
-        (None, "is unfinished"),
+        (None, "has no checkpoint"),
         (0, "is no run"),
     ],
 )
