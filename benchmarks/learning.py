@@ -3,6 +3,15 @@
 python benchmarks/learning.py [ENV ...] [--runs DIR] [--plot FILE.png]
 
 Runs are kept in DIR, and the same command goes on where it was stopped.
+
+A result is the median over the seeds of the final evaluation: the mean of 100 episodes of the deterministic policy.
+`--plot` draws the tasks that the command names. A dot stands where its task's curves end, and is the evaluation after
+the whole budget.
+
+The Zoo's returns are of one run, tuned for each task, with a deterministic policy, and with an LSTM on CartPoleNoVel.
+It takes 100k steps, but 1M for Acrobot, MountainCar and MuJoCo, which is v3 there, and 20k for the continuous car.
+CleanRL's are training returns over 3 seeds, of a policy that still explores, with no tuning for the task. It trains the
+classic tasks for 500k steps, and MuJoCo for 1M.
 """
 
 import argparse

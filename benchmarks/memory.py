@@ -3,6 +3,8 @@
     python benchmarks/memory.py [steps] [cycles]
 
 Exits with 1 if the second half of a run grows by more than 2%, or if a descriptor or process leaks.
+
+`steps` makes a million bridged steps, and `cycles` makes and closes an env 50 times.
 """
 
 import gc

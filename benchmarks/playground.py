@@ -7,6 +7,18 @@ results, and the same command goes on where it was stopped. Exits with 1 if a ta
 
 DIR holds go1_policy.onnx and g1_policy.onnx, from experimental/sim2sim/onnx in Playground's repository. Each is then
 played on its task, on both engines.
+
+A policy plays 500 steps with the task's pushes. Speed is measured with random actions in 64 envs, or 4 for an arm. All
+54 tasks take about two hours. The time to a first step goes to compiling the task's own code, most of all its random
+draws. Cartpole, Acrobot, Pendulum, Reacher and PointMass have no contacts.
+
+For agreement, both engines take the same actions from each of MJX's states. On 44 tasks, the median step's largest
+difference in an observation or the reward must be below 0.001, relative above 1. PandaRobotiqPushCube runs without its
+observations' delay. Single steps differ more, since MJX has float32 and these models cut their solver short.
+
+On the other ten, the engines find other contacts: on a height field, between a hand's boxes and the cube, and under the
+box feet of G1, Berkeley Humanoid and Apollo, where MJX drops each corner that is 1 mm above the lowest. Some value then
+differs in most steps. Each value's median difference must be below 0.25 of its deviation.
 """
 
 import argparse

@@ -1,6 +1,21 @@
 """Where an agent's training time goes on a CPU, by XLA kernel. Pin it to one core, so that the shares add up.
 
 taskset -c 0 python benchmarks/profile_update.py CartPole-v1 ppo num_envs=4 num_steps=128 total_steps=20000
+
+What limits each kind of work in `make bench`:
+
+- PPO: in `wide`, matrix products, which every library needs alike. XLA multiplies matrices of 64 columns at a far lower
+  rate than large ones. In `small`, most of the time goes to hundreds of tiny kernels.
+- SAC: matrix products. fenv's critics have layer norms and 101 outputs, where the peers' have one output.
+- Compiling, and a first command: XLA compiles each kernel separately. Normalisers and the guard against NaN are always
+  in the program, so that a sweep can vary any float or flag.
+- CartPole: drawing a fresh start on every step, and copying the outputs.
+- Acrobot: each sine and cosine of the Runge-Kutta step and of the observation is a kernel.
+- The bridge to a simulator: XLA's call, and in Python the check that no state is stepped twice, the episode contract
+  and the checked copies.
+- EnvPool and Gymnasium: the bridge, and the rollout around it. The bare loop draws no actions and stores nothing.
+- ManiSkill on the CPU: ManiSkill itself, and converting each scene's tensors separately.
+- Workers: a step waits for its slowest worker, and has a fixed cost. Very cheap envs are faster without workers.
 """
 
 import collections

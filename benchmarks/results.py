@@ -4,6 +4,15 @@ python benchmarks/results.py [go1 sac cores repeat] [--before PYTHON] [--seeds N
 
 Run it on an idle machine. PYTHON has another release of fenv, which is timed in turn with this one. `sac` needs the
 environment that `make .venv-sbx/stamp` builds.
+
+A ratio is of medians. The other release runs on the same MuJoCo.
+
+- `go1` is scored on 256 episodes of 20 s, with the noise, delays, pushes and payloads of training. Its preset learns
+  from the task's mirror.
+- `sac` evaluates 4 episodes every 4,000 steps. fenv has its preset for a CPU. Seeds differ much.
+- `cores` runs each set-up by hand once: one JAX device, one pinned core, and a run split over two devices. A split run
+  takes longer to compile.
+- `repeat` needs JAX 0.8.2 or newer for the disk cache to hold a simulator's or MuJoCo's programs.
 """
 
 import argparse

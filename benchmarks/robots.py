@@ -3,6 +3,9 @@
 python benchmarks/robots.py [speed memory arm] [--runs DIR] [--seed N]
 
 Run it on an idle machine. Runs are kept in DIR, and a finished one is only scored again.
+
+A ratio is the median of the rounds' ratios. A pure step copies each simulation's whole state in and out, which the bare
+loop does not.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 python benchmarks/sac_learning.py [ENV ...] [--runs DIR] [--seeds N ...]
 
 Runs are kept in DIR, and the same command goes on where it was stopped.
+
+A score is the deterministic policy's, over 100 episodes, or 20 for HalfCheetah.
 """
 
 import argparse

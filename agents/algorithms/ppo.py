@@ -74,6 +74,21 @@ class PPO(MinibatchAgent):
     Time-outs are always bootstrapped from `final_obs`. Adam's eps is 1e-5. `adaptive_kl` replaces annealing: after each
     minibatch but the first, the rate is divided by 1.5 if the KL estimate is above twice the target, and multiplied if
     it is below half, within 1e-5 and 1e-2. Episodes that `stagger_episodes` cuts are left out of the metrics.
+
+    It takes any action space, nested ones included. The network's outputs -1 and 1 stand for an action's two bounds, so
+    in `Box(0, 10)` exploration starts at 5 with a deviation of 5. With one bound or none, it starts with a deviation of
+    1, at 0 or just inside the bound: at 4 in `Box(3, inf)`. A bound such as 1e8 or more, which stands in for infinity,
+    counts as none. Actions are clipped to their bounds. Bounds of `(0, 0)`, which MuJoCo gives without a `ctrlrange`,
+    are refused.
+
+    Rewards are divided by the deviation of the returns, and are not clipped. A reward that is rare and large keeps its
+    full weight when advantages are normalised, so a small steady gain does not hide a costly accident. A GRU's memory
+    is cleared at every episode's end.
+
+    Floats and booleans are leaves, except `mirror`, `stagger_episodes` and `share_encoder`. Before allocating, `init`
+    estimates the memory that training takes, without a simulator's own, and raises `MemoryError` if the device has
+    less. With `init_from`, the policy takes the same actions within the new bounds. If that policy had no critic, only
+    the critic trains for the first `critic_warmup` updates.
     """
 
     _: dataclasses.KW_ONLY

@@ -70,6 +70,11 @@ class SAC(ActorAgent):
     An n-step window stops at an episode's end, at an invalid step, and at the newest row of the buffer. The untrained
     actor plays the steps before `learning_starts`. A member of a sweep that goes on as a run starts with an empty
     buffer.
+
+    Each critic predicts a distribution over 101 atoms, and rewards are scaled to fit them. The buffer stores each
+    observation once, in its own dtype, and a time-out bootstraps from its true successor. A buffer of the default size
+    grows when a run is resumed for longer. Resumed with another `buffer_size`, it keeps its newest rows. With
+    `init_from`, the policy cannot reach beyond its old action bounds, so wider ones are refused.
     """
 
     total_steps: int = 100_000

@@ -20,6 +20,19 @@ class Actor(fenv.Policy):
     """A policy for any spaces, with its normalisers. A run that trains one loads and exports without its agent.
 
     It takes raw observations, and gives actions that the env accepts as they are. `params` are its weights.
+
+    When a run is evaluated in an env with other action bounds, its policy takes the same actions, clipped to those
+    bounds.
+
+    - An image's rows and columns are its two largest neighbouring axes, so channels-first images and frame stacks work.
+      A shape that leaves them in doubt needs `image_layout`. From 36 pixels a side, the CNN is DQN's.
+    - Each part has its own normaliser, which works alike in any unit, and whose output is clipped to 10. An element
+      that never varied is not amplified. The normaliser is frozen from a rollout through its update.
+    - An infinite reading that the space allows, such as a range sensor's, enters the network as 10 deviations from the
+      mean. A value over 1,000 times the usual spread is an outlier. It is learnt from, but counts less in the
+      normaliser.
+    - A mask has one flag for each value of each choice: 5 for `MultiDiscrete([3, 2])`. A choice with no value allowed
+      is not masked. A mask of another size, or one that is only in `info`, is refused unless `mask_keys=()`.
     """
 
     params: dict[str, Any]

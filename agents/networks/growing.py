@@ -1,4 +1,9 @@
-"""A trained network's weights for an observation that has grown. New inputs start with weights of zero."""
+"""A trained network's weights for an observation that has grown. New inputs start with weights of zero.
+
+This serves `init_from`. The observation may gain parts, or elements at the end of a vector. In a longer vector, the old
+elements must keep their bounds, and their places in the env's `describe()`. The old statistics count as at most a tenth
+of the new run's steps, so they can follow a changed task.
+"""
 
 import itertools
 import re

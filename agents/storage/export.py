@@ -41,6 +41,14 @@ def export_onnx(
     Inputs and outputs are in the order of their sorted keys, and 64-bit spaces become 32-bit. The check runs 1,000
     random observations, or 32 with images. Numbers must agree to 1e-4 of their size, and all but 0.2% of the choices.
 
+    The model has the policy's normalisers, mask and action scaling, in opset 18 and IR version 8. It is translated from
+    the policy's jaxpr, and a primitive without a translation is refused by name. Nothing is written unless onnxruntime
+    agrees with JAX.
+
+    The inputs are the raw parts that the actor reads, by path, with a leading batch axis. The outputs are `action` or
+    `action/<path>`. A memory adds the input `memory`, which is zeros at an episode's start, and the output
+    `next_memory`. The model's metadata holds this interface and the description, as JSON under `fenv`.
+
     Args:
         policy: A policy, or a run folder, which gives the other two arguments as well.
         path: An .onnx file.

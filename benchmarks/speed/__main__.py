@@ -2,6 +2,19 @@
 
 Libraries take turns over several rounds. A ratio is the median of the rounds' ratios, so that a slow spell of
 the machine hits all alike. A compile time is what a process's first round takes beyond its later ones.
+
+`make bench BENCHMARKS="small wide"` picks some. The results go to build/bench/speed.json, with a chart. Some run only
+when named: `minigrid`, `gymnasium-256`, `old-gym` and `torch-cpu`, and for a GPU `torch-cuda` and `maniskill-cuda`.
+
+- In `small`, `wide` and stepping, each side is scored by its best set-up: one JAX device, two, or one core. Rejax
+  cannot split one run over devices. A plain `jax.jit` gets one device on all cores, where XLA's threads slow its
+  smallest kernels down.
+- PPO trains CartPole with separate 64 x 64 tanh networks, for 4 epochs, in float32. That is 233 kFLOP for each env
+  step. Rejax and Brax train on gymnax 0.0.9's envs. Brax has no discrete actions, so it is given a categorical head.
+- SAC has 256 x 256 networks and batches of 256, and trains the actor on every step, as the peers do.
+- Only `command` checks what was learned. It trains for 100k steps, and must then score 475. Each side has its own tuned
+  settings, so fenv takes 3,900 gradient steps, and SB3 7,800 on one torch thread.
+- Stepping includes fresh starts, which fenv draws with a cheaper generator than gymnax does: see `fenv.fast_key`.
 """
 
 import argparse

@@ -2,6 +2,15 @@
 
 An adapter for a stateful trainer translates its contract into calls of a `batch.Batch`, which holds the state.
 A trainer's library is imported only when its adapter is built.
+
+Closing an adapter closes its env. Every array that a trainer receives is its own copy, and torch tensors cross by
+DLPack.
+
+An env has already restarted when it reports an end. Where the trainer expects the final observation and then resets,
+the adapter shows `final_obs`, and answers the reset with the episode that is waiting. No step is lost or added.
+
+On a simulator, rows that TorchRL holds still run on unseen, and cannot be stepped until every env is reset. An
+episode's final picture is the last one that was drawn of it.
 """
 
 from typing import Any

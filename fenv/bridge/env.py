@@ -1,4 +1,7 @@
-"""A stateful simulator as an ordinary `Env`."""
+"""A stateful simulator as an ordinary `Env`.
+
+Its state is a token, by which `callback/handle.py` refuses a stale state, or with `rewind` a snapshot.
+"""
 
 import functools
 import inspect
@@ -168,6 +171,19 @@ def from_simulator(
 
     `rewind` is refused for Gym, Gymnasium, EnvPool and Isaac, and for a simulator that fails to repeat one trial step.
     A discrete observation outside its space is an error.
+
+    64-bit values arrive as 32-bit ones, and an integer that does not fit is an error. A time limit inside the env, such
+    as MiniGrid's, still applies beside `max_episode_steps`. An env that you do not close is closed once nothing refers
+    to it, except for a `VectorEnv` or an Isaac Lab env that you built. A second env of the same shape reuses the
+    compiled program.
+
+    In `env.set_attr`, a list or a tuple sets one value for each copy of the task, and an array is one value. A batched
+    simulator is one copy. Names may have dots, such as `"cfg.rewards.alive"`.
+
+    If an env in a worker raises an error, you get its index and traceback, and `reset` works again. If a worker dies,
+    or hangs for `timeout` seconds, you get its index and stack, and the env closes. Inside a compiled program these
+    arrive as `JaxRuntimeError`. Ctrl-C during a long program waits for it to return. Workers and their children end
+    with the parent, even if it is killed.
 
     Args:
         factory: Builds a `Simulator` of the given number of envs. Each worker calls it for its share.

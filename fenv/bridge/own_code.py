@@ -1,4 +1,22 @@
-"""A digest of the user's own code, and of the data that it reads. Playing does not show an edit to a rare reward."""
+"""A digest of the user's own code, and of the data that it reads. Playing does not show an edit to a rare reward.
+
+A run knows a simulator and a curriculum by this digest, and refuses to resume after an edit. An edit outside it is
+missed, unless it shows in a simulator's seeded steps or in a finished run's score.
+
+The user's own code is their classes and functions, with the data that those read: globals, closures, defaults, the
+arguments of a `partial`, and the attributes that a constructor makes from its arguments. Data means numbers, text,
+NumPy arrays, and containers and dataclasses of them. These are outside it:
+
+- Comments, and `render`, `describe`, `close` and the methods that only they use.
+- Data files, installed packages, and what is reached through a module or through any other object, such as `config.PAY`
+  after `import config`.
+- Data that the code itself assigns or changes, such as a log, a counter or a level. That holds for the whole of a dict.
+- Absolute paths, `num_envs`, `render_mode`, and attributes that come from a seed or from random numbers.
+- The data, and a simulator's code, under another minor version of Python.
+
+A list or an array that something else fills, such as a callback, counts as data, so it must be created again before a
+resume. Folders of formats 1 to 3 hold no record of their code until they have resumed once.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Ordering work on a GPU between XLA, the bridge and a simulator, and reading from it as seldom as possible."""
+"""Ordering work on a GPU between XLA, the bridge and a simulator, and reading from it as seldom as possible.
+
+A simulator that sets `cuda_stream` is ordered with XLA's stream through events. A step then waits for no device, and
+reads from it once, to learn which envs ended. For any other GPU simulator, fenv waits for whole devices before and
+after each call.
+"""
 
 from __future__ import annotations
 

@@ -19,6 +19,8 @@ class Contact:
     """The contacts of each of `parts` with `other`, or else with anything.
 
     Each name is a geom's or a body's. Where it could be either, write "geom:foot" or "body:foot".
+
+    The model must come from a file, its text or an `MjSpec`.
     """
 
     parts: str | Sequence[str]

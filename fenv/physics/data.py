@@ -61,6 +61,23 @@ class Data(EngineState):
     `replace` changes the state or an applied force, from `time` to `mocap_quat`. The derived fields, from
     `sensordata` to `subtree_com`, follow at the next `step` or `forward`. Others, such as `actuator_force` and
     `geom_xpos`, are computed when they are read. Once a simulation has `diverged`, its fields are NaN.
+
+    `replace` also sets mocap poses and `eq_active`, which switches a latch or a suction cup. A simulation whose
+    contacts overflow MuJoCo's memory has diverged too, and one line gives the cure. Sparse matrices, and the few fields
+    that MJX lacks, are refused by name. On MuJoCo, the fields have these costs:
+
+    - `xpos`, `xquat`, `xmat`, `site_xpos`, `site_xmat`, `subtree_com` and `sensordata` are part of each step. A touch,
+      force or acceleration sensor adds a run of the solver.
+    - `geom_xpos`, `geom_xmat`, `xipos`, `xanchor`, `cvel`, `ten_length`, `qfrc_bias` and the like take one pass without
+      the solver, if any is read.
+    - `actuator_force`, `qfrc_actuator`, `qfrc_constraint`, `qacc` and the like take one run of the solver, if any is
+      read.
+    - `cacc`, `cfrc_int`, `cfrc_ext`, `subtree_linvel` and `subtree_angmom` take one run of the solver on one thread, if
+      any is read. Sensors and contacts are quicker.
+
+    The last three kinds are each a pure call, made where the field is read, so `data` carries the model's parameters.
+    It has room for those that were set when it was made. If only `step` sets one, read such fields before `data` leaves
+    that `jit` or loop. Later they are refused, or NaN under `jit` on MJX.
     """
 
     time: jax.Array
@@ -101,6 +118,8 @@ class Data(EngineState):
         """For each part of a `Contact`: whether it was `found` in any substep of the last step, and the `force` on it.
 
         That is the sum over its contacts, in the world's frame, and the mean over the substeps.
+
+        After `make_data` or `forward`, both are those of that instant.
         """
         rows = self.contact_rows[..., self.contacts.place_of(name), :]
         return ContactReading(rows[..., 0] > 0, rows[..., 1:])

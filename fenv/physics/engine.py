@@ -44,6 +44,15 @@ class MuJoCo(Engine):
     threads, or "mjx". On an accelerator the default is "mjx", wherever that simulates the model as MuJoCo does. The
     fields of `mujoco.MjModel` and of its options can be read as attributes, such as `physics.nu`. `contacts` names
     what `data.contact` reports.
+
+    The usual features that keep a model off MJX are:
+
+    - contacts of meshes, height fields, or two boxes, and of a cylinder or an ellipsoid with anything but a plane;
+    - delays, an actuator's `damping` or `armature`, `connect` and `weld` equalities, rangefinders and plugins;
+    - the `implicit` integrator, and `implicitfast` with a servo's `forcerange`, a tendon or a loose body;
+    - a solver that is cut short with `ls_iterations` below 10, which the engines would leave at different points.
+
+    One difference stays: two capsules that are exactly parallel touch at two points on MuJoCo, and at one on MJX.
     """
 
     params: dict[str, jax.Array]
@@ -132,6 +141,8 @@ class MuJoCo(Engine):
 
         `origins` and `directions` are in the world's frame, end in an axis of 3, and are broadcast together. Rays pass
         through each body in `exclude` and all that hang from it. With `visual`, they also hit what does not collide.
+
+        MJX refuses rays that could hit a cylinder, a mesh or a height field.
         """
         self._check_data(data)
         origins, directions = _as_rays(origins, directions)
@@ -148,13 +159,28 @@ class MuJoCo(Engine):
             return Keyframe(**own | {field.replace("mocap_", "m"): x.ravel() for field, x in moved.items()})
 
     def render(self, data: Data, camera: str | None = None, size: tuple[int, int] | None = None) -> jax.Array:
-        """A picture of `size`, which is (height, width). The default `camera` follows a robot that can travel."""
+        """A picture of `size`, which is (height, width). The default `camera` follows a robot that can travel.
+
+        If the model has a camera called `track`, that is the default instead. The picture has coarser meshes than the
+        model.
+        """
         return load("camera").draw_model(self.model.mj, data, self._by_path(), camera, size)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `engine`, or other values of float fields, such as `body_mass` or `gravity`.
 
         One number sets every element, except of the vector `gravity`.
+
+        - Geoms take `geom_size`, `geom_pos` and `geom_quat`. The mass and inertia of a body of solid primitives follow,
+          if the model came from a file or an `MjSpec`. Otherwise pass `body_mass` and `body_inertia` too. A mesh keeps
+          its size. To move the geom of a loose object, give its body `simple="false"`.
+        - Terrain is `hfield_data`, flat or as `(nrow, ncol)`, from -y and -x. As in the file, it is scaled to run from
+          0 to 1, and `hfield_size` gives its height. Keep the grid small, since each step reads and copies it.
+        - Servo gains are `actuator_kp` and `actuator_kv`. They set `actuator_gainprm` and `actuator_biasprm` together,
+          so a target is still reached. A servo with `inheritrange` follows its joint's or tendon's range.
+        - What the compiler made of `dampratio`, `springdamper` and an automatic `lengthrange` does not follow a changed
+          mass. The simulation follows constants such as `dof_invweight0` and `geom_rbound`, but `physics` shows those
+          it loaded.
         """
         physics = self
         if "engine" in changes:

@@ -1,4 +1,7 @@
-"""Playground's task code on real MuJoCo. While fenv traces a task, its calls of MJX come here instead."""
+"""Playground's task code on real MuJoCo. While fenv traces a task, its calls of MJX come here instead.
+
+That holds in the tracing thread alone. A first trace finds which fields the task reads, and only those travel.
+"""
 
 import dataclasses
 import functools
