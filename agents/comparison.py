@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import tempfile
+import warnings
 from collections.abc import Callable, Container, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +26,7 @@ from .storage.identity import EDITED, Differences
 from .storage.metrics import Row
 from .sweeps.plan import Plan
 from .sweeps.results import load_sweep
-from .training.rescoring import result_at
+from .training.rescoring import STOPPED, result_at
 
 Facts = dict[str, Any]
 Groups = dict[tuple[str, str], list[Result]]  # by the task's name and the group's
@@ -46,6 +47,8 @@ def compare(sources: Sequence[Path], out: Path, metric: str) -> list[Row]:
     check_choice("metric", metric, METRICS)
     folders.check_free(out)
     groups = _groups([result for source in sources for result in read_results(source, metric != "auc")])
+    if not groups:
+        raise ValueError("None of these runs has trained yet.")
     per_env = collections.Counter(group[0].config.env_id for group in groups.values())
     if len(per_env) > 1 and min(per_env.values()) == 1:
         raise ValueError(
@@ -89,6 +92,10 @@ def read_results(source: Path, needs_scores: bool = True, may_be_parent: bool = 
     children = sorted({path.parent for path in folder.glob("*/*.json") if path.stem in ("config", "sweep")})
     if not (may_be_parent and children):
         raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
+    for child in [one for one in children if runs.exists(one) and not (one / "metrics.csv").exists()]:
+        if not runs.read(child).diverged:
+            warnings.warn(f"{child} has not trained yet, and is left out.", stacklevel=1)
+            children.remove(child)
     return [result for child in children for result in read_results(child, needs_scores, False)]
 
 
@@ -139,6 +146,9 @@ def _mark(results: list[Result]) -> str:
     stopped = sum(bool(one.scores.get("stopped_early")) for one in results)
     of_seeds = f"{stopped} of {len(results)} " * (stopped < len(results))
     mark = results[0].stop or f"{of_seeds}stopped early" * bool(stopped)
+    if mark == STOPPED:
+        first, last = (end(int(one.log["env_steps"][-1]) for one in results) for end in (min, max))
+        mark += f" at step {last}" if first == last else f" at steps {first} to {last}"
     return mark and f" ({mark})"
 
 

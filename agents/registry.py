@@ -10,6 +10,7 @@ from .agent import Agent
 from .presets import Preset, preset_for
 from .settings import settings_of
 
+NO_PRESET = "none"
 BUILT_IN = {"ppo": "fenv_agents:PPO", "sac": "fenv_agents:SAC", "distill": "fenv_agents:Distillation"}
 NATIVE = (*fenv.envs.__all__, "Catch")  # how the ids of fenv's own envs begin
 
@@ -27,6 +28,8 @@ def built_in(name: str) -> type[Agent]:
 
 
 def preset_of(agent_class: type[Agent], env_id: str, device: str | None, env_options: dict[str, Any]) -> Preset:
+    if env_id == NO_PRESET:
+        return Preset({}, {}, "those given, with no preset")
     if agent_class.presets is None:
         return Preset({}, {}, f"the defaults of {agent_class.__name__}")
     found = preset_for(env_id, device, env_options, agent_class.presets)

@@ -43,9 +43,10 @@ def setting(
         search: What a sweep without a space draws this float from, evenly in the logarithm of what `perturb` scales.
             A factor reaches so far above and below the preset's value. A pair is the lowest and the highest.
     """
-    if search is not None and not ((np.ndim(search) == 0 and search > 1) or np.shape(search) == (2,)):  # type: ignore[operator]
-        raise ValueError(f"search is {search!r}, but must be a factor above 1, or a pair (low, high).")
-    search = tuple(search) if isinstance(search, list) else search
+    is_factor = isinstance(search, int | float) and search > 1
+    is_pair = isinstance(search, tuple) and len(search) == 2 and 0 < search[0] < search[1]
+    if search is not None and not (isinstance(default, float) and (is_factor or is_pair)):
+        raise ValueError(f"search is {search!r}, but needs a float default, and a factor above 1 or 0 < low < high.")
     static = not isinstance(default, float | bool) if static is None else static
     facts = {"help": help, "low": low, "high": high, "choices": tuple(choices), "perturb": perturb, "static": static}
     return dataclasses.field(default=default, metadata=facts | {"resumable": resumable, "search": search})

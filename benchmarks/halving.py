@@ -1,6 +1,7 @@
 """Halving beside the whole sweep, and beside Optuna.
 
     python benchmarks/halving.py whole Pendulum-v1    # 32 points x 5 seeds, with and without --halving
+    python benchmarks/halving.py whole Pendulum-v1 --vary learning_rate=log:1e-4..1e-2 --vary gamma=0.8..0.99
     python benchmarks/halving.py optuna Pendulum-v1   # 5 searches each
 
 Each search is new processes with an empty compilation cache, timed from start to exit. Optuna's TPE with median pruning
@@ -59,9 +60,12 @@ def optuna_worker(env_id, folder, core, seed):
     ranges = {name: around.range_of(one, getattr(base, name)) for name, one in declared.items() if one.search}
 
     def objective(trial):
-        sizes = {name: trial.suggest_float(name, one.low, one.high, log=True) for name, one in ranges.items()}
-        point = {name: around.value_of(declared[name], size) for name, size in sizes.items()}
-        trial.set_user_attr("point", point := point if trial.number else {name: getattr(base, name) for name in point})
+        # The first trial is the preset, whose entropy bonus of 0 lies outside the range.
+        drawn = ranges if trial.number else {}
+        sizes = {name: trial.suggest_float(name, one.low, one.high, log=True) for name, one in drawn.items()}
+        point = {name: getattr(base, name) for name in ranges}
+        point |= {name: around.value_of(declared[name], size) for name, size in sizes.items()}
+        trial.set_user_attr("point", point)
         returns, reports = [], []
 
         def callback(row):
@@ -83,11 +87,14 @@ def optuna_search(env_id, folder, seconds, seed):
     Path(folder).mkdir()
     study = study_in(folder, seed)
     commands = [["worker", env_id, folder, str(core), str(100 * seed + core)] for core in os.sched_getaffinity(0)]
-    workers = [subprocess.Popen([sys.executable, __file__, *words], stderr=subprocess.DEVNULL) for words in commands]
+    workers = [subprocess.Popen([sys.executable, __file__, *words]) for words in commands]
     time.sleep(seconds)
+    has_failed = any(worker.poll() is not None for worker in workers)
     for worker in workers:
         worker.kill()
         worker.wait()
+    if has_failed:
+        sys.exit("One of Optuna's processes has failed.")
     print(f"  Optuna began {len(study.trials)} trials in {seconds:.0f} s", flush=True)
     return study.best_trial.user_attrs["point"]
 
@@ -108,9 +115,9 @@ def is_as_good(ours, theirs, name):
     return gains.mean() >= -2 * error
 
 
-def beside_whole(env_id, work):
-    halved, winner = sweep_command(env_id, f"{work}/halving", "--halving")
-    whole, rival = sweep_command(env_id, f"{work}/whole")
+def beside_whole(env_id, work, *flags):
+    halved, winner = sweep_command(env_id, f"{work}/halving", "--halving", *flags)
+    whole, rival = sweep_command(env_id, f"{work}/whole", *flags)
     print(f"{env_id}: {halved:.0f} s against {whole:.0f} s, or {whole / halved:.2f}x sooner (target: 2.5x)")
     print(f"The winners are {'the same' if winner == rival else 'not the same'}.")
     return is_as_good(*fresh_scores(env_id, [winner, rival]), "the whole sweep's") and whole / halved >= 2.5
@@ -130,8 +137,11 @@ if __name__ == "__main__":
     match sys.argv[1:]:
         case ["worker", env_id, folder, core, seed]:
             optuna_worker(env_id, folder, int(core), int(seed))
-        case ["whole" | "optuna" as kind, env_id]:
+        case ["whole", env_id, *flags]:
             with tempfile.TemporaryDirectory() as work:
-                sys.exit(not (beside_whole if kind == "whole" else beside_optuna)(env_id, work))
+                sys.exit(not beside_whole(env_id, work, *flags))
+        case ["optuna", env_id]:
+            with tempfile.TemporaryDirectory() as work:
+                sys.exit(not beside_optuna(env_id, work))
         case _:
             sys.exit(__doc__)

@@ -5,6 +5,8 @@
 FOLDER has a .npz file for each task, whose `returns` are [settings, 10 seeds, 10 checkpoints]. They are those under
 results_combined/sobol in github.com/automl/arlbench. A draw takes 32 settings and 5 seeds, and scores the winner on the
 other seeds. The figure is the share of the whole sweep's gain over an average setting.
+The data has only evaluations, so the last three stand in for a live sweep's late training episodes and its evaluation.
+The cost is the search's, without the fresh seeds that any winner gets.
 
 The rule is the cheapest that keeps 98% on the first three tasks. Exits with 1 if that is not fenv's, or if fenv's
 misses its target on any task.

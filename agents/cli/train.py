@@ -29,7 +29,7 @@ class Training:
     agent: Name = None
     """ppo (the default), sac, distill, or your own as MODULE:CLASS. Its settings are flags too."""
     preset: Name = None
-    """Start from the settings of this other task."""
+    """Start from the settings of this other task, or with none from the agent's defaults."""
     config: OptionalPath = None
     """A TOML file with any of these flags as keys. Flags win over it."""
     out: OptionalPath = None

@@ -1,7 +1,7 @@
 """Training curves, of one run or over several seeds, and what all plots share."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -90,7 +90,12 @@ def _draw_run(axes: Any, log: Log, label: str, names: list[str], evaluation: str
 
 
 def plot_bands(
-    logs: Mapping[tuple[str, str], Sequence[Log]], name: str, path: Path, title: str = "", most: int = _MAX_PANELS
+    logs: Mapping[tuple[str, str], Sequence[Log]],
+    name: str,
+    path: Path,
+    title: str = "",
+    most: int = _MAX_PANELS,
+    stopped: Container[tuple[str, str]] = (),
 ) -> None:
     """The seeds' `logs` by panel and curve, as interquartile means. Curves after the eighth are grey."""
     tasks = list(dict.fromkeys(task for task, _ in logs))
@@ -99,12 +104,16 @@ def plot_bands(
     lines: dict[str, Any] = {}
     for task, axes in zip(tasks, all_axes, strict=False):
         own = {group: seeds for (panel, group), seeds in logs.items() if panel == task and seeds}
-        lines |= {group: _draw_seeds(axes, seeds, name, colors.get(group)) for group, seeds in own.items()}
+        for group, seeds in own.items():
+            line = _draw_seeds(axes, seeds, name, colors.get(group))
+            line.set_linestyle("--" if (task, group) in stopped else "-")
+            lines[group] = lines.get(group, line) if (task, group) in stopped else line
         count_steps(axes, max((log["env_steps"][-1] for seeds in own.values() for log in seeds), default=1))
         axes.set_title(task, fontsize=10, parse_math=False)
         axes.set_ylabel(name.replace("_", " "))
 
     note = _note({len(seeds) for seeds in logs.values() if seeds} or {1})
+    note += ". Dashed: stopped" * bool(stopped)
     if len(tasks) > most:
         note += f". The first {most} of {len(tasks)} plots"
     named = {group.replace("$", r"\$"): line for group, line in lines.items() if group in colors}

@@ -272,9 +272,9 @@ def newest(folder: Path, with_buffer: bool = True) -> Checkpoint | None:
     return None
 
 
-def set_aside_after(folder: Path, env_steps: int) -> None:
+def set_aside_after(folder: Path, env_steps: int, suffix: str = ".damaged") -> None:
     """Rename the damaged checkpoints that `newest` passed over, so that they displace no whole one."""
     for path in finished(folder):
         if int(path.name) > env_steps:
-            remove(aside := path.with_suffix(".damaged"))
+            remove(aside := path.with_suffix(suffix))
             path.rename(aside)

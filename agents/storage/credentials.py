@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 HIDDEN = "<hidden>"
-# In an env's options, `obs_key` and `pad_token` are none, and hiding one would make the user repeat it.
-_OPTION = re.compile(r"(?i)(secret|passw(or)?d|passphrase|^token|(api|access|auth|private|secret|hf)[-_]?(token|key))$")
 _FLAG = re.compile(r"(?i)(token|secret|passw(or)?d|passphrase|credentials?|auth(orization)?|(api|[-_.])key)$")
+# Among an env's options, `obs_key` and `pad_token` are none, and hiding one would make the user repeat it.
+_PLAIN_KEY = r"(?<!api)(?<!access)(?<!secret)(?<!private)(?<!license)(?<!auth)[-_.]key$"
+_PLAIN_OPTION = re.compile(rf"(?i){_PLAIN_KEY}|(pad|[be]os|unk|sep|cls|mask|start|end|stop)_token$")
+_IN_JSON = re.compile(r"""(?<=["'])([\w-]+)(["']\s*:\s*["'])((?:\\.|[^"'])*)""")
 _IN_URL = re.compile(r"(?i)(?<=://)[^/@\s]+(?=@)|(?<=[?&])[\w-]*(token|key|sig|signature|secret|password)=[^&\s]+")
 _RANDOM_WORD = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{24,}")
 _SHORTEST = 8  # of a variable's value that is looked for elsewhere
@@ -22,11 +24,11 @@ def without_credentials(value: Any, name: str = "") -> Any:
         return [without_credentials(item, name) for item in value]
     if not isinstance(value, str):
         return value
-    return HIDDEN if value and _OPTION.search(name) else _IN_URL.sub(HIDDEN, value)
+    return HIDDEN if value and _FLAG.search(name) and not _PLAIN_OPTION.search(name) else _IN_URL.sub(HIDDEN, value)
 
 
 def safe_command(words: Sequence[str]) -> list[str]:
-    """A script's flags may mean anything, so this hides more: every `--...-key`, and long random words."""
+    """A script's flags may mean anything, so this hides more: each such as `--token`, and long random words."""
     secrets = [value for name, value in os.environ.items() if _FLAG.search(name) and len(value) >= _SHORTEST]
     safe = []
     for before, word in zip(["", *words], words, strict=False):
@@ -34,6 +36,7 @@ def safe_command(words: Sequence[str]) -> list[str]:
             word = HIDDEN
         if name := next((one for one in re.finditer("=", word) if _FLAG.search(word[: one.start()])), None):
             word = word[: name.end()] + HIDDEN
+        word = _IN_JSON.sub(lambda pair: pair[1] + pair[2] + without_credentials(pair[3], pair[1]), word)
         for secret in secrets:
             word = word.replace(secret, HIDDEN)
         safe.append(_RANDOM_WORD.sub(HIDDEN, _IN_URL.sub(HIDDEN, word)))

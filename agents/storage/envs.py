@@ -96,11 +96,10 @@ class Remade(NamedTuple):
 def remade(env: fenv.Env, run: RunConfig, options: dict[str, Any], level: checkpoints.Checkpoint | None) -> Remade:
     """Give `env`, which was made with `options`, the run's values, except those that other options have changed."""
     asked = {name for name, value in stored_options(options).items() if run.env_options.get(name, ...) != value}
-    if HIDDEN in json.dumps(run.env_options):
-        return Remade(env, None, {})
     if asked and (env.device is not None or any(_chooses_code(*pair) for pair in run.env_options.items())):
         return Remade(env, None, {})
-    today = _made(run, run.env_id, env.num_envs, run.env_options) if asked else env
+    hidden = {name: options[name] for name, value in run.env_options.items() if HIDDEN in json.dumps(value)}
+    today = _made(run, run.env_id, env.num_envs, run.env_options | hidden) if asked else env
     defaults, given = fields_of(today), as_stored(fields_of(env))
     plain = as_stored(defaults)
     drift = identity.differing(run.env_identity.values, without_credentials(plain))

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -35,6 +36,16 @@ def read_json(path: Path, parse: Callable[[Any], Parsed]) -> Parsed:
     except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise ValueError(f"Cannot read {path}: {reason}.") from error
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """One that training can do without. If it is missing, or damaged and then set aside, it is empty."""
+    try:
+        return read_json(path, dict) if path.is_file() else {}
+    except ValueError as error:
+        warnings.warn(f"{error} It begins anew.", stacklevel=1)
+        path.replace(path.with_suffix(".damaged"))
+        return {}
 
 
 def without_nan(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -23,8 +23,8 @@ class RunAt(NamedTuple):
         """A folder may have an @ in its own name."""
         path, given = Path(name).expanduser(), [step, "best" if best else None]
         head, _, tail = path.name.rpartition("@")
-        if head and not path.exists() and (runs.exists(path.with_name(head)) or tail == "best" or tail.isdecimal()):
-            path = path.with_name(head)
+        if head and not path.exists() and (runs.exists(path.parent / head) or tail == "best" or tail.isdecimal()):
+            path = path.parent / head
             given.append(tail)
         steps = {_step(one) for one in given if one is not None}
         if len(steps) > 1:
@@ -79,11 +79,9 @@ def _step(given: Any) -> int | str:
     return str(given)
 
 
-def drop_after(folder: Path, env_steps: int) -> None:
-    """What a killed run kept after its last checkpoint. It trains those steps again, and maybe otherwise."""
-    for path in checkpoints.finished(folder / runs.HISTORY):
-        if int(path.name) > env_steps:
-            checkpoints.remove(path)
+def set_aside_after(folder: Path, env_steps: int) -> None:
+    """What a run kept after the checkpoint that it resumes from. It trains those steps again, and maybe otherwise."""
+    checkpoints.set_aside_after(folder / runs.HISTORY, env_steps, ".superseded")
     for path in (folder / runs.VIDEOS).glob("*.mp4"):
         if path.stem.isdecimal() and int(path.stem) > env_steps:
-            path.unlink()
+            path.replace(path.with_suffix(".superseded.mp4"))

@@ -16,7 +16,7 @@ import fenv
 from fenv.bridge import packages
 
 from .credentials import safe_command
-from .files import read_json, write_json
+from .files import read_record, write_json
 
 FILE = "provenance.json"
 _GIT_SECONDS = 20
@@ -25,7 +25,7 @@ _GIT_SECONDS = 20
 @contextlib.contextmanager
 def recording(folder: Path, envs: list[fenv.Env], **facts: Any) -> Iterator[None]:
     """Add a launch to the folder's. Some packages load late, so its versions are listed again after training."""
-    earlier = read_json(folder / FILE, lambda data: list(data["launches"])) if (folder / FILE).is_file() else []
+    earlier = read_record(folder / FILE).get("launches", [])
     now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     launch = {"started": now, **facts, "command": _command(), "git": _repositories()}
     simulators: dict[int, Any] = {id(env.unwrapped): env.unwrapped for env in envs if env.device is not None}

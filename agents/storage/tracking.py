@@ -12,7 +12,7 @@ from typing import Any, Self
 from ..checks import import_extra
 from .config import RunConfig
 from .credentials import without_credentials
-from .files import read_json, write_json
+from .files import read_record, write_json
 from .metrics import Row, without_missing
 
 _FILE = "wandb.json"
@@ -31,13 +31,13 @@ def project_of(given: str | None, folder: Path | None) -> str | None:
     project = stored.get("project") if given is None and stored.get("is_on") else given
     if not isinstance(project, str | None) or (project and not re.fullmatch(r"([\w.-]+/)?[^/\\#?%:]{1,128}", project)):
         raise ValueError(f"wandb is {project!r}, but must be PROJECT or ENTITY/PROJECT, without any of \\#?%:.")
-    if project:
+    if given:  # a resumed run goes on without it
         import_extra("wandb", "wandb")
     return project or None
 
 
 def _stored(folder: Path | None) -> dict[str, Any]:
-    return read_json(folder / _FILE, dict) if folder and (folder / _FILE).is_file() else {}
+    return read_record(folder / _FILE) if folder else {}
 
 
 @dataclasses.dataclass

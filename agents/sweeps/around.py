@@ -9,11 +9,17 @@ from ..settings import Setting, settings_of
 from .space import ENV_PREFIX, Point, Range, Space, points_of
 
 
-def is_left_open(space: Space) -> bool:
-    """It names at most some conditions."""
-    return isinstance(space, Mapping) and all(
-        str(name).startswith(ENV_PREFIX) and not isinstance(values, Range) for name, values in space.items()
-    )
+def is_left_open(space: Space, samples: int | None) -> bool:
+    """It names at most lists of the env's options."""
+    if not isinstance(space, Mapping) or any(isinstance(values, Range) for values in space.values()):
+        return False
+    others = {name for name in space if not str(name).startswith(ENV_PREFIX)}
+    if others and others <= {"env", "agent"} and (samples or "agent" not in others):
+        raise ValueError(
+            f"The agent's own ranges lie around one preset, so they cannot serve several values of {min(others)}. "
+            "Sweep each by itself, or give a range, as in --vary learning_rate=log:1e-4..1e-2."
+        )
+    return not others
 
 
 def points_around(
@@ -38,10 +44,11 @@ def range_of(one: Setting, value: Any) -> Range | None:
     is_complement = one.perturb == "complement"
     size = 0.0 if value is None else 1 - float(value) if is_complement else float(value)
     least, most = (1 - one.high, 1 - one.low) if is_complement else (one.low, one.high)
-    if isinstance(one.search, tuple):
-        ends = [1 - end if is_complement else end for end in one.search] + [size] * (0 < size < math.inf)
+    search: Any = one.search
+    if isinstance(search, tuple):
+        ends = [1 - end if is_complement else end for end in search] + [size] * (0 < size < math.inf)
     else:
-        ends = [size / (one.search or 1), size * (one.search or 1)]
+        ends = [size / search, size * search]
     low, high = max(least, min(ends)), min(most, max(ends))
     return Range(low, high, log=True) if 0 < low < high < math.inf else None
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import tomli_w
 
+from ..registry import NO_PRESET
 from ..settings import from_json
 from ..storage.config import RunConfig
 from ..storage.credentials import HIDDEN
@@ -19,7 +20,7 @@ def as_config(run: RunConfig, varied: Container[str]) -> str:
     settings = run.settings | {name: one["run"] for name, one in run.teachers.items() if "run" in one}
     plain = from_json({name: x for name, x in settings.items() if not (x is None or isinstance(x, dict))}, {})
     options = {name: value for name, value in run.env_options.items() if _can_be_written(value)}
-    task = {"env": run.env_id, "agent": run.agent, "import": list(run.imports)}
+    task = {"env": run.env_id, "agent": run.agent, "preset": NO_PRESET, "import": list(run.imports)}
     missing = [name for name, value in settings.items() if isinstance(value, dict)]
     missing += sorted(run.env_options.keys() - options.keys()) + ["the env"] * (not run.env_id)
     tables = [

@@ -52,7 +52,9 @@ def confirmation(search: Stage, winner: int, count: int | None, request: Request
         won = [member for member in tried if choice_key(member.point) == identity_of(choice)]
         again = [same[0] for same in group_by(won, lambda member: condition_key(member.point))]
     # More seeds than the search had, to earn an interval, while that trains no more members than it did.
-    count = count or max(len(search.plan.seeds), min(SEEDS_FOR_INTERVAL, len(search.members) // len(again)))
+    # The verdict on a preset needs them in any case.
+    affordable = SEEDS_FOR_INTERVAL if search.plan.is_around_preset else len(search.members) // len(again)
+    count = count or max(len(search.plan.seeds), min(SEEDS_FOR_INTERVAL, affordable))
     seeds = _fresh_seeds(search.plan.seeds, count)
     pairs = enumerate(itertools.product(again, seeds))
     members = [member._replace(number=number, seed=seed) for number, (member, seed) in pairs]

@@ -68,17 +68,20 @@ def plot_curves(result: SweepResult, title: str, path: Path) -> None:
     num_seeds, logs = result.scores.shape[-1], dict[tuple[str, str], list[Any]]()
     ranks = {_name(choice_of(result.points[row["point"]])): row["rank"] for row in result.overall}
     rows = result.ranking
+    stopped: set[tuple[str, str]] = set()
     is_halved = any(row["seeds"] < num_seeds for row in rows)
     for row in rows if is_halved else sorted(rows, key=lambda row: row["point"]):
         number, point = row["point"], result.points[row["point"]]
         key = (_name(condition_of(point)), _name(choice_of(point))) if _by_condition(result) else ("", _name(point))
-        key = key[0], key[1] + f" ({_stopped(row['seeds'])})" * (row["seeds"] < num_seeds)
+        if row["seeds"] < num_seeds:  # a choice may get further in another condition
+            key = key if key[0] else ("", f"{key[1]} ({_stopped(row['seeds'])})")
+            stopped.add(key)
         members = range(number * num_seeds, (number + 1) * num_seeds)
         seeds = [result.curves[i] for i in members if np.isfinite(result.scores.flat[i])]
         logs.setdefault(key, seeds)  # a point that is listed twice has the same seeds, which must not count twice
     names = [name for _, name in logs]
     order = sorted(logs, key=lambda key: ranks.get(key[1], math.inf)) if len(set(names)) > len(COLORS) else logs
-    plot_bands({key: logs[key] for key in order}, "episode_return", path, title)
+    plot_bands({key: logs[key] for key in order}, "episode_return", path, title, stopped=stopped)
 
 
 def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> None:
@@ -92,6 +95,7 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
     is_coloured = _by_condition(result) and 1 < len(conditions) <= len(COLORS)
     names = list(choice_of(result.points[0]) if is_coloured else result.points[0])
     iqm, low, high = (np.array([row[name] for row in rows]) for name in ("iqm", "low", "high"))
+    stops = sorted({row["seeds"] for row in rows} - {scores.shape[1]})
     figure, all_axes = panels(title, len(names) or 1, width=5)
     for axes, name in zip(all_axes, names, strict=False):
         x = _positions(axes, [row[name] for row in rows])
@@ -101,15 +105,12 @@ def plot_scores(result: SweepResult, metric: str, title: str, path: Path) -> Non
             axes.vlines(x[own], low[own], high[own], color=color, linewidth=1)
             words += "IQM, 95% interval" if np.isfinite(low[own]).any() else "IQM"
             axes.plot(x[own], iqm[own], "o", color=color, markersize=5, label=words.replace("$", r"\$"))
-        for seeds in sorted({row["seeds"] for row in rows} - {scores.shape[1]}):
-            own = [row["point"] for row in rows if row["seeds"] == seeds]
-            marker: Any = {
-                "marker": "o" if seeds == 1 else "s",
-                "fillstyle": "none",
-                "linestyle": "none",
-                "color": "0.4",
-            }
-            axes.plot(x[own], [rows[number]["iqm_at_stop"] for number in own], label=_stopped(seeds), **marker)
+            for seeds, shape in zip(stops, "os", strict=False):
+                stopped = [number for number in own if rows[number]["seeds"] == seeds]
+                at_stop = [rows[number]["iqm_at_stop"] for number in stopped]
+                axes.plot(x[stopped], at_stop, shape, color=color, fillstyle="none")
+        for seeds, shape in zip(stops, "os", strict=False):
+            axes.plot([], [], shape, color="0.4", fillstyle="none", label=_stopped(seeds))
         if fresh := result.fresh_rows:
             won, *figures = ([row[column] for row in fresh] for column in ("point", "iqm", "low", "high"))
             axes.vlines(x[won], *figures[1:], color="black", linewidth=5, alpha=0.2)
@@ -136,6 +137,7 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
             axes.set_xscale("log" if _is_logarithmic(values) else "linear")
             if len(distinct) > 8 and distinct[0] == 0 and _is_logarithmic(distinct[1:]):  # a preset may turn a term off
                 axes.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(distinct[1])))
+            axes.tick_params("x", which="minor", labelbottom=False)
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)
     axes.set_xlim(-0.5, len(distinct) - 0.5)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from ..reports.statistics import resampled
 from ..storage.metrics import Log
 from .plan import Plan
 from .ranking import rank_across
-from .space import Point, choice_key, condition_key, numbers_by
+from .space import choice_key, condition_key, numbers_by
 
 SEEDS, SAMPLES = 5, 32  # by default
-_LATE = slice(15, 19)  # of a curve's twenty parts: those around 80% and 90% of the steps
+_LATE = 0.75, 0.95  # as shares of the steps
 
 
 class Rung(NamedTuple):
@@ -50,21 +49,25 @@ def first_round(plan: Plan) -> list[int]:
     return [point * len(plan.seeds) for point in range(len(plan.points))]
 
 
-def wave_limit(plan: Plan) -> int:
-    """Later rounds use the first one's program. A CPU pays for each empty place in it, and an accelerator hardly."""
-    if jax.default_backend() != "cpu":
-        return len(plan.points)
-    conditions = [rungs(len(group), len(plan.seeds))[-2:] for group in numbers_by(condition_key, plan.points)]
-    return max(jax.local_device_count(), sum(last.points * (last.seeds - before.seeds) for before, last in conditions))
+def last_round(points: int, seeds: int) -> int:
+    """Its members. All rounds share a program, so a wider wave than this would have empty places."""
+    before, last = rungs(points, seeds)[-2:]
+    return min(points, last.points * (last.seeds - before.seeds))
+
+
+def wave_limit(points: int, seeds: int) -> int:
+    """For a native env. A CPU pays for each empty place, and an accelerator hardly."""
+    return max(jax.local_device_count(), last_round(points, seeds)) if jax.default_backend() == "cpu" else points
 
 
 def standing(score: float, log: Log, metric: str) -> float:
     """One evaluation is noisy, so the late training episodes count as two more."""
     if metric == "auc" or not math.isfinite(score):
         return score
-    name = "episode_return" if metric == "eval_return_mean" else metric
-    late = resampled(log, name, log["env_steps"][-1], 20)[1][_LATE].mean()
-    return (2 * late + score) / 3 if math.isfinite(late) else score
+    share = log["env_steps"] / log["env_steps"][-1]
+    late = (share > _LATE[0]) & (share <= _LATE[1]) & (log["episodes"] > 0)
+    values = log["episode_return" if metric == "eval_return_mean" else metric][late]
+    return (2 * np.average(values, weights=log["episodes"][late]) + score) / 3 if late.any() else score
 
 
 def next_round(plan: Plan, standings: np.ndarray) -> list[int]:
@@ -82,8 +85,8 @@ def next_round(plan: Plan, standings: np.ndarray) -> list[int]:
         survivors.update(leaders(standings[alive, :done], alive)[: rung_of(len(group)).points])
     if len(conditions) > 1:  # so that the overall winner is one that finished in every condition
         choices = numbers_by(choice_key, plan.points)
-        alive = [point for group in choices if all(counts[one] == done for one in group) for point in group]
-        survivors.update(_overall_leaders(plan.points, standings[:, :done], alive, rung_of(len(choices)).points))
+        rows = rank_across(plan.points, standings[:, :done], counts)[: rung_of(len(choices)).points]
+        survivors.update(point for group in choices for point in group if group[0] in {row["point"] for row in rows})
     places = range(done, rung_of(1).seeds)
     return [point * len(plan.seeds) + place for point in sorted(survivors) for place in places]
 
@@ -92,9 +95,3 @@ def leaders(standings: np.ndarray, points: Sequence[int]) -> list[int]:
     """Best first. As in the ranking, a diverged seed puts a point behind those with fewer."""
     order = np.lexsort((-np.nansum(standings, axis=1), np.isnan(standings).sum(axis=1)))
     return [points[place] for place in order]
-
-
-def _overall_leaders(points: list[Point], standings: np.ndarray, alive: list[int], count: int) -> list[int]:
-    rows = rank_across([points[number] for number in alive], standings[alive])[:count]
-    leading = {choice_key(points[alive[row["point"]]]) for row in rows}
-    return [number for number in alive if choice_key(points[number]) in leading]

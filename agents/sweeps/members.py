@@ -20,7 +20,7 @@ from ..storage.config import RunConfig, stored_options
 from ..storage.resuming import with_saved_settings
 from ..training.curriculum import check_level
 from ..training.merging import Start, class_of, merged
-from . import waves
+from . import halving, waves
 from .plan import Plan
 from .space import MAX_MEMBERS, Point, condition_key, env_settings, identity_of, key_of
 from .waves import Member
@@ -92,7 +92,7 @@ def _unresolved(run: RunConfig, kind: type[Agent]) -> RunConfig:
 
 
 def members_of(
-    stack: contextlib.ExitStack, request: Request, points: list[Point], seeds: list[int], max_members: int | None
+    stack: contextlib.ExitStack, request: Request, points: list[Point], plan: Plan, max_members: int | None
 ) -> list[Member]:
     """In the order of the points, and within each of the seeds. Simulators stay open as long as `stack`."""
     starts: dict[str, Start] = {}
@@ -102,26 +102,31 @@ def members_of(
         start = starts[key] = starts.get(key) or request.start_at(point, len(drafts))
         start = start._replace(agent=agent_at(start.agent, point))
         agent = start.agent.replace(num_envs=start.num_envs()) if start.env_id else start.agent
-        for seed in seeds:
+        for seed in plan.seeds:
             drafts.append(Member(len(drafts), point, seed, agent, start.env, starts[key]))  # type: ignore[arg-type]
     alike = group_by(drafts, lambda member: key_of(member.point, "agent", "env"))
-    members = [member for group in alike for member in _with_envs(stack, group, max_members)]
+    members = [member for group in alike for member in _with_envs(stack, group, plan, max_members)]
     resolved = [member for group in waves.grouped(members) for member in _resolved(group, request.stored)]
     return sorted(resolved, key=lambda member: member.number)
 
 
-def _with_envs(stack: contextlib.ExitStack, drafts: list[Member], max_members: int | None) -> list[Member]:
+def _with_envs(stack: contextlib.ExitStack, drafts: list[Member], plan: Plan, max_members: int | None) -> list[Member]:
     """A factory may derive one value from another, so it is called for each condition."""
     members, native_size = [], None
     at_a_time = _at_a_time(drafts, max_members)
     for group in group_by(drafts, lambda one: identity_of(env_settings(one.point) | one.start.env_options)):
         start = group[0].start
         if isinstance(start.env, str):
-            size = native_size or _simulator_size(group, max_members)
+            size = native_size or _simulator_size(group, plan, max_members)
             env = start.open(stack, size)
             native_size = None if env.unwrapped.num_envs else size  # one default batch, so that they share a program
         else:
             check_level(start.env)
+            if plan.halving and start.env.unwrapped.num_envs and not (max_members or group[0].agent.num_envs):
+                raise ValueError(
+                    "With halving, members take turns in a simulator, so they cannot just split its envs among all. "
+                    "Give the agent's num_envs, or max_members: 4 suits 32 points."
+                )
             env = start.adjusted(fenv.with_options(start.env, env_settings(group[0].point)))
         members += [member._replace(env=env, agent=_sized(member.agent, env, at_a_time)) for member in group]
     return members
@@ -143,13 +148,15 @@ def _at_a_time(members: list[Member], max_members: int | None) -> int:
     return waves.evenly(max(map(len, alike)), max_members or MAX_MEMBERS)
 
 
-def _simulator_size(members: list[Member], max_members: int | None) -> int:
+def _simulator_size(members: list[Member], plan: Plan, max_members: int | None) -> int:
     """Room for a wave. It is fixed before anything can be measured, so it has a limit, which `max_members` lifts."""
     counts = {member.agent.num_envs or 1 for member in members}
     limit = max(_SIMULATOR_ENVS, *counts)
     # If no size suits every count, a simulator is refused later with the reason. A native env takes any.
     each = math.lcm(*counts) if math.lcm(*counts) <= limit else max(counts)
     together = _at_a_time(members, max_members)
+    if plan.halving and not max_members:
+        together = halving.last_round(together // len(plan.seeds), len(plan.seeds))
     return each * (together if max_members else waves.evenly(together, limit // each))
 
 

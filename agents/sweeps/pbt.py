@@ -24,6 +24,7 @@ class PopulationBasedTraining(fenv.Struct):
     """Select after `every` updates, up to `last_update`. `bounds` has the lowest and highest of each setting.
 
     The first episodes to end are the short ones, so a selection is put off until each member has ended `episodes`.
+    A discount is perturbed by its distance from 1. A setting at 0 moves a twentieth of the way to its farther bound.
     """
 
     every: int

@@ -17,11 +17,12 @@ def _ranked(rows: list[Row]) -> list[Row]:
     return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
 
 
-def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int]) -> list[Row]:
+def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = ()) -> list[Row]:
     """A row for each point, ranked within its condition, which is never chosen.
 
-    `scores` is `[points, seeds]`, of which each point has trained its first `counts`.
+    `scores` is `[points, seeds]`, of which each point has trained its first `counts`, or else all.
     """
+    counts = counts or [scores.shape[1]] * len(points)
     rows = [{"point": n, **point, **estimate(scores[[n], : counts[n]])} for n, point in enumerate(points)]
     ranking = []
     for group in numbers_by(condition_key, points):
@@ -36,23 +37,19 @@ def _unranked(row: Row) -> Row:
     return row | dict.fromkeys(("rank", "iqm", "low", "high", "min", "max"), math.nan) | {"iqm_at_stop": row["iqm"]}
 
 
-def rank_finished(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int]) -> list[Row]:
-    """`rank_across`, of the choices that have all their seeds in every condition."""
-    choices = [group for group in numbers_by(choice_key, points) if all(counts[n] == max(counts) for n in group)]
-    finished = sorted(number for group in choices for number in group)
-    rows = rank_across([points[number] for number in finished], scores[finished])
-    return [row | {"point": finished[row["point"]]} for row in rows]
+def rank_across(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = ()) -> list[Row]:
+    """A row for each choice of settings that has the most seeds in every condition. `point` is its first.
 
-
-def rank_across(points: Sequence[Point], scores: np.ndarray) -> list[Row]:
-    """A row for each choice of settings, over all conditions. `point` is its first."""
+    Stopped points still count for a condition's scale, or a few close finalists would span all of it.
+    """
     conditions, choices = numbers_by(condition_key, points), numbers_by(choice_key, points)
     if len(conditions) > 1 and np.isfinite(scores).any():
         is_crossed = all(len({choice_key(points[i]) for i in group}) == len(choices) for group in conditions)
         envs = numbers_by(lambda point: point.get("env"), points)
         scores = _normalized(scores, conditions if is_crossed else envs) if is_crossed or len(envs) > 1 else scores
         scores = scores if is_crossed else _residuals(scores, points)
-    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in choices]
+    finished = [group for group in choices if not counts or min(counts[number] for number in group) == max(counts)]
+    rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in finished]
     return _ranked(rows)
 
 

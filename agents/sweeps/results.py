@@ -22,7 +22,7 @@ from ..storage.files import read_json
 from ..storage.metrics import Log, Row
 from ..storage.policies import check_keywords, policy_in
 from .plan import Plan, as_run, is_finished, member_log
-from .ranking import rank, rank_finished
+from .ranking import rank, rank_across
 from .space import Point, choice_key, choice_of, condition_key, condition_of
 from .verdict import against_base
 
@@ -77,7 +77,7 @@ class SweepResult:
         counts = [1] * len(numbers) if plan.pbt_every else plan.seeds_trained()
         by_point = by_point[:, : max(counts)]  # while halving is under way, none has all
         self._ranking = rank(self.points, by_point, counts)
-        self.overall = rank_finished(self.points, by_point, counts)
+        self.overall = rank_across(self.points, by_point, counts)
         # The winner's policy is that of the first condition in which it has a score.
         self.best = choice_of(self.points[self.overall[0]["point"]]) if np.isfinite(by_point).any() else None
         won = [

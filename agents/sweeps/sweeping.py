@@ -22,6 +22,7 @@ from ..reports.statistics import METRICS
 from ..settings import settings_of
 from ..storage import folders, provenance, tracking
 from ..storage.config import as_json
+from ..storage.credentials import without_credentials
 from ..storage.envs import importing
 from ..storage.resuming import refuse
 from ..training.loop import announce
@@ -121,9 +122,8 @@ def sweep(
 
     with contextlib.ExitStack() as stack, importing(imports, stored.runs[0] if stored else None):
         request, plan, points = _planned(given, folder, stored)
-        max_members = max_members or (by_halving.wave_limit(plan) if halving else None)
         with saying("Loading the envs", progress):
-            members = members_of(stack, request, points, plan.seeds, max_members)
+            members = members_of(stack, request, points, plan, max_members)
             is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
             stage = Stage.of(plan, members, functools.partial(_wave_size, plan, max_members, is_confirmed))
         title = "" if "env" in points[0] else stage.plan.runs[0].env_id or type(members[0].env.unwrapped).__name__
@@ -181,8 +181,8 @@ def _searched(stage: Stage, folder: Path | None, reporter: Reporter) -> tuple[St
         standings = np.array([by_halving.standing(score, log, plan.metric) for score, log in pairs])
         chosen = by_halving.next_round(plan, standings.reshape(len(plan.points), -1))
         stage = stage.in_rounds([*plan.rounds, chosen])
-        if folder:
-            stage.plan.write(folder)
+        if folder and (stored := Plan.read(folder)):
+            stored._replace(rounds=stage.plan.rounds, waves=stage.plan.waves).write(folder)
         if reporter.progress:
             counts = stage.plan.seeds_trained()
             print(f"{counts.count(max(counts))} points go on to {max(counts)} seeds", file=sys.stderr)
@@ -201,7 +201,9 @@ def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Requ
     request = Request(agent, given.env, *words, agent, common, stored, folder, given.out is not None)
 
     samples, drawing = given.samples, (given.sampler, search_seed, len(seeds))
-    is_around_preset = is_left_open(given.space) and (samples is not None or bool(given.halving))
+    is_around_preset = (
+        (samples is not None or bool(given.halving)) and not given.pbt_every and is_left_open(given.space, samples)
+    )
     if is_around_preset:
         samples = by_halving.SAMPLES if samples is None else check_count("samples", samples, least=2)
         base = request.start_at(points_of(given.space, None, *drawing)[0][0]).agent
@@ -243,6 +245,13 @@ def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) 
         )
     for name in points[0].keys() & _COLUMNS.split():
         raise ValueError(f"Cannot sweep {name!r}, since a sweep's tables have such a column. Rename the setting.")
+    for name in {
+        name
+        for point in points
+        for name, value in point.items()
+        if isinstance(value, str) and without_credentials(value, name) != value
+    }:
+        raise ValueError(f"Cannot sweep {name!r}, which looks like a credential: a sweep's tables would show it.")
     counts = {"env.max_episode_steps", "env.frame_skip", *(name for name, one in declared.items() if one.kind is int)}
     drawn = [name for name in counts if isinstance(space, Mapping) and isinstance(space.get(name), Range)]
     return [point | {name: round(point[name]) for name in drawn} for point in points]
@@ -254,6 +263,8 @@ def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: l
         raise ValueError(f"metric is {plan.metric!r}, but this env reports no success. Rank by 'eval_return_mean'.")
     if plan.halving and env.has_curriculum:
         raise ValueError("This task has a curriculum, whose level later rounds would inherit. Leave halving out.")
+    if plan.halving:
+        max_members = max_members or by_halving.wave_limit(len(group), len(plan.seeds))
     may_pad = not plan.pbt_every  # the copies that pad a wave must not evolve
     return waves.wave_size(group, max_members, may_pad, is_confirmed)
 

@@ -9,6 +9,7 @@ from ..reports.tables import label
 from .space import Point, condition_key, condition_of, numbers_by
 
 _LEVEL = 0.05
+_LEAST_SEEDS = 6  # with fewer, not even a win on each reaches that level
 
 
 def against_base(points: Sequence[Point], scores: np.ndarray, base: str) -> list[str]:
@@ -24,6 +25,8 @@ def _sentence(scores: np.ndarray, base: str) -> str:
     """The two rows share their seeds, and with them their episodes, so the test is of pairs."""
     from scipy import stats  # slow to import
 
+    if scores.shape[1] < _LEAST_SEEDS:
+        return f"To tell whether the winner beats {base} takes {_LEAST_SEEDS} fresh seeds. See --confirm-seeds."
     known = scores[np.isfinite(scores)]
     worst = known.min() - np.ptp(known) - 1 if known.size else 0  # for a seed that diverged
     gains = np.subtract(*np.where(np.isfinite(scores), scores, worst))

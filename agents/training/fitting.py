@@ -79,13 +79,14 @@ def fit(
         env: An env, or an id for `fenv.make`. The folder records an id, so that `load_env` can rebuild the env.
         out: A new or empty folder. By default, a new one under runs/.
         settings: Changes to the agent's settings. A teacher may be given as its run folder.
-        preset: Start from the preset of this other id.
+        preset: Start from the preset of this other id, or with "none" from the agent's defaults.
         seed: Random seed. By default 0.
         resume: Resume the run in `out`, or without `out` the newest that is the same as this. If there is none, start.
         init_from: A run whose weights and normalisers a new run starts from: a folder, "RUN@STEP" or "RUN@best".
         env_options: With an id, keywords for `fenv.make`.
         imports: Modules that register the env. The folder names them to whoever evaluates it.
-        eval_every: Env steps between evaluations, or 0 for none. The policy with the best mean return is kept.
+        eval_every: Env steps between evaluations, or 0 for none. The policy with the best mean return is kept,
+            and is scored again when a curriculum changes the level. A simulator must allow a second copy.
         eval_episodes: Episodes of each evaluation, the final one included. By default 100.
         eval_env: An env or an id to evaluate in. By default `env`, or with `eval_every` a second copy of a simulator.
         eval_env_options: Keywords for making that env. If it has `env`'s id, they are added to `env_options`.
@@ -108,6 +109,8 @@ def fit(
     request = types.SimpleNamespace(**locals())
     started = time.monotonic()
     folder = None if out is None else Path(out).expanduser()
+    if folder and (named := RunAt.parse(folder)).step is not None and runs.exists(named.folder):
+        raise ValueError(f"A run resumes only from its end. To go back, start a new one with --init-from {folder}.")
     stored = folders.to_resume(folder, resume, lambda folder: runs.read(folder) if runs.exists(folder) else None)
     with contextlib.ExitStack() as stack, envs.importing(imports, stored):
         with saying(f"Loading {env if isinstance(env, str) and env else 'the env'}", progress):
@@ -171,13 +174,18 @@ def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start
 
 
 def _source(init_from: str | os.PathLike | None, folder: Path | None, stored: RunConfig | None) -> Source | None:
-    """A run that has begun no longer needs the folder that it started from."""
+    """A run that has begun no longer needs the policy that it started from."""
     if init_from is None:
         return None
     path, step = RunAt.parse(init_from)
     if folder and path.resolve() == folder.resolve():
         raise ValueError(f"init_from and out are both {folder}. Give a new folder, or resume without init_from.")
-    return None if stored and stored.init_from and not path.exists() else Source.read(RunAt(path.resolve(), step))
+    try:
+        return Source.read(RunAt(path.resolve(), step))
+    except FileNotFoundError:
+        if stored and stored.init_from:
+            return None
+        raise
 
 
 def _loop(

@@ -12,6 +12,8 @@ from ..storage.policies import policy_in
 from ..waiting import saying
 from .scoring import score, within_bounds
 
+STOPPED = "stopped"
+
 
 def result_at(named: RunAt, needs_score: bool) -> Result:
     """It is scored as the run's own evaluations are. If the folder cannot rebuild the env, it has only its curve."""
@@ -24,7 +26,7 @@ def result_at(named: RunAt, needs_score: bool) -> Result:
     if not rows or rows[-1]["env_steps"] != env_steps:
         raise ValueError(f"{named.folder} has lost its metrics up to step {env_steps:,}.")
     scores = _evaluation_in(rows[-1], run) or (_played(named, run, checkpoint) if needs_score else {})
-    stop = {None: f"stopped at step {env_steps}", "best": "best policy"}.get(named.step, f"at step {env_steps}")  # type: ignore[arg-type]
+    stop = {None: STOPPED, "best": "best policy"}.get(named.step, f"at step {env_steps}")  # type: ignore[arg-type]
     return Result(str(named), run, log_of(rows), scores | {"stopped_early": named.step is None}, False, stop)
 
 
@@ -48,5 +50,5 @@ def _played(named: RunAt, run: RunConfig, checkpoint: Checkpoint) -> Row:
                 return score(within_bounds(env, run), policy_in(run, checkpoint, True, None, {}), run.seed, episodes)
     except (ValueError, ModuleNotFoundError) as error:
         cause = str(error).partition(". ")[0].rstrip(".")
-        warnings.warn(f"{named} has a curve but no score. {cause}. Try --import, or --metric auc.", stacklevel=1)
+        warnings.warn(f"{named} has a curve but no score: {cause}. --metric auc needs none.", stacklevel=1)
         return {}

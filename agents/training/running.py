@@ -103,7 +103,7 @@ class RunLoop(Loop):
     @contextlib.contextmanager
     def _writing(self) -> Iterator[MetricsLogger]:
         checkpoints.set_aside_after(self.folder / runs.CHECKPOINTS, self.env_steps)
-        history.drop_after(self.folder, self.env_steps)
+        history.set_aside_after(self.folder, self.env_steps)
         if self.done < self.total:
             (self.folder / runs.SUMMARY).unlink(missing_ok=True)  # it would describe an earlier policy
         logger = MetricsLogger(self.folder, self.env_steps, self.run.reporting["tensorboard"])
@@ -266,5 +266,5 @@ class RunLoop(Loop):
 
 def _takes_policy(callback: Callable | None) -> bool:
     with contextlib.suppress(TypeError, ValueError, KeyError):  # None, or a built-in without a signature
-        return inspect.signature(callback).parameters["policy"].default is inspect.Parameter.empty  # type: ignore[arg-type]
+        return inspect.signature(callback).parameters["policy"].default in (inspect.Parameter.empty, None)  # type: ignore[arg-type]
     return False

@@ -169,7 +169,7 @@ def test_it_follows_a_run_that_trains_on(served):
     until(lambda: abs(shown(page, r"action\t(\S+)") - action) > 0.02)
 
 
-def test_other_envs_are_pointed_to_record_and_a_foreign_address_is_refused():
+def test_other_envs_are_pointed_to_record_and_a_bad_port_is_refused():
     with pytest.raises(ValueError, match="fenv record"):
         fenv.play(fenv.make("Pendulum-v1"), STILL, KEY)
     with pytest.raises(ValueError, match="port is 0"):

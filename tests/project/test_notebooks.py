@@ -18,7 +18,7 @@ NEEDS = {
     "3_your_own_agent": ["gymnax"],
     "4_hyperparameter_search": [],
     "5_maniskill": ["imageio_ffmpeg", "mani_skill"],
-    "6_your_own_robot": ["imageio_ffmpeg", "mujoco", "onnxruntime"],
+    "6_your_own_robot": ["imageio_ffmpeg", "mujoco_playground", "onnxruntime"],
     "7_your_own_simulator": ["imageio_ffmpeg", "minigrid", "stable_baselines3"],
 }
 # An edit of a reward and of a loss. Its cell is run again, and then the cell that trains.

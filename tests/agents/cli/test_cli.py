@@ -76,7 +76,7 @@ def test_eval_repeats_the_final_evaluation_and_takes_other_settings(cartpole, ca
 def test_record(cartpole):
     assert main(["record", str(cartpole), "--out", "clip.gif", "--max-steps", "3", "--tile-size", "32"]) == 0
     with Image.open("clip.gif") as gif:
-        assert (gif.size, gif.n_frames) == ((134, 134), 4)
+        assert (gif.size, gif.n_frames) == ((66, 66), 4)
 
 
 def test_list(capsys):
@@ -215,7 +215,7 @@ def test_another_back_end_keeps_the_control_rate_and_names_what_it_drops(tmp_pat
 def test_a_run_that_turns_to_nan_fails_and_stores_no_nan_weights(tmp_path, capsys):
     assert main(["train", "Pendulum-v1", *QUICK, "--env-option", "gravity=NaN", "--out", "run"]) == 1
     assert "met only NaN" in capsys.readouterr().err
-    assert [path.name for path in (tmp_path / "run").iterdir()] == ["config.json"]
+    assert {path.name for path in (tmp_path / "run").iterdir()} == {"config.json", "provenance.json"}
 
 
 @pytest.mark.simulator("gymnasium")

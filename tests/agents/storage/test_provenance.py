@@ -68,6 +68,9 @@ def test_each_launch_that_trains_is_added(tmp_path):
     for steps in (16, 48, 48):
         fit(Drift(total_steps=steps), "CartPole-v1", tmp_path / "run", resume=True, **QUIET)
     assert [launch["env_steps"] for launch in launches(tmp_path / "run")] == [0, 16]
+    (tmp_path / "run/provenance.json").write_text("")
+    with pytest.warns(UserWarning, match="begins anew"):
+        fit(Drift(), "CartPole-v1", tmp_path / "run", resume=True, **QUIET)
     sweep(Drift(total_steps=16), "CartPole-v1", {}, 1, out=tmp_path / "sweep", **QUIET)
     assert launches(tmp_path / "sweep") == launches(tmp_path / "sweep/best")
 
@@ -85,13 +88,21 @@ def test_a_credential_among_the_envs_options_must_be_given_again(tmp_path):
         api_key: str = fenv.static(default="")
 
     fenv.register("Remote-v0", Remote, max_episode_steps=3)
-    options = {"env_options": {"api_key": "hunter2"}, "resume": True, **QUIET}
-    fit(Drift(total_steps=16), "Remote-v0", tmp_path, **options)
-    assert fit(Drift(total_steps=32), "Remote-v0", tmp_path, **options).summary["env_steps"] == 32
+    options = {
+        "env_options": {"api_key": "hunter2"},
+        "resume": True,
+        "curriculum": lambda env, _: env.replace(pay=4.0),
+        **QUIET,
+    }
+    fit(Drift(total_steps=32), "Remote-v0", tmp_path, **options)
+    assert fit(Drift(total_steps=48), "Remote-v0", tmp_path, **options).summary["env_steps"] == 48
     assert [path for path, data in contents(tmp_path).items() if b"hunter" in data] == []
     with pytest.raises(ValueError, match="api_key looked like a credential"):
         load_env(tmp_path)
-    assert load_env(tmp_path, api_key="other").api_key == "other"
+    env = load_env(tmp_path, api_key="other")
+    assert (env.api_key, env.pay) == ("other", 4)  # at its curriculum's level
+    with pytest.raises(ValueError, match="looks like a credential"):
+        sweep(Drift(), "Remote-v0", {"env.api_key": ["a", "b"]}, 1, **QUIET)
 
 
 @given(
@@ -103,6 +114,7 @@ def test_a_credential_among_the_envs_options_must_be_given_again(tmp_path):
             "--env-option api_key=X",
             "--env-option=secret=X",
             "--wandb-key X",
+            '--env-option remote={"api_key":"X"}',
             "--db postgres://me:X@host/db",
             "https://host/f?a=1&access_token=X",
         ]
@@ -118,3 +130,5 @@ def test_a_command_loses_its_secret_and_keeps_the_rest(pattern, secret):
 def test_ordinary_options_are_no_credentials():
     options = {"obs_key": "rgb", "max_tokens": 5, "pad_token": "<pad>", "token": 3, "url": "https://host/a?key_size=1"}
     assert without_credentials(options) == options
+    hidden = without_credentials(dict.fromkeys(["github_token", "license_key", "credentials", "Authorization"], "x"))
+    assert set(hidden.values()) == {"<hidden>"}

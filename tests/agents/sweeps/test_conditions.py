@@ -14,7 +14,7 @@ import fenv
 from fenv_agents import fit, load_policy, load_sweep, setting, sweep
 from fenv_agents.cli import main
 from fenv_agents.reports.statistics import area_under_curve
-from fenv_agents.sweeps.results import rank, rank_across
+from fenv_agents.sweeps.ranking import rank, rank_across
 
 
 class PaysAction(Counter):

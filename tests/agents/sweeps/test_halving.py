@@ -14,13 +14,13 @@ from agent_toys import QUIET, Drift, Drifting, Stop
 from hypothesis import given
 from hypothesis import strategies as st
 from paths import TESTS
-from toys import count_compilations, looping
+from toys import bridged_counter, count_compilations, looping
 
 import fenv
 from fenv_agents import PPO, SAC, Range, load_sweep, setting, sweep
 from fenv_agents.cli import main
 from fenv_agents.storage import runs
-from fenv_agents.sweeps import around, halving, verdict
+from fenv_agents.sweeps import around, halving, ranking, verdict
 from fenv_agents.sweeps.plan import Plan
 
 
@@ -112,9 +112,33 @@ def test_a_survivor_has_the_whole_sweeps_result(env_id):
 
 
 def test_each_condition_has_its_own_leaders_and_the_overall_winner_finished_in_all():
-    result = sweep(Aiming(), ENV, {"env.target": [0.0, 3.0, 7.0]} | RATES, halving=True, confirm_seeds=0, **QUIET)
+    space = {"env.target": [0.0, 3.0, 7.0]} | RATES
+    whole, result = (sweep(Aiming(), ENV, space, 5, halving=x, confirm_seeds=0, **QUIET) for x in (False, True))
     assert [row["rate"] for row in result.ranking if row["rank"] == 1] == [0.0, 3.1, 7.0]
-    assert result.best == {"rate": 3.1} and np.isfinite(result.scores[:, 3]).all()
+    assert result.best == whole.best and np.isfinite(result.scores[:, RATES["rate"].index(whole.best["rate"])]).all()
+
+
+def test_close_finalists_do_not_set_the_scale_of_a_condition():
+    # The second choice is a hair behind in two conditions, and far ahead in the third.
+    scores = np.array([[10.001, 10, 0], [10.001, 10, 0], [5, 10, 0]]).reshape(9, 1) * np.ones((9, 2))
+    scores[2::3, 1] = np.nan
+    points = [{"env.a": a, "rate": rate} for a in range(3) for rate in range(3)]
+    assert [row["rate"] for row in ranking.rank_across(points, scores, [2, 2, 1] * 3)] == [1, 0]
+
+
+@pytest.mark.parametrize(("num_envs", "size"), [(2, 8), (4096, 8192)])
+def test_a_named_simulator_is_made_for_the_last_round(num_envs, size):
+    def make(name, num_envs):
+        raise Stop(num_envs)
+
+    fenv.register("sized/", make)
+    with pytest.raises(Stop, match=f"^{size}$"):
+        sweep(Aiming(num_envs=num_envs), "sized/a", halving=True, **QUIET)
+
+
+def test_a_built_simulator_is_not_split_otherwise_than_in_the_whole_sweep():
+    with bridged_counter(40) as (env, _), pytest.raises(ValueError, match="Give the agent's num_envs, or max_members"):
+        sweep(Aiming(num_envs=None), env, RATES, halving=True, **QUIET)
 
 
 def test_it_resumes_in_any_round_and_is_unfinished_until_the_last(tmp_path):
@@ -163,6 +187,7 @@ sweep(Aiming(), ENV, RATES, halving=True, out="s", **QUIET)
         ({"seeds": 1}, "but seeds is 1"),
         ({"space": {"rate": [1, 2]}}, "at least 3 points"),
         ({"space": {"env.target": Range(0, 1)}, "samples": 8}, "lists rather than ranges"),
+        ({"space": {"agent": ["ppo", "sac"]}, "samples": 8}, "around one preset"),
         ({"space": None, "settings": {"rate": 2}}, "no range to draw from"),
     ],
 )
@@ -193,6 +218,7 @@ def test_late_training_counts_beside_the_evaluation():
         "episode_return": np.repeat([0, 3, 3, 0], [15, 2, 2, 1]),
     }
     assert halving.standing(6, log, "eval_return_mean") == 4
+    assert halving.standing(6, log | {"episodes": np.arange(20) < 3}, "eval_return_mean") == 6
 
 
 def test_without_a_space_the_winner_meets_the_preset_and_leaves_a_config(tmp_path, capsys):
@@ -207,6 +233,7 @@ def test_without_a_space_the_winner_meets_the_preset_and_leaves_a_config(tmp_pat
     assert tomllib.loads((tmp_path / "s/best.toml").read_text())["rate"] == result.best["rate"]
     assert main(["train", "--config", "s/best.toml", "--out", "run"]) == 0
     run, best = runs.read(tmp_path / "run"), runs.read(tmp_path / "s/best")
+    assert run.preset == "those given, with no preset"
     assert (run.settings, run.env_options) == (best.settings, {"target": 4})
 
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 from fenv_agents.reports.plots import plot_bands
 from fenv_agents.reports.statistics import interval
-from fenv_agents.sweeps.results import rank, rank_across
+from fenv_agents.sweeps.ranking import rank, rank_across
 
 
 def two_modes(failing, gap):

@@ -25,7 +25,7 @@ from fenv_agents.storage import checkpoints, runs
 from fenv_agents.storage.files import csv_text
 from fenv_agents.sweeps import running, waves
 from fenv_agents.sweeps.pbt import choose_parents
-from fenv_agents.sweeps.results import rank
+from fenv_agents.sweeps.ranking import rank
 from fenv_agents.sweeps.space import points_of
 from fenv_agents.training import programs
 from fenv_agents.training.scoring import score

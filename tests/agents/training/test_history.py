@@ -66,7 +66,7 @@ def test_a_new_run_starts_from_an_earlier_step_and_resumes_without_it(tmp_path):
     fit(Drift(total_steps=16), "Logging-v0", "new", init_from="old@50", **QUIET)
     assert updates_of("new") == 5
     assert runs.read(tmp_path / "new").init_from["env_steps"] == 64
-    shutil.rmtree("old")
+    shutil.rmtree("old/history")
     fit(Drift(total_steps=32), "Logging-v0", "new", init_from="old@50", resume=True, **QUIET)
     assert updates_of("new") == 6
 
@@ -133,6 +133,9 @@ def test_what_was_kept_after_the_last_checkpoint_is_trained_again(tmp_path):
     shutil.rmtree("run/checkpoints/96")  # as if it had been killed
     fit(AGENT.replace(rate=2), "Logging-v0", "run", resume=True, keep_every=80, **QUIET)
     assert kept(tmp_path / "run") == [16, 80, 160]
+    assert (tmp_path / "run/history/96.superseded").is_dir()
+    with pytest.raises(ValueError, match="--init-from run@80"):
+        fit(AGENT, "Logging-v0", "run@80", resume=True, **QUIET)
     assert updates_of("run@80") == 1 + 4 * 2
 
 
