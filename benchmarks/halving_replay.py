@@ -8,7 +8,7 @@ other seeds. The figure is the share of the whole sweep's gain over an average s
 The data has only evaluations, so the last three stand in for a live sweep's late training episodes and its evaluation.
 The cost is the search's, without the fresh seeds that any winner gets.
 
-The rule is the cheapest that keeps 98% on the first three tasks. Exits with 1 if that is not fenv's, or if fenv's
+The rule is the cheapest that keeps 99% on the first three tasks. Exits with 1 if that is not fenv's, or if fenv's
 misses its target on any task.
 """
 
@@ -22,8 +22,8 @@ from tabulate import tabulate
 from fenv_agents.reports.statistics import interquartile_mean
 from fenv_agents.sweeps import halving
 
-POINTS, SEEDS, CHECKPOINTS, DRAWS = 32, 5, 10, 4000
-TUNED_ON, TUNING_BAR, TARGET = 3, 0.98, 0.95
+POINTS, SEEDS, CHECKPOINTS, DRAWS = 32, 5, 10, 10_000
+TUNED_ON, TUNING_BAR, TARGET = 3, 0.99, 0.95
 # Each round has so many points, on so many seeds, up to that checkpoint.
 WHOLE = ((32, 5, 10),)
 OURS = tuple((*rung, CHECKPOINTS) for rung in halving.rungs(POINTS, SEEDS))
@@ -38,6 +38,7 @@ RULES = [
     ((32, 1, 10), (4, 5, 10)),
     ((32, 1, 10), (8, 2, 10), (4, 3, 10), (2, 5, 10)),
     ((32, 1, 10), (6, 3, 10), (4, 5, 10)),
+    WHOLE,  # with halving's way of breaking ties
 ]
 
 
@@ -47,12 +48,11 @@ def cost(rule):
     return sum(n * (s * t - s0 * t0) for (n, s, t), (_, s0, t0) in zip(rule, before, strict=False)) / CHECKPOINTS
 
 
-def winner(curves, rule):
-    """Between rounds, the last three checkpoints count. The last round ranks as any sweep does."""
+def winner(curves, rule, breaks_ties=True):
+    """The last three checkpoints choose between rounds, and break a tie of the IQMs at the end."""
     alive = list(range(POINTS))
-    for (_, seeds, reached), (survivors, _, _) in itertools.pairwise(rule):
+    for (_, seeds, reached), (survivors, _, _) in itertools.pairwise([*rule, rule[-1]] if breaks_ties else rule):
         alive = halving.leaders(curves[alive, :seeds, reached - 3 : reached].mean(axis=-1), alive)[:survivors]
-    alive.sort()
     return alive[np.argmax(interquartile_mean(curves[alive, :SEEDS, -1]))]
 
 
@@ -62,7 +62,7 @@ def shares(returns):
     for _ in range(DRAWS):
         curves = returns[rng.choice(len(returns), POINTS, replace=False)][:, rng.permutation(returns.shape[1])]
         held_out = curves[:, SEEDS:, -1].mean(axis=1)
-        gains += held_out[[winner(curves, rule) for rule in (WHOLE, *RULES)]] - held_out.mean()
+        gains += held_out[[winner(curves, WHOLE, False), *(winner(curves, rule) for rule in RULES)]] - held_out.mean()
     return gains[1:] / gains[0]
 
 
@@ -73,7 +73,11 @@ def main(folder):
     table = np.transpose([shares(np.load(file)["returns"]) for file in files])
     rows = [[rule, cost(rule), *row] for rule, row in zip(RULES, table, strict=True)]
     print(tabulate(rows, ["(points, seeds, checkpoint)", "runs", *(file.stem for file in files)], floatfmt=".3g"))
-    chosen = min((rule for rule, row in zip(RULES, table, strict=True) if row[:TUNED_ON].min() >= TUNING_BAR), key=cost)
+    chosen = min(
+        (rule for rule, row in zip(RULES, table, strict=True) if row[:TUNED_ON].min() >= TUNING_BAR),
+        key=cost,
+        default=None,
+    )
     share = table[RULES.index(OURS)].min()
     print(f"Chosen on the first {TUNED_ON} tasks: {chosen}. fenv's rule: {OURS}")
     print(f"It takes {cost(OURS) / cost(WHOLE):.3f} of the steps (target: 1/3), and keeps {share:.3f} ({TARGET})")

@@ -11,13 +11,14 @@ from ..storage.metrics import Row
 from .space import Point, choice_key, choice_of, condition_key, condition_of, numbers_by
 
 
-def _ranked(rows: list[Row]) -> list[Row]:
-    """A row with fewer diverged seeds goes first, whatever the others scored."""
+def _ranked(rows: list[Row], ties: np.ndarray | None = None) -> list[Row]:
+    """A row with fewer diverged seeds goes first, whatever the others scored. Among equals, the higher of `ties`."""
+    rows = rows if ties is None else sorted(rows, key=lambda row: -ties[row["point"]])
     rows = sorted(rows, key=lambda row: (row["diverged"], -np.nan_to_num(row["iqm"])))
     return [{"rank": place, **row} for place, row in enumerate(rows, 1)]
 
 
-def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = ()) -> list[Row]:
+def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = (), ties: Any = None) -> list[Row]:
     """A row for each point, ranked within its condition, which is never chosen.
 
     `scores` is `[points, seeds]`, of which each point has trained its first `counts`, or else all.
@@ -26,7 +27,7 @@ def rank(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = ()
     rows = [{"point": n, **point, **estimate(scores[[n], : counts[n]])} for n, point in enumerate(points)]
     ranking = []
     for group in numbers_by(condition_key, points):
-        ranking += _ranked([rows[number] for number in group if counts[number] == scores.shape[1]])
+        ranking += _ranked([rows[number] for number in group if counts[number] == scores.shape[1]], ties)
         stopped = _ranked([rows[number] for number in group if counts[number] < scores.shape[1]])
         ranking += [_unranked(row) for row in sorted(stopped, key=lambda row: -row["seeds"])]
     return ranking
@@ -37,7 +38,7 @@ def _unranked(row: Row) -> Row:
     return row | dict.fromkeys(("rank", "iqm", "low", "high", "min", "max"), math.nan) | {"iqm_at_stop": row["iqm"]}
 
 
-def rank_across(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = ()) -> list[Row]:
+def rank_across(points: Sequence[Point], scores: np.ndarray, counts: Sequence[int] = (), ties: Any = None) -> list[Row]:
     """A row for each choice of settings that has the most seeds in every condition. `point` is its first.
 
     Stopped points still count for a condition's scale, or a few close finalists would span all of it.
@@ -50,7 +51,7 @@ def rank_across(points: Sequence[Point], scores: np.ndarray, counts: Sequence[in
         scores = scores if is_crossed else _residuals(scores, points)
     finished = [group for group in choices if not counts or min(counts[number] for number in group) == max(counts)]
     rows = [{"point": group[0], **choice_of(points[group[0]]), **estimate(scores[group])} for group in finished]
-    return _ranked(rows)
+    return _ranked(rows, ties)
 
 
 def _normalized(scores: np.ndarray, conditions: list[list[int]]) -> np.ndarray:

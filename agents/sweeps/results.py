@@ -21,6 +21,7 @@ from ..storage.config import RunConfig
 from ..storage.files import read_json
 from ..storage.metrics import Log, Row
 from ..storage.policies import check_keywords, policy_in
+from .halving import standing
 from .plan import Plan, as_run, is_finished, member_log
 from .ranking import rank, rank_across
 from .space import Point, choice_key, choice_of, condition_key, condition_of
@@ -76,14 +77,21 @@ class SweepResult:
         by_point = self.scores.reshape(len(self.points), -1)
         counts = [1] * len(numbers) if plan.pbt_every else plan.seeds_trained()
         by_point = by_point[:, : max(counts)]  # while halving is under way, none has all
-        self._ranking = rank(self.points, by_point, counts)
-        self.overall = rank_across(self.points, by_point, counts)
+        # An IQM ties at the floor where few seeds learn, and at the ceiling where most do.
+        ties = np.nansum(self.standings(), axis=1) if plan.halving else None
+        self._ranking = rank(self.points, by_point, counts, ties)
+        self.overall = rank_across(self.points, by_point, counts, ties)
         # The winner's policy is that of the first condition in which it has a score.
         self.best = choice_of(self.points[self.overall[0]["point"]]) if np.isfinite(by_point).any() else None
         won = [
             i for i, point in enumerate(self.points) if choice_of(point) == self.best and np.isfinite(by_point[i]).any()
         ]
         self.best_member = won[0] * shape[-1] + int(np.nanargmax(by_point[won[0]])) if won else None
+
+    def standings(self) -> np.ndarray:
+        """`[points, seeds]`: the figures by which halving chooses."""
+        pairs = zip(self.scores.ravel(), self.curves, strict=True)
+        return np.reshape([standing(score, log, self._plan.metric) for score, log in pairs], (len(self.points), -1))
 
     @property
     def ranking(self) -> list[Row]:

@@ -176,11 +176,7 @@ def _searched(stage: Stage, folder: Path | None, reporter: Reporter) -> tuple[St
     """With halving, each round's results choose the members of the next."""
     result = stage.train(folder, reporter)
     while not stage.plan.has_every_round:
-        plan = stage.plan
-        pairs = zip(result.scores.ravel(), result.curves, strict=True)
-        standings = np.array([by_halving.standing(score, log, plan.metric) for score, log in pairs])
-        chosen = by_halving.next_round(plan, standings.reshape(len(plan.points), -1))
-        stage = stage.in_rounds([*plan.rounds, chosen])
+        stage = stage.in_rounds([*stage.plan.rounds, by_halving.next_round(stage.plan, result.standings())])
         if folder and (stored := Plan.read(folder)):
             stored._replace(rounds=stage.plan.rounds, waves=stage.plan.waves).write(folder)
         if reporter.progress:

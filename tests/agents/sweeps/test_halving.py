@@ -118,6 +118,21 @@ def test_each_condition_has_its_own_leaders_and_the_overall_winner_finished_in_a
     assert result.best == whole.best and np.isfinite(result.scores[:, RATES["rate"].index(whole.best["rate"])]).all()
 
 
+def test_training_decides_between_points_that_are_scored_alike():
+    class AlwaysRight(Aiming):
+        def policy(self, state, deterministic=True):
+            return Constant(jnp.full(1, 3.0) if deterministic else state.weights)
+
+        def update(self, env, state):
+            state, _, metrics = self.collect(env, state, self.policy(state, False))
+            return state.replace(weights=jnp.zeros(1) + self.rate), metrics
+
+    rates = {"rate": RATES["rate"][::-1]}
+    result = sweep(AlwaysRight(total_steps=160), ENV, rates, halving=True, confirm_seeds=0, **QUIET)
+    assert result.ranking[0]["iqm"] == result.ranking[1]["iqm"]
+    assert [row["rate"] for row in result.ranking[:3]] == [3.1, 3.6, 2.2] and result.best == {"rate": 3.1}
+
+
 def test_close_finalists_do_not_set_the_scale_of_a_condition():
     # The second choice is a hair behind in two conditions, and far ahead in the third.
     scores = np.array([[10.001, 10, 0], [10.001, 10, 0], [5, 10, 0]]).reshape(9, 1) * np.ones((9, 2))
