@@ -81,7 +81,7 @@ def main(folder):
     share = table[RULES.index(OURS)].min()
     print(f"Chosen on the first {TUNED_ON} tasks: {chosen}. fenv's rule: {OURS}")
     print(f"It takes {cost(OURS) / cost(WHOLE):.3f} of the steps (target: 1/3), and keeps {share:.3f} ({TARGET})")
-    return chosen != OURS or cost(OURS) > cost(WHOLE) / 3 or share < TARGET
+    return bool(chosen != OURS or cost(OURS) > cost(WHOLE) / 3 or share < TARGET)
 
 
 if __name__ == "__main__":
