@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -77,6 +78,8 @@ def opened(folder: Path, env_id: str | None, num_envs: int | None, options: dict
 
 def drawing_options(env_id: str) -> dict[str, Any]:
     """What these simulators must be told as they are built, if they are to draw."""
+    if env_id.startswith("gymnasium/") and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")  # its MuJoCo tasks take this from no option, and would need a display
     return {"render_mode": "rgb_array"} if env_id.startswith(("gymnasium/", "envpool/")) else {}
 
 

@@ -137,6 +137,10 @@ def _positions(axes: Any, values: list[Any]) -> np.ndarray:
             axes.set_xscale("log" if _is_logarithmic(values) else "linear")
             if len(distinct) > 8 and distinct[0] == 0 and _is_logarithmic(distinct[1:]):  # a preset may turn a term off
                 axes.set_xscale("symlog", linthresh=10 ** math.floor(math.log10(distinct[1])))
+            if _is_logarithmic(values) and distinct[-1] < 100 * distinct[0]:  # it may hold only one power of ten
+                ticks = np.outer(10.0 ** np.arange(-12, 13), [1, 3]).ravel()
+                ticks = ticks[(distinct[0] <= ticks) & (ticks <= distinct[-1])]
+                axes.set_xticks(ticks, list(map(caption, ticks)))
             axes.tick_params("x", which="minor", labelbottom=False)
             return np.array(values, float)
     axes.set_xticks(range(len(distinct)), list(map(caption, distinct)), parse_math=False)

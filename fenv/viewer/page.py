@@ -121,7 +121,8 @@ class Page:
         self._mouse.step(data, paused=False)
         impulses = data.xfrc_applied * self._simulation.seconds_per_step
         if is_shoved:
-            body = self._mouse.pert.select or self._root or model.dof_bodyid[-1]
+            first_tree = np.flatnonzero(model.body_treeid == 0)  # of an arm, its elbow is shoved
+            body = self._mouse.pert.select or self._root or first_tree[len(first_tree) // 2]
             angle = np.random.default_rng().uniform(0, 2 * np.pi)
             mass = 1 / (model.body_invweight0[body, 0] or math.inf)
             impulses[body, :2] += mass * self._push_speed.value * np.array([np.cos(angle), np.sin(angle)])
