@@ -11,39 +11,27 @@ from pathlib import Path
 from typing import Any, Literal
 
 import jax
-import numpy as np
 
 import fenv
 
-from .. import registry
 from ..agent import Agent, first_timestep
-from ..checks import check_choice, check_count, check_seconds, suggest
-from ..reports.statistics import METRICS
-from ..settings import settings_of
+from ..checks import check_count, check_seconds
 from ..storage import folders, provenance, tracking
-from ..storage.config import as_json
-from ..storage.credentials import without_credentials
 from ..storage.envs import importing
-from ..storage.resuming import refuse
 from ..training.loop import announce
-from ..training.merging import check_settings, class_of
-from ..training.scoring import MAX_EPISODES, MAX_SEED
 from ..waiting import saying
 from . import confirming, resuming, waves
 from . import halving as by_halving
-from .around import is_left_open, points_around
 from .folders import write_best, write_results
-from .members import Request, members_of
+from .members import members_of
 from .pbt import PopulationBasedTraining
 from .plan import Plan
+from .planning import planned
 from .results import CONFIRMATION, SweepResult, stored_confirmation
 from .running import Reporter
-from .space import ENV_PREFIX, MAX_MEMBERS, Point, Range, Space, choice_key, choice_of, named, points_of
+from .space import MAX_MEMBERS, Space, choice_key
 from .stages import Stage
 from .waves import Member
-
-_COLUMNS = "rank point member parent seed score iqm low high min max seeds diverged trained"
-_SEEDS = 3
 
 
 def sweep(
@@ -121,7 +109,7 @@ def sweep(
     check_seconds(checkpoint_seconds)
 
     with contextlib.ExitStack() as stack, importing(imports, stored.runs[0] if stored else None):
-        request, plan, points = _planned(given, folder, stored)
+        request, plan, points = planned(given, folder, stored)
         with saying("Loading the envs", progress):
             members = members_of(stack, request, points, plan, max_members)
             is_confirmed = confirming.will_confirm(confirm_seeds, plan, members)
@@ -186,73 +174,6 @@ def _searched(stage: Stage, folder: Path | None, reporter: Reporter) -> tuple[St
     return stage, result
 
 
-def _planned(given: Any, folder: Path | None, stored: Plan | None) -> tuple[Request, Plan, list[Point]]:
-    """`sweep`'s arguments, checked. No env is made yet."""
-    agent = None if given.agent is registry.preset else given.agent
-    usual_seeds = by_halving.SEEDS if given.halving else _SEEDS
-    seeds = _seed_list((stored.seeds if stored else usual_seeds) if given.seeds is None else given.seeds)
-    search_seed = check_count("search_seed", given.search_seed, least=0, most=MAX_SEED)
-    common = {"metadata": as_json(given.metadata, "metadata"), "imports": tuple(given.imports)}
-    words = given.settings or {}, given.env_options or {}, given.preset
-    request = Request(agent, given.env, *words, agent, common, stored, folder, given.out is not None)
-
-    samples, drawing = given.samples, (given.sampler, search_seed, len(seeds))
-    is_around_preset = (
-        (samples is not None or bool(given.halving)) and not given.pbt_every and is_left_open(given.space, samples)
-    )
-    if is_around_preset:
-        samples = by_halving.SAMPLES if samples is None else check_count("samples", samples, least=2)
-        base = request.start_at(points_of(given.space, None, *drawing)[0][0]).agent
-        points, shape = points_around(base, request.settings, given.space, samples, *drawing)
-    else:
-        points, shape = points_of(given.space, samples, *drawing)
-    kinds = {class_of(point.get("agent", agent), stored.runs[0] if stored else None) for point in points}
-    check_settings(request.settings, kinds)
-    points = _checked_points(points, given.space, kinds)
-    check_choice("metric", given.metric, METRICS)
-    plan = Plan(
-        points=named(points),
-        seeds=seeds,
-        search_seed=search_seed,
-        pbt_every=check_count("pbt_every", given.pbt_every) if given.pbt_every else None,
-        metric=given.metric,
-        stochastic=bool(given.stochastic),
-        eval_episodes=check_count("eval_episodes", given.eval_episodes, most=MAX_EPISODES),
-        shape=list(shape),
-        halving=bool(given.halving),
-        is_around_preset=is_around_preset,
-    )
-    if plan.halving:
-        by_halving.check(plan)
-        plan = plan._replace(rounds=[by_halving.first_round(plan)])
-    if folder and stored:
-        refuse(folder, stored.search_differences(plan))
-    first = agent if isinstance(agent, Agent) else points[0].get("agent")
-    return dataclasses.replace(request, first_agent=first), plan, points
-
-
-def _checked_points(points: list[Point], space: Space, kinds: set[type[Agent]]) -> list[Point]:
-    """With the draws for counts rounded."""
-    declared = {name: one for kind in kinds for name, one in settings_of(kind).items() if not one.is_code}
-    for name in choice_of(points[0]).keys() - declared.keys() - {"agent"}:
-        raise ValueError(
-            f"Cannot sweep {name!r}.{suggest(str(name), declared)} "
-            f"Give a setting of the agent, or one of the env as {ENV_PREFIX}{name}."
-        )
-    for name in points[0].keys() & _COLUMNS.split():
-        raise ValueError(f"Cannot sweep {name!r}, since a sweep's tables have such a column. Rename the setting.")
-    for name in {
-        name
-        for point in points
-        for name, value in point.items()
-        if isinstance(value, str) and without_credentials(value, name) != value
-    }:
-        raise ValueError(f"Cannot sweep {name!r}, which looks like a credential: a sweep's tables would show it.")
-    counts = {"env.max_episode_steps", "env.frame_skip", *(name for name, one in declared.items() if one.kind is int)}
-    drawn = [name for name in counts if isinstance(space, Mapping) and isinstance(space.get(name), Range)]
-    return [point | {name: round(point[name]) for name in drawn} for point in points]
-
-
 def _wave_size(plan: Plan, max_members: int | None, is_confirmed: bool, group: list[Member]) -> int:
     env = group[0].env
     if plan.metric.startswith("success") and "success" not in first_timestep(env).info:
@@ -275,12 +196,3 @@ def _confirmed(stage: Stage, folder: Path | None, title: str, reporter: Reporter
     if folder:
         write_results(folder, result, stage.plan.metric, title)
     return result
-
-
-def _seed_list(seeds: Any) -> list[int]:
-    if isinstance(seeds, str) or np.ndim(seeds) == 0:
-        return list(range(check_count("seeds", seeds, most=MAX_MEMBERS)))
-    listed = [check_count("A seed", seed, most=MAX_SEED, least=0) for seed in np.asarray(seeds).tolist()]
-    if not listed or len(set(listed)) < len(listed):
-        raise ValueError(f"seeds is {seeds!r}, but must be a count or a list of different seeds.")
-    return listed

@@ -23,6 +23,7 @@ from ..storage.config import description_of
 from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of, without_missing
 from ..storage.tracking import TrackedRun
 from ..waiting import saying
+from .best import BestPolicy
 from .curriculum import Curriculum
 from .loop import Loop, announce, progress_bar
 from .programs import Population
@@ -53,7 +54,7 @@ class RunLoop(Loop):
         self._reporting: Any = self.run.reporting
         self._curriculum: Curriculum | None = None
         self._warned: set[str] = set()
-        self._best: float | None = None
+        self._best = BestPolicy(folder, self.run)
         self._scores: dict[int, Row] = {}  # of the policy after so many updates, at the current level
         self.start_at(int(self.state.update_count), 0)
 
@@ -191,7 +192,8 @@ class RunLoop(Loop):
     def _forget_scores(self) -> None:
         """They are of the level before, so the next evaluation scores the best policy again."""
         if self._evaluator.env is None or self._evaluator.env.unwrapped is self.trainer.env.unwrapped:
-            self._best, self._scores = None, {}
+            self._best.mean = None
+            self._scores = {}
 
     def save(self) -> None:
         state = resuming.storable(self.state, self.trainer.env.is_pure)
@@ -223,32 +225,11 @@ class RunLoop(Loop):
         state = self.trainer.gathered(without_envs(self.state))
         policy = self.trainer.agent.policy(state)
         self._scores = {self.done: (scores := self._scores.get(self.done) or self._score(policy))}
-        if self.trainer.is_primary and self._best is None:
-            self._best = self._rescored_best(policy)
-        if self._reporting["eval_every"] and self._best is not None and scores["eval_return_mean"] > self._best:
-            self._best = scores["eval_return_mean"]
-            self._save_best(self.env_steps, runs.checkpoint_arrays(self.trainer.agent, state), self._best)
+        if self.trainer.is_primary and self._best.mean is None:
+            self._best.rescore(policy, self._score)
+        if self._reporting["eval_every"] and self._best.is_beaten_by(mean := scores["eval_return_mean"]):
+            self._best.save(self.env_steps, runs.checkpoint_arrays(self.trainer.agent, state), mean)
         return scores
-
-    def _rescored_best(self, template: fenv.Policy) -> float:
-        """The task or its evaluation may have changed since a stored best was scored."""
-        try:
-            best = runs.newest_checkpoint(self.folder / runs.BEST, self.run)
-        except ValueError as error:
-            warnings.warn(f"{error} The next evaluation becomes the best.", stacklevel=1)
-            best = None
-        checkpoints.set_aside_after(self.folder / runs.BEST, best.env_steps if best else 0)
-        if best is None:
-            return -math.inf
-        mean = self._score(best.read("policy", template))["eval_return_mean"]
-        if mean != best.arrays.get("score"):
-            self._save_best(best.env_steps, best.arrays, mean)
-        return -math.inf if math.isnan(mean) else mean
-
-    def _save_best(self, env_steps: int, arrays: checkpoints.Arrays, mean: float) -> None:
-        # The old best stays until the new one is whole, even if both are of the very same step.
-        env_steps += (self.folder / runs.BEST / str(env_steps)).exists()
-        checkpoints.save(self.folder / runs.BEST, env_steps, arrays | {"score": np.array(mean)}, keep=1)
 
     def _show(self, log: Log) -> None:
         if episodes := log["episodes"].sum():

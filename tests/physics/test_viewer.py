@@ -25,13 +25,17 @@ from fenv_agents import fit
 
 pytestmark = [pytest.mark.simulator("mjviser"), pytest.mark.slow]
 
+REGISTRATION = "import fenv, puck; fenv.register('Puck-v0', puck.Puck, max_episode_steps=100_000)"
 STILL = fenv.as_policy(lambda key, obs: np.zeros(1, np.float32))
 SMALL = {"num_envs": 2, "num_steps": 8, "num_minibatches": 1, "num_epochs": 1, "hidden_sizes": (4,)}
 
 
 def train(folder, steps):
     short = {"eval_env_options": {"max_episode_steps": 2}, "eval_episodes": 2, "progress": False}
-    fit("ppo", "Puck-v0", folder, settings=SMALL | {"total_steps": steps}, imports=["puck"], resume=True, **short)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fenv.registry, "_ENTRIES", {})
+        exec(REGISTRATION)
+        fit("ppo", "Puck-v0", folder, settings=SMALL | {"total_steps": steps}, resume=True, **short)
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +46,11 @@ def served(tmp_path_factory):
     if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("needs chromium")
     train(folder := tmp_path_factory.mktemp("puck"), 16)
-    command = [sys.executable, "-m", "fenv_agents", "play", folder, "--import", "puck", "--port", "18080"]
+    (folder / "my_task.py").write_text(REGISTRATION)
+    command = [sys.executable, "-m", "fenv_agents", "play", folder, "--import", "my_task", "--port", "18080"]
     command += ["--env-option", "max_episode_steps=100000"]
     variables = os.environ | {"PYTHONPATH": str(TESTS / "support"), "MUJOCO_GL": "disable"}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as server:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables, cwd=folder) as server:
         try:
             said = []
             for line in server.stderr:

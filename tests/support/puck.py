@@ -50,6 +50,3 @@ class Puck(fenv.Env):
     @property
     def render_fps(self):
         return 50.0
-
-
-fenv.register("Puck-v0", Puck, max_episode_steps=100_000)

@@ -312,7 +312,7 @@ def test_python_and_the_command_line_give_the_same_run_for_the_same_words(teache
     np.testing.assert_equal(*(checkpoints.newest(folder / "checkpoints").arrays for folder in (typed, called)))
 
 
-@pytest.mark.parametrize("keyword", ["step", "bset", "gamma", "actor_encoder"])
+@pytest.mark.parametrize("keyword", ["checkpoint", "bset", "gamma", "actor_encoder"])
 def test_an_unknown_keyword_is_an_error(teachers, keyword):
     with pytest.raises(TypeError, match=f"Unexpected keyword '{keyword}'"):
         load_policy(teachers[0], **{keyword: True})
