@@ -1,5 +1,7 @@
 import base64
 import re
+import subprocess
+import sys
 import tracemalloc
 
 import gymnasium
@@ -58,6 +60,17 @@ def test_real_envs_move_in_their_tiles(tmp_path, env_id, options):
         )
     assert frames.shape == (10, 130, 130, 3)
     assert np.abs(frames - frames[:1]).max() > 100
+
+
+@pytest.mark.slow
+@pytest.mark.simulator("envpool")
+def test_envpools_mujoco_draws_in_a_process_that_has_not_drawn_yet():
+    script = """
+import fenv, jax
+env = fenv.make("envpool/Hopper-v4", num_envs=1, render_mode="rgb_array")
+assert env.render(env.reset(jax.random.key(0))[0]).std() > 10
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("channels", [(), (1,), (4,)], ids=["grey", "one channel", "RGBA"])

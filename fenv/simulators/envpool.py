@@ -1,8 +1,14 @@
 """EnvPool's C++ envs."""
 
+import contextlib
+import ctypes
 import functools
 import warnings
 from typing import Any
+
+# On Linux, its MuJoCo tasks draw only if the system's EGL was loaded before the copy that EnvPool brings.
+with contextlib.suppress(OSError):
+    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
 
 import envpool
 import jax
