@@ -10,7 +10,7 @@ from pathlib import Path
 import fenv
 
 from ..storage import checkpoints, envs, runs
-from ..storage.history import batch_of
+from ..storage.history import steps_trained
 from ..training.scoring import evaluation_key
 from ..waiting import saying
 from .replay import Replaying
@@ -73,5 +73,5 @@ class _Follower:
         has_own_env = command.env is None and not command.env_option
         if run.as_scored().curriculum and command.named.step is None and has_own_env:
             env = envs.at_level(env, checkpoint)
-        steps = checkpoint.env_steps - checkpoint.env_steps % batch_of(run)
+        steps = steps_trained(checkpoint, run)
         self.latest = env, policy, f"{command.named.folder.resolve().name}, after {steps:,} steps"

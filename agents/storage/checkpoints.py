@@ -273,7 +273,7 @@ def newest(folder: Path, with_buffer: bool = True) -> Checkpoint | None:
 
 
 def set_aside_after(folder: Path, env_steps: int, suffix: str = ".damaged") -> None:
-    """Rename the damaged checkpoints that `newest` passed over, so that they displace no whole one."""
+    """Rename later checkpoints, such as the damaged ones that `newest` passed over, so that they displace none."""
     for path in finished(folder):
         if int(path.name) > env_steps:
             remove(aside := path.with_suffix(suffix))

@@ -55,7 +55,7 @@ class RunAt(NamedTuple):
         places = (self.folder / name for name in (runs.CHECKPOINTS, runs.HISTORY))
         kept = {int(path.name): path for place in places for path in checkpoints.finished(place)}
         if isinstance(self.step, int):
-            batch = batch_of(run)
+            batch = _batch_of(run)
             rounded_down = [self.step // batch * batch] * (self.step == run.settings["total_steps"])
             for step in kept.keys() & {self.step} or [-(-self.step // batch) * batch, *rounded_down]:
                 if step in kept:
@@ -66,7 +66,12 @@ class RunAt(NamedTuple):
         raise FileNotFoundError(f"{self.folder} has no policy at step {self.step}. It has kept: {listed}.{advice}")
 
 
-def batch_of(run: RunConfig) -> int:
+def steps_trained(checkpoint: Checkpoint, run: RunConfig) -> int:
+    """The name of a best that was scored again may be a step too high."""
+    return checkpoint.env_steps - checkpoint.env_steps % _batch_of(run)
+
+
+def _batch_of(run: RunConfig) -> int:
     """The env steps of one update."""
     return run.settings["num_steps"] * run.settings["num_envs"]
 

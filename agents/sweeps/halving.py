@@ -86,7 +86,8 @@ def next_round(plan: Plan, standings: np.ndarray) -> list[int]:
     if len(conditions) > 1:  # so that the overall winner is one that finished in every condition
         choices = numbers_by(choice_key, plan.points)
         rows = rank_across(plan.points, standings[:, :done], counts)[: rung_of(len(choices)).points]
-        survivors.update(point for group in choices for point in group if group[0] in {row["point"] for row in rows})
+        leading = {row["point"] for row in rows}
+        survivors.update(point for group in choices if group[0] in leading for point in group)
     places = range(done, rung_of(1).seeds)
     return [point * len(plan.seeds) + place for point in sorted(survivors) for place in places]
 

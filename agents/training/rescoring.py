@@ -6,7 +6,7 @@ from ..reports.results import Result
 from ..storage import envs, runs
 from ..storage.checkpoints import Checkpoint
 from ..storage.config import RunConfig
-from ..storage.history import RunAt, batch_of
+from ..storage.history import RunAt, steps_trained
 from ..storage.metrics import Row, log_of, read_rows, without_missing
 from ..storage.policies import policy_in
 from ..waiting import saying
@@ -21,7 +21,7 @@ def result_at(named: RunAt, needs_score: bool) -> Result:
     if named.step is None and (run.diverged or runs.read_summary(named.folder)):
         return Result.read(named.folder)
     checkpoint = named.checkpoint(run)
-    env_steps = checkpoint.env_steps - checkpoint.env_steps % batch_of(run)
+    env_steps = steps_trained(checkpoint, run)
     rows = [row for row in read_rows(named.folder) if row["env_steps"] <= env_steps]
     if not rows or rows[-1]["env_steps"] != env_steps:
         raise ValueError(f"{named.folder} has lost its metrics up to step {env_steps:,}.")

@@ -33,7 +33,7 @@ class Simulation:
         self.policy = policy
         self.last_return: float | None = None
         self._key = key
-        self._seconds = 1 / env.render_fps
+        self.seconds_per_step = 1 / env.render_fps
         self.reset()
         self.step(None, None)  # so that it is compiled before anyone waits for it
         self.reset()
@@ -47,10 +47,6 @@ class Simulation:
     def _start_episode(self) -> None:
         self.totals: dict[str, float] = {}
         self.counts: dict[str, int] = {}
-
-    @property
-    def seconds_per_step(self) -> float:
-        return self._seconds
 
     def command_range(self) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and the highest that the task's episodes start with, or else 0."""
@@ -67,7 +63,7 @@ class Simulation:
         self._key, self._state, shown = _step(self.env, self.policy, self._key, self._state, push, command)
         self.frame, terms, is_over = jax.device_get(shown)
         if before.time is not None and self.frame.time > before.time:  # a task need not declare its rate
-            self._seconds = float(self.frame.time - before.time)
+            self.seconds_per_step = float(self.frame.time - before.time)
         self.terms = {name: float(value) for name, value in terms.items() if not np.isnan(value)}
         for name, value in self.terms.items():
             self.totals[name] = self.totals.get(name, 0) + value
