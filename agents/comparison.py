@@ -93,7 +93,7 @@ def read_results(source: Path, needs_scores: bool = True, may_be_parent: bool = 
     if not (may_be_parent and children):
         raise FileNotFoundError(f"{folder} is no run or sweep, and holds none. Give folders that fenv wrote.")
     for child in [one for one in children if runs.exists(one) and not (one / "metrics.csv").exists()]:
-        if not runs.read(child).diverged:
+        if not (runs.read(child).diverged or runs.read_summary(child) or (child / runs.CHECKPOINTS).exists()):
             warnings.warn(f"{child} has not trained yet, and is left out.", stacklevel=1)
             children.remove(child)
     return [result for child in children for result in read_results(child, needs_scores, False)]

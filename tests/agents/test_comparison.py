@@ -88,6 +88,16 @@ def test_folders_that_cannot_be_compared_are_refused(changes, message, tmp_path,
     assert not (tmp_path / "out").exists()
 
 
+def test_a_seed_that_lost_its_metrics_is_refused_and_one_that_never_trained_is_left_out(tmp_path):
+    copy_of_run(tmp_path / "a", 1, 0)
+    (copy_of_run(tmp_path / "b", 1, 1) / "metrics.csv").unlink()
+    with pytest.raises(ValueError, match="has lost its metrics"):
+        comparison.read_results(tmp_path)
+    (tmp_path / "b/summary.json").unlink()
+    with pytest.warns(UserWarning, match="has not trained yet"):
+        assert len(comparison.read_results(tmp_path)) == 1
+
+
 def groups_in(folder):
     groups = comparison._groups(comparison.read_results(folder))
     return {name: [entry.scores["eval_return_mean"] for entry in entries] for name, entries in groups.items()}
