@@ -1,7 +1,9 @@
 """Finding the Vulkan device that ManiSkill needs, even for state observations."""
 
+import ctypes
 import importlib
 import importlib.util
+import json
 import os
 import shutil
 import sys
@@ -18,6 +20,10 @@ NVIDIA_DRIVER = (
     "container, start it with NVIDIA_DRIVER_CAPABILITIES=all. On Ubuntu and Colab, run `apt install libnvidia-gl-N`, "
     "where N is the driver's major version in nvidia-smi. If VK_ICD_FILENAMES is set, it must list that file."
 )
+_LOAD_ORDER = (
+    "It cannot once the system's OpenGL is in the process. Make the ManiSkill env before MuJoCo draws, and unset "
+    "MUJOCO_GL if you import mujoco or mani_skill first."
+)
 _VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 _SYSTEM_FOLDERS = ("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d")
 
@@ -26,6 +32,7 @@ def import_sapien() -> ModuleType:
     """Load ManiSkill's engine, with the Vulkan drivers that this machine has, unless the user chose some."""
     if not any(map(os.environ.get, _VARIABLES)) and (files := driver_files()):
         os.environ["VK_ICD_FILENAMES"] = os.pathsep.join(map(str, files))
+    _load_software_driver()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Failed to find system libvulkan")  # SAPIEN's own copy serves
         return importlib.import_module("sapien")
@@ -52,10 +59,24 @@ def require_device() -> None:
         advice = f"Get the software driver: {SOFTWARE_DRIVER}"
         if _has_nvidia_gpu():
             advice = f"{NVIDIA_DRIVER} For state observations a software driver will do: {SOFTWARE_DRIVER}"
+        if cause := _load_software_driver():
+            advice = f"The software driver does not load ({cause}). {_LOAD_ORDER}"
         chosen = "".join(f" with {name}={os.environ[name]}" for name in _VARIABLES if os.environ.get(name))
         raise RuntimeError(
             f"ManiSkill needs a Vulkan device, even for state observations, and found none{chosen}. {advice}"
         ) from error
+
+
+def _load_software_driver() -> OSError | None:
+    """Load it before ManiSkill imports MuJoCo, whose EGL brings older copies of the libraries that the driver needs."""
+    files = [Path(file) for name in _VARIABLES for file in os.environ.get(name, "").split(os.pathsep)]
+    for file in files:
+        if file.match("lvp_icd*.json") and file.exists():
+            try:
+                ctypes.CDLL(json.loads(file.read_text())["ICD"]["library_path"])
+            except OSError as error:
+                return error
+    return None
 
 
 def _has_nvidia_gpu() -> bool:

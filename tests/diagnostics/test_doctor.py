@@ -17,7 +17,8 @@ def only(monkeypatch, *packages):
 @pytest.mark.simulator("mani_skill")
 @pytest.mark.simulator("envpool")
 @pytest.mark.simulator("gym-0.23")
-def test_every_installed_simulator_makes_a_round_trip(capsys):
+def test_every_installed_simulator_makes_a_round_trip(monkeypatch, capsys):
+    monkeypatch.setenv("MUJOCO_GL", "egl")  # as many have it; ManiSkill's import then loads the system's Mesa
     is_well, report = fenv.doctor(gym_python("0.23")), capsys.readouterr().out
     assert is_well, report
     tried = re.findall(r"^  (\w+) +JAX on .* (?:dlpack|host) transport", report, re.MULTILINE)
