@@ -86,6 +86,14 @@ def own_registry(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def own_opengl(monkeypatch):
+    """Recording may set the variable, which the processes of later tests would inherit."""
+    monkeypatch.setenv("MUJOCO_GL", chosen := os.environ.get("MUJOCO_GL", ""))
+    if not chosen:
+        monkeypatch.delenv("MUJOCO_GL")
+
+
+@pytest.fixture(autouse=True)
 def collect_only_own_garbage():
     """ManiSkill collects all garbage whenever it builds or closes a scene, which takes seconds on the whole heap."""
     gc.freeze()

@@ -21,6 +21,7 @@ from ..networks.observations import Part, parts_of
 from . import runs
 from .checkpoints import by_name
 from .files import replace_file
+from .history import RunAt
 from .policies import load_policy
 
 # Of an action's or a memory's size, or of 1 if that is smaller.
@@ -50,7 +51,7 @@ def export_onnx(
     `next_memory`. The model's metadata holds this interface and the description, as JSON under `fenv`.
 
     Args:
-        policy: A policy, or a run folder, which gives the other two arguments as well.
+        policy: A policy, or a run, which gives the other two arguments as well: a folder, "RUN@STEP" or "RUN@best".
         path: An .onnx file.
         observation_space: Needed for a policy that is no `Actor`.
         description: What the model's metadata says about the task, such as `env.describe()`.
@@ -59,7 +60,7 @@ def export_onnx(
         The model's metadata, with its inputs and outputs in order, and the largest difference that the check saw.
     """
     if isinstance(policy, str | os.PathLike):
-        run = runs.read(Path(policy).expanduser())
+        run = runs.read(RunAt.parse(policy).folder)
         description = run.description() | dict(description or {})
         policy, observation_space = load_policy(policy), run.observation_space
     if isinstance(policy, Actor):

@@ -37,7 +37,7 @@ class MetricsLogger:
 
     def __init__(self, folder: Path, env_steps: int = 0, tensorboard: bool = False):
         self._path = folder / "metrics.csv"
-        self.rows = [row for row in read_rows(folder) if row["env_steps"] <= env_steps]
+        self.rows = read_rows(folder, env_steps)
         self._columns = list(self.rows[0]) if self.rows else []
         if self._path.exists():
             self._rewrite()
@@ -66,16 +66,17 @@ class MetricsLogger:
         replace_file(self._path, csv_text(self._columns, self.rows) if self.rows else "")
 
 
-def read_rows(folder: Path) -> list[Row]:
+def read_rows(folder: Path, up_to_step: float = math.inf) -> list[Row]:
     if not (path := folder / "metrics.csv").exists():
         return []
     # A kill may have left half a line.
     whole_lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]
     try:
         rows = [{name: _number(cell) for name, cell in row.items()} for row in csv.DictReader(whole_lines)]
-        return [row | {name: row[name] for name in ("env_steps", "seconds", "episodes")} for row in rows]
+        rows = [row | {name: row[name] for name in ("env_steps", "seconds", "episodes")} for row in rows]
     except (KeyError, TypeError, ValueError, AttributeError, csv.Error) as error:
         raise ValueError(f"Cannot read {path} ({error}). Move it away to resume without the earlier rows.") from error
+    return [row for row in rows if row["env_steps"] <= up_to_step]
 
 
 def _number(cell: str) -> int | float:

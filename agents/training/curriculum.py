@@ -57,8 +57,12 @@ def has_changed(env: fenv.Env) -> bool:
 def check_level(env: fenv.Env, folder: Path | None = None, checkpoint: checkpoints.Checkpoint | None = None) -> None:
     """Only the run that has changed a simulator may go on in it, and only from a checkpoint that has got as far."""
     if level := _LEVELS.get(env.unwrapped):
-        rows = read_rows(folder) if folder and checkpoint and folder.resolve() == level.folder else []
-        calls = [row.get(CALLS, 0) > 0 for row in rows if checkpoint and row["env_steps"] <= checkpoint.env_steps]
+        rows = (
+            read_rows(folder, checkpoint.env_steps)
+            if folder and checkpoint and folder.resolve() == level.folder
+            else []
+        )
+        calls = [row.get(CALLS, 0) > 0 for row in rows]
         if not calls or sum(calls) < level.calls:
             raise ValueError(
                 f"This simulator is at the level where the curriculum of {level.folder} left it. "
@@ -107,14 +111,14 @@ class Curriculum:
         now, before = (checkpoints.to_arrays({LEVEL: _as_arrays(one)}) for one in (env, self.original))
         return {name: x for name, x in now.items() if not np.array_equal(x, before[name], equal_nan=True)}
 
-    def resume(self, checkpoint: checkpoints.Checkpoint, rows: list[Row]) -> fenv.Env:
+    def resume(self, checkpoint: checkpoints.Checkpoint) -> fenv.Env:
         """A native env's level is in the checkpoint. A simulator gets the earlier calls that it has not had."""
         env, level = self.original, _LEVELS.get(self.original.unwrapped)
         env = jax.tree.unflatten(jax.tree.structure(env), level.leaves) if level else env
-        for row in (row for row in rows if row["env_steps"] <= checkpoint.env_steps):
+        for row in read_rows(self.folder, checkpoint.env_steps):
             was_called = row.get(CALLS, math.nan) > 0
             replays = env.device is not None and self._calls >= (level.calls if level else 0)
-            env = self.follow(env, [dict(row)], was_called and replays)
+            env = self.follow(env, [row], was_called and replays)
             if was_called and not replays:
                 self._recent, self._calls = [], self._calls + 1
         return env if env.device is not None else _with_same_types(env, at_level(env, checkpoint))

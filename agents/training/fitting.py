@@ -146,7 +146,7 @@ def _tracked(stack: contextlib.ExitStack, loop: RunLoop, project: str | None, pr
     runs.write_config(loop.folder, loop.run)  # first, since it is what makes the folder a run
     if loop.done < loop.total:
         stack.enter_context(provenance.recording(loop.folder, [loop.trainer.env], env_steps=loop.env_steps))
-    rows = [row for row in read_rows(loop.folder) if row["env_steps"] <= loop.env_steps] if project else []
+    rows = read_rows(loop.folder, loop.env_steps) if project else []
     with saying("Connecting to W&B", progress):
         tracker = tracking.Tracker.of(project, loop.folder)
         return stack.enter_context(tracker.run(loop.run, loop.folder.resolve().name, rows))
@@ -169,7 +169,7 @@ def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start
         "imports": tuple(request.imports),
         "metadata": as_json(request.metadata, "metadata"),
     }
-    agent = start.agent.transferring(source.has) if source and not stored else start.agent
+    agent = start.agent.for_fine_tuning(source.has) if source and not stored else start.agent
     return start._replace(agent=agent, origin=start.origin | origin)
 
 

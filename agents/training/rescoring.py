@@ -22,7 +22,7 @@ def result_at(named: RunAt, needs_score: bool) -> Result:
         return Result.read(named.folder)
     checkpoint = named.checkpoint(run)
     env_steps = steps_trained(checkpoint, run)
-    rows = [row for row in read_rows(named.folder) if row["env_steps"] <= env_steps]
+    rows = read_rows(named.folder, env_steps)
     if not rows or rows[-1]["env_steps"] != env_steps:
         raise ValueError(f"{named.folder} has lost its metrics up to step {env_steps:,}.")
     scores = _evaluation_in(rows[-1], run) or (_played(named, run, checkpoint) if needs_score else {})

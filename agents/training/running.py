@@ -20,7 +20,7 @@ from ..agent import without_envs
 from ..reports.plots import plot_learning_curve
 from ..storage import checkpoints, history, resuming, runs
 from ..storage.config import description_of
-from ..storage.metrics import Log, MetricsLogger, Row, log_of, read_rows, rows_of, without_missing
+from ..storage.metrics import Log, MetricsLogger, Row, log_of, rows_of, without_missing
 from ..storage.tracking import TrackedRun
 from ..waiting import saying
 from .best import BestPolicy
@@ -70,7 +70,7 @@ class RunLoop(Loop):
         """From the level that the run had reached."""
         self._curriculum = Curriculum.of(curriculum, self.run, self.trainer.agent, self.trainer.env, self.folder)
         if checkpoint:
-            env = self._curriculum.resume(checkpoint, read_rows(self.folder))
+            env = self._curriculum.resume(checkpoint)
             self.trainer = dataclasses.replace(self.trainer, env=env)
             self.run = self.run._replace(env_description=description_of(env))
             if not env.is_pure:  # so that no episode starts at level 0

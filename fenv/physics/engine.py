@@ -230,15 +230,7 @@ class MuJoCo(Engine):
     def _geoms_under(self, bodies: str | Sequence[str]) -> np.ndarray:
         """A mask of the geoms of these bodies, and of all that hang from them."""
         ids = [self.body_id(name) for name in ([bodies] if isinstance(bodies, str) else bodies)]
-        return self._is_under()[ids].sum(axis=0)[self.model.mj.geom_bodyid] > 0
-
-    def _is_under(self) -> np.ndarray:
-        """For each body, a mask of itself and of all that hang from it."""
-        mj = self.model.mj
-        is_under = np.eye(mj.nbody, dtype=bool)
-        for body in range(1, mj.nbody):  # parents come first
-            is_under[:, body] |= is_under[:, mj.body_parentid[body]]
-        return is_under
+        return load("parameters").subtrees(self.model.mj)[ids].any(axis=0)[self.model.mj.geom_bodyid]
 
     def _by_path(self) -> dict[str, jax.Array]:
         return {self.model.parameters[name]: value for name, value in self.params.items()}
@@ -268,7 +260,7 @@ class MuJoCo(Engine):
         if name == "qpos0" and self.params.keys() & {"body_pos", "body_quat"}:
             return load("parameters").as_compiled(mj, self._by_path())[name]
         if name == "body_subtreemass":
-            return jnp.where(self._is_under(), self.body_mass[..., None, :], 0).sum(axis=-1)
+            return jnp.where(load("parameters").subtrees(mj), self.body_mass[..., None, :], 0).sum(axis=-1)
         value = getattr(mj, name, getattr(mj.opt, name, None))
         if not isinstance(value, int | float | np.ndarray):
             others = {*dir(mj), *dir(mj.opt), *dir(type(self))} - {name}

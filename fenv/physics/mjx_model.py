@@ -12,7 +12,7 @@ from mujoco import mjx
 from mujoco.mjx._src import constraint, smooth
 
 from ..struct import partition
-from .parameters import LIMITS, UNSET_LENGTH, Parameters, with_limits_on
+from .parameters import LIMITS, UNSET_LENGTH, Parameters, subtrees, with_limits_on
 
 _TINY = 1e-15
 # MJX leaves out each of these effects unless the model that it loads has some.
@@ -80,7 +80,7 @@ def without_idle_rows(mj: Any, values: Parameters) -> Parameters:
 
 def _constants(mj: Any, model: Any, blank: Any) -> Parameters:
     """Those that MJX reads, of all that `mj_setConst` derives."""
-    constants = {"body_subtreemass": _subtrees(mj) @ model.body_mass}
+    constants = {"body_subtreemass": subtrees(mj) @ model.body_mass}
     if not mj.nv:
         return constants
     model = model.replace(**constants)
@@ -115,14 +115,6 @@ def _posed(mj: Any, model: Any, blank: Any, qpos: jax.Array) -> Any:
     mocap = np.flatnonzero(mj.body_mocapid >= 0)
     data = blank.replace(qpos=qpos, mocap_pos=model.body_pos[mocap], mocap_quat=model.body_quat[mocap])
     return mjx.tendon(model, mjx.com_pos(model, mjx.kinematics(model, data)))
-
-
-def _subtrees(mj: Any) -> np.ndarray:
-    """Row `i` marks body `i` and all that hang from it."""
-    members = np.eye(mj.nbody)
-    for body in range(mj.nbody - 1, 0, -1):
-        members[mj.body_parentid[body]] += members[body]
-    return members
 
 
 def _dof_means(mj: Any) -> np.ndarray:

@@ -29,6 +29,14 @@ def value_at(model: Any, path: str) -> np.ndarray:
     return np.asarray(functools.reduce(getattr, path.split("."), model))
 
 
+def subtrees(model: Any) -> np.ndarray:
+    """Row `i` marks body `i` and all that hang from it."""
+    members = np.eye(model.nbody, dtype=bool)
+    for body in range(model.nbody - 1, 0, -1):  # parents come first
+        members[model.body_parentid[body]] |= members[body]
+    return members
+
+
 def with_limits_on(model: Any, paths: Collection[str]) -> Any:
     """A copy that obeys each range among `paths`, also where the file gives none."""
     model = copy.copy(model)

@@ -1,6 +1,7 @@
 """Earlier policies, videos, reward terms, and what a run says while it waits."""
 
 import csv
+import importlib
 import json
 import shutil
 import time
@@ -14,7 +15,7 @@ from toys import IDLE, KEY, Counter, looping
 from videos import read_frames
 
 import fenv
-from fenv_agents import StopTraining, fit, load_policy, waiting
+from fenv_agents import StopTraining, export_onnx, fit, load_policy, waiting
 from fenv_agents.cli import main
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training.scoring import summarize
@@ -73,18 +74,7 @@ def test_a_new_run_starts_from_an_earlier_step_and_resumes_without_it(tmp_path):
 
 @pytest.mark.slow
 def test_commands_and_teachers_take_a_step_and_no_buffer_is_kept(tmp_path, capsys):
-    small = [
-        "--total-steps",
-        "48",
-        "--num-envs",
-        "2",
-        "--num-steps",
-        "8",
-        "--hidden-sizes",
-        "4",
-        "--eval-episodes",
-        "2",
-    ]
+    small = "--total-steps 48 --num-envs 2 --num-steps 8 --hidden-sizes 4 --eval-episodes 2".split()  # noqa: SIM905
     assert main(["train", "Pendulum-v1", "--agent", "sac", "--out", "sac", "--keep-every", "16", *small]) == 0
     assert list(tmp_path.glob("sac/checkpoints/*/*.npy")) and not list(tmp_path.glob("sac/history/*/*.npy"))
     assert main(["train", "Pendulum-v1", "--init-from", "sac@16", "--out", "more", *small]) == 0
@@ -93,6 +83,13 @@ def test_commands_and_teachers_take_a_step_and_no_buffer_is_kept(tmp_path, capsy
     assert runs.read(tmp_path / "student").teachers["teacher"]["run"].endswith("sac@16")
     assert main(["export", "sac@16"]) == main(["record", "sac@16", "--max-steps", "2"]) == 0
     assert {path.name for path in tmp_path.glob("sac/*-*")} == {"policy-16.onnx", "video-16.mp4"}
+    export_onnx("sac@16", "early.onnx")
+    export_onnx("sac", "late.onnx")
+    load = importlib.import_module("onnx").load
+    early, late, by_command = (
+        load(name).graph.initializer for name in ("early.onnx", "late.onnx", "sac/policy-16.onnx")
+    )
+    assert early == by_command != late
     capsys.readouterr()
     assert main(["eval", "sac@999"]) == 1
     assert "It has kept: 16, 32, 48." in capsys.readouterr().err
