@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import inspect
 import os
@@ -10,19 +11,29 @@ import sys
 from typing import Any
 
 
-def imported_files() -> set[str]:
-    # A plain getattr would load a lazy module.
-    files = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
-    return {file for file in files if isinstance(file, str)}
+def imported_files() -> frozenset[str]:
+    return _files_of(frozenset(sys.modules))
 
 
 def imported_versions() -> dict[str, str]:
-    files = imported_files()
+    return {"python": platform.python_version(), **_versions_of(imported_files())}
+
+
+@functools.lru_cache(maxsize=1)
+def _files_of(modules: frozenset[str]) -> frozenset[str]:
+    # A plain getattr would load a lazy module.
+    files = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in modules)
+    return frozenset(file for file in files if isinstance(file, str))
+
+
+@functools.lru_cache(maxsize=1)
+def _versions_of(files: frozenset[str]) -> dict[str, str]:
+    """What is loaded keeps its version, even if pip has since installed another."""
     used = (one.metadata for one in importlib.metadata.distributions() if _is_imported(one, files))
-    return {"python": platform.python_version(), **dict(sorted((one["Name"].lower(), one["Version"]) for one in used))}
+    return dict(sorted((one["Name"].lower(), one["Version"]) for one in used))
 
 
-def _is_imported(distribution: Any, files: set[str]) -> bool:
+def _is_imported(distribution: Any, files: frozenset[str]) -> bool:
     """By its files, since several may share a package's name. An editable install lists none of its own."""
     listed = [line.partition(",")[0] for line in (distribution.read_text("RECORD") or "").splitlines()]
     if not listed or any(path.endswith(".pth") for path in listed):
