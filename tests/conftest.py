@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -19,6 +20,9 @@ import jax
 import fenv
 
 pytest_plugins = ["selection"]
+
+# A background job starts out ignoring Ctrl-C, as would the processes that tests start and interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Silent broadcasting hides shape bugs.
 jax.config.update("jax_numpy_rank_promotion", "raise")

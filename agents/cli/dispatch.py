@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import sys
 import traceback
 import warnings
@@ -84,7 +85,8 @@ def _status(command: str, arguments: list[str]) -> int:
             vars(sys).update(last_value=error, last_exc=error)
         if is_exit:
             raise
-        if isinstance(error, KeyboardInterrupt):
+        # From within a simulator's or MuJoCo's step, XLA passes on only its name.
+        if isinstance(error, KeyboardInterrupt) or re.search(r"^KeyboardInterrupt\b", str(error), re.MULTILINE):
             print("Interrupted.", file=sys.stderr)
             return 130
         if not os.environ.get("FENV_TRACEBACK") and _is_input_error(error):

@@ -26,7 +26,7 @@ class Play(Replaying):
     """The first port to try."""
 
     def run(self) -> None:
-        with self.opened(1) as (made, seed), contextlib.suppress(KeyboardInterrupt):
+        with self.opened(1) as (made, seed):
             with saying("Waiting for the run's first checkpoint"):
                 while self.named.step is None and not self.newest():
                     time.sleep(_POLL_SECONDS)

@@ -126,9 +126,7 @@ def test_jax_contexts_reach_the_function_and_nothing_compiles_again():
 
 @pytest.fixture
 def press_ctrl_c():
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
-    yield lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-    signal.signal(signal.SIGINT, previous)
+    return lambda: signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
 
 def test_ctrl_c_stops_a_running_scan_and_the_env_can_be_reset(transport, press_ctrl_c):

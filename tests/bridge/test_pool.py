@@ -132,7 +132,6 @@ def test_factories_that_fail_or_cannot_be_sent():
 # Like a notebook: the class lives in a __main__ that no worker can import, and there is no main guard.
 SCRIPT = """
 import signal, subprocess, sys, jax, fenv, gym_toys, toys
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts out ignoring it
 class Mine(gym_toys.Faulty):
     def __init__(self):
         super().__init__("hang holding the GIL")

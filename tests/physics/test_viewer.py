@@ -67,9 +67,10 @@ def served(tmp_path_factory):
                 page.get_by_text("<b>asked</b>").wait_for()
                 page.get_by_role("alert").get_by_role("button").click()  # it says that WebGL is in software
                 yield folder, server, page
-        finally:
             server.send_signal(signal.SIGINT)
-            assert server.wait(60) == 0
+            assert server.wait(60) == 130
+        finally:
+            server.kill()
 
 
 def until(condition):

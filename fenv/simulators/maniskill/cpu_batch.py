@@ -1,8 +1,10 @@
 """A batch on the CPU, where ManiSkill has one env per scene."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,9 +19,17 @@ def cpu_batch(make_scene: Callable[[int], Scene], num_envs: int) -> Simulator:
     return make_scene(1) if num_envs == 1 else _Scenes(make_scene, num_envs)
 
 
+@contextlib.contextmanager
+def _collecting_once() -> Iterator[None]:
+    """ManiSkill collects all garbage for each scene that it builds or closes, which takes longer than the scene."""
+    with mock.patch("mani_skill.envs.sapien_env.gc"):
+        yield
+    gc.collect()
+
+
 class _Scenes(Instances):
     def __init__(self, make_scene: Callable[[int], Scene], num_envs: int):
-        with contextlib.ExitStack() as opened:
+        with _collecting_once(), contextlib.ExitStack() as opened:
             self._scenes = [opened.enter_context(contextlib.closing(make_scene(1))) for _ in range(num_envs)]
             for name in ("observation_space", "action_space", "info_space", "max_episode_steps", "render_fps"):
                 setattr(self, name, common(name, (getattr(scene, name) for scene in self._scenes)))
@@ -45,7 +55,8 @@ class _Scenes(Instances):
         return self._scenes[0].describe()
 
     def close(self) -> None:
-        self._open.close()
+        with _collecting_once():
+            self._open.close()
 
 
 class _SceneInstance:

@@ -6,15 +6,18 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import gymnasium
 import jax
 import numpy as np
 import pytest
 from PIL import Image
+from puck import Puck
 from stored import STORED, edit_config
 from toys import KEY, count_compilations
 
+import fenv
 from fenv_agents import load_policy
 from fenv_agents.cli import main
 from fenv_agents.storage import runs
@@ -216,6 +219,14 @@ def test_a_run_that_turns_to_nan_fails_and_stores_no_nan_weights(tmp_path, capsy
     assert main(["train", "Pendulum-v1", *QUICK, "--env-option", "gravity=NaN", "--out", "run"]) == 1
     assert "met only NaN" in capsys.readouterr().err
     assert {path.name for path in (tmp_path / "run").iterdir()} == {"config.json", "provenance.json"}
+
+
+@pytest.mark.simulator("mujoco")
+def test_ctrl_c_within_a_step_of_mujoco_is_no_error(monkeypatch, capsys):
+    monkeypatch.setattr("fenv.physics.on_mujoco._write", Mock(side_effect=KeyboardInterrupt))
+    fenv.register("Puck-v0", Puck)
+    assert main(["train", "Puck-v0", *QUICK]) == 130
+    assert capsys.readouterr().err.endswith("Interrupted.\n")
 
 
 @pytest.mark.simulator("gymnasium")
