@@ -108,7 +108,7 @@ class Agent(fenv.Struct, abc.ABC):
         _check_actions(env.action_space)
         return self
 
-    def for_fine_tuning(self, has: Callable[[str], bool]) -> Self:
+    def transferring(self, has: Callable[[str], bool]) -> Self:
         """The settings for a run that starts from another. `has` tells whether that one's state had a field."""
         return self
 

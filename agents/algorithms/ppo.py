@@ -360,7 +360,7 @@ class PPO(MinibatchAgent):
             "the weights": _WEIGHT_COPIES * size_of(model.params),
         }
 
-    def for_fine_tuning(self, has: Callable[[str], bool]) -> Self:
+    def transferring(self, has: Callable[[str], bool]) -> Self:
         automatic = self.critic_warmup is None and not has("critic")
         return self.replace(critic_warmup=_WARMUP_UPDATES) if automatic else self
 

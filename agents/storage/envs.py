@@ -36,12 +36,14 @@ def load_env(
     A warning names any of its code that has changed since.
 
     Args:
-        run_dir: A run folder.
+        run_dir: A run folder. "RUN@STEP" gives the same env.
         env: Another id. By default, the run's own.
         num_envs: The batch. By default, the run's own.
         **options: Keywords for `fenv.make`, on top of the run's own.
     """
-    return opened(RunAt.parse(run_dir).folder, env, num_envs, options).env
+    named = RunAt.parse(run_dir)
+    named.check(runs.read(named.folder))
+    return opened(named.folder, env, num_envs, options).env
 
 
 class Opened(NamedTuple):

@@ -169,7 +169,7 @@ def _start(request: Any, folder: Path | None, stored: RunConfig | None) -> Start
         "imports": tuple(request.imports),
         "metadata": as_json(request.metadata, "metadata"),
     }
-    agent = start.agent.for_fine_tuning(source.has) if source and not stored else start.agent
+    agent = start.agent.transferring(source.has) if source and not stored else start.agent
     return start._replace(agent=agent, origin=start.origin | origin)
 
 

@@ -160,6 +160,9 @@ class Signals:
         try:
             raise_signal(self.received)
             yield
+        except Exception:
+            raise_signal(self.received)  # within a simulator's step, XLA has turned it into an error of its own
+            raise
         finally:
             self._is_deferring = True
 

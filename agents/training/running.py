@@ -148,11 +148,11 @@ class RunLoop(Loop):
         try:
             if "keep_every" in self._due:
                 self._keep()
-            with contextlib.nullcontext() if self.trainer.is_distributed or not self._due else self.signals.immediate():
-                if "eval_every" in self._due:
+            if "eval_every" in self._due:
+                with self._interruptible():
                     rows[-1] |= {f"eval_{name.removeprefix('eval_')}": x for name, x in self._evaluate().items()}
-                if "record_every" in self._due:
-                    video = self._record(self.policy)
+            if "record_every" in self._due:
+                video = self._record(self.policy)
             if self._curriculum:
                 is_due = self.done % self._curriculum.every == 0 and self.done < self.total
                 if is_due and env.device is not None:  # it may change a simulator in place, and then stop the run
@@ -186,8 +186,16 @@ class RunLoop(Loop):
         if self._recorder is None:
             return None
         path = self.folder / runs.VIDEOS / f"{self.env_steps}.mp4"
-        with saying(f"Recording {path}", self.is_shown):
-            return record_policy(self._recorder.env_for(self.trainer.env), policy, self.run.seed, path)
+        try:
+            with self._interruptible(), saying(f"Recording {path}", self.is_shown):
+                return record_policy(self._recorder.env_for(self.trainer.env), policy, self.run.seed, path)
+        except Exception as error:
+            warnings.warn(f"Training goes on without {path}: {error}", stacklevel=1)
+            return None
+
+    def _interruptible(self) -> contextlib.AbstractContextManager[None]:
+        """Several processes must all stop at the same update."""
+        return contextlib.nullcontext() if self.trainer.is_distributed else self.signals.immediate()
 
     def _forget_scores(self) -> None:
         """They are of the level before, so the next evaluation scores the best policy again."""

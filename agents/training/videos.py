@@ -1,7 +1,6 @@
 """The videos of `record_every`. All show the same episodes, so that they differ only in the policy."""
 
 import tempfile
-import warnings
 from pathlib import Path
 
 import fenv
@@ -17,9 +16,5 @@ def check_recordable(env: fenv.Env, policy: fenv.Policy) -> None:
         fenv.run(fenv.record, env, policy, evaluation_key(0), Path(folder, "trial.mp4"), max_steps=1)
 
 
-def record_policy(env: fenv.Env, policy: fenv.Policy, seed: int, path: Path) -> Path | None:
-    try:
-        return fenv.run(fenv.record, env, policy, evaluation_key(seed), path, max_seconds=_SECONDS).path
-    except Exception as error:
-        warnings.warn(f"Training goes on without {path}: {error}", stacklevel=1)
-        return None
+def record_policy(env: fenv.Env, policy: fenv.Policy, seed: int, path: Path) -> Path:
+    return fenv.run(fenv.record, env, policy, evaluation_key(seed), path, max_seconds=_SECONDS).path

@@ -12,23 +12,17 @@ from typing import Any
 
 
 def imported_files() -> frozenset[str]:
-    return _files_of(frozenset(sys.modules))
+    # A plain getattr would load a lazy module.
+    files = (inspect.getattr_static(module, "__file__", None) for module in list(sys.modules.values()))
+    return frozenset(file for file in files if isinstance(file, str))
 
 
 def imported_versions() -> dict[str, str]:
     return {"python": platform.python_version(), **_versions_of(imported_files())}
 
 
-@functools.lru_cache(maxsize=1)
-def _files_of(modules: frozenset[str]) -> frozenset[str]:
-    # A plain getattr would load a lazy module.
-    files = (inspect.getattr_static(sys.modules.get(name), "__file__", None) for name in modules)
-    return frozenset(file for file in files if isinstance(file, str))
-
-
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=1)  # it reads the list of files of every installed package
 def _versions_of(files: frozenset[str]) -> dict[str, str]:
-    """What is loaded keeps its version, even if pip has since installed another."""
     used = (one.metadata for one in importlib.metadata.distributions() if _is_imported(one, files))
     return dict(sorted((one["Name"].lower(), one["Version"]) for one in used))
 

@@ -21,8 +21,8 @@ NVIDIA_DRIVER = (
     "where N is the driver's major version in nvidia-smi. If VK_ICD_FILENAMES is set, it must list that file."
 )
 _LOAD_ORDER = (
-    "It cannot once the system's OpenGL is in the process. Make the ManiSkill env before MuJoCo draws, and unset "
-    "MUJOCO_GL if you import mujoco or mani_skill first."
+    "An undefined symbol means that the system's OpenGL was loaded first. Then make the ManiSkill env before MuJoCo "
+    "draws, and unset MUJOCO_GL if you import mujoco or mani_skill before fenv does."
 )
 _VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 _SYSTEM_FOLDERS = ("/usr/share/vulkan/icd.d", "/etc/vulkan/icd.d")
@@ -60,21 +60,22 @@ def require_device() -> None:
         if _has_nvidia_gpu():
             advice = f"{NVIDIA_DRIVER} For state observations a software driver will do: {SOFTWARE_DRIVER}"
         if cause := _load_software_driver():
-            advice = f"The software driver does not load ({cause}). {_LOAD_ORDER}"
+            advice = f"The software driver does not load: {cause}. {_LOAD_ORDER} {advice}"
         chosen = "".join(f" with {name}={os.environ[name]}" for name in _VARIABLES if os.environ.get(name))
         raise RuntimeError(
             f"ManiSkill needs a Vulkan device, even for state observations, and found none{chosen}. {advice}"
         ) from error
 
 
-def _load_software_driver() -> OSError | None:
+def _load_software_driver() -> Exception | None:
     """Load it before ManiSkill imports MuJoCo, whose EGL brings older copies of the libraries that the driver needs."""
     files = [Path(file) for name in _VARIABLES for file in os.environ.get(name, "").split(os.pathsep)]
     for file in files:
         if file.match("lvp_icd*.json") and file.exists():
             try:
-                ctypes.CDLL(json.loads(file.read_text())["ICD"]["library_path"])
-            except OSError as error:
+                library = json.loads(file.read_text())["ICD"]["library_path"]
+                ctypes.CDLL(str(file.parent / library) if "/" in library else library)  # as Vulkan finds it
+            except (OSError, ValueError, KeyError) as error:
                 return error
     return None
 

@@ -26,6 +26,12 @@ def push_cube(num_envs=2, **options):
     return fenv.make("maniskill/PushCube-v1", num_envs=num_envs, sim_backend="physx_cpu", **options)
 
 
+def test_a_batch_collects_garbage_once_as_it_is_built_and_once_as_it_closes(monkeypatch):
+    monkeypatch.setattr("gc.collect", collect := Mock())
+    push_cube(3).close()
+    assert collect.call_count == 2
+
+
 @pytest.mark.parametrize("reseeds", [True, False], ids=["as on CPU", "as in a CUDA batch"])
 def test_the_key_decides_every_start_and_torchs_generator_none(reseeds):
     import torch

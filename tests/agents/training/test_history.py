@@ -4,6 +4,7 @@ import csv
 import importlib
 import json
 import shutil
+import signal
 import time
 
 import jax
@@ -15,7 +16,7 @@ from toys import IDLE, KEY, Counter, looping
 from videos import read_frames
 
 import fenv
-from fenv_agents import StopTraining, export_onnx, fit, load_policy, waiting
+from fenv_agents import StopTraining, export_onnx, fit, load_env, load_policy, waiting
 from fenv_agents.cli import main
 from fenv_agents.storage import checkpoints, runs
 from fenv_agents.training.scoring import summarize
@@ -58,6 +59,8 @@ def test_a_step_names_the_update_that_reached_it(tmp_path):
     for step in ("90", "0", "-5", "last", "2M", "nan"):
         with pytest.raises(FileNotFoundError, match=f"no policy at step {step}. It has kept: .*64, 112, 160, best"):
             load_policy(f"a@1@{step}")
+    with pytest.raises(FileNotFoundError, match="no policy at step 90"):
+        load_env("a@1@90")
     with pytest.raises(ValueError, match="Give one step"):
         load_policy("a@1@50", best=True)
 
@@ -116,6 +119,22 @@ def test_an_env_that_cannot_be_drawn_is_refused_first_and_a_later_failure_is_sur
             AGENT, "Logging-v0", record_every=80, callback=lambda _: monkeypatch.delattr(fenv, "record", False), **QUIET
         )
     assert run.summary["env_steps"] == 160
+
+
+@pytest.mark.simulator("imageio_ffmpeg")
+@pytest.mark.filterwarnings("error:Training goes on")
+@pytest.mark.parametrize(("every", "work"), [("record_every", "record_policy"), ("eval_every", "score")])
+def test_a_signal_within_a_simulators_step_is_no_failure(every, work, monkeypatch):
+    def step_with_a_signal(*_):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except SystemExit as error:
+            raise RuntimeError("XLA passes on only the text") from error
+
+    monkeypatch.setattr(f"fenv_agents.training.running.{work}", step_with_a_signal)
+    with pytest.raises(SystemExit, match="143"):
+        fit(AGENT, "Logging-v0", "run", **{every: 32}, **QUIET)
+    assert updates_of("run") == 2
 
 
 @pytest.mark.simulator("imageio_ffmpeg")
