@@ -1,10 +1,8 @@
 """A pytest plugin that decides which tests run: what a missing package means, and what has run already."""
 
-import ctypes
 import functools
 import importlib.util
 import os
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,9 +37,11 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     # The software Vulkan driver cannot load once MuJoCo has drawn with the system's Mesa, so it is loaded first.
-    if any(marker.args[0] == "mani_skill" for item in session.items for marker in item.iter_markers("simulator")):
-        for driver in Path(sys.prefix).glob("vulkan/lib/libvulkan_lvp.so"):
-            ctypes.CDLL(str(driver))
+    needed = {marker.args[0] for item in session.items for marker in item.iter_markers("simulator")}
+    if "mani_skill" in needed and importlib.util.find_spec("sapien"):
+        from fenv.simulators.vulkan import import_sapien
+
+        import_sapien()
 
 
 def pytest_runtest_setup(item):
